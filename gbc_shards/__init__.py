@@ -1,0 +1,1 @@
+"""GBC data in every form: graphs, native shards, rows and exports."""

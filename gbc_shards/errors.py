@@ -1,0 +1,33 @@
+"""The exceptions that callers see. Each message names a cause and a remedy."""
+
+DOWNLOAD_AGAIN = "Download or copy the file again; if it stays the same, tell the dataset's maintainer."
+UPGRADE = "Upgrade gbc-webmix."
+OVER_LIMIT = "Real data is far below this limit: check where the file came from."
+
+
+class GbcError(Exception):
+    """A fault in the input, the options or the environment."""
+
+
+class DataError(GbcError):
+    """Stored data that cannot be used. Decoders give the problem, and their callers add the place."""
+
+    def __init__(
+        self, problem: str, remedy: str = DOWNLOAD_AGAIN, file: object = None, key: str | None = None
+    ) -> None:
+        self.problem, self.remedy, self.key = problem, remedy, key
+        self.file = None if file is None else str(file)
+        super().__init__(problem, remedy, self.file, key)
+
+    def at(self, file: object, key: str | None = None) -> "DataError":
+        return type(self)(self.problem, self.remedy, self.file or file, self.key or key)
+
+    def __str__(self) -> str:
+        place = [self.file] if self.file else []
+        if self.key is not None:
+            place.append(f"key {self.key[:200]!r}")
+        return ": ".join([*place, f"{self.problem}. {self.remedy}"])
+
+
+class NotDownloaded(DataError):
+    """A file is missing, or only a pointer to it is here."""

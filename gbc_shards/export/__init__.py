@@ -1,0 +1,1 @@
+"""Planned, parallel and resumable conversion to standard formats."""

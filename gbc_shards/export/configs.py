@@ -1,0 +1,108 @@
+"""An export's entries in the card, which are what makes a stock `load_dataset` work."""
+
+import re
+from typing import Any
+
+import pyarrow as pa
+
+from gbc_shards.export.format import GRAPHS_ONLY, Format
+from gbc_shards.export.manifest import Manifest
+from gbc_shards.front_matter import Card, Entry
+from gbc_shards.rows.schema import IMAGE
+
+_EXPORT_PATH = re.compile(r"((?:parquet|arrow|webdataset)/[^/]+)/.+")
+
+
+def export_folder(config: Entry) -> str | None:
+    """The export that a config lists, or None if the config is someone else's."""
+    matches = [_EXPORT_PATH.fullmatch(path) for path in _paths(config.get("data_files"))]
+    folders = {match and match[1] for match in matches}
+    folder = folders.pop() if len(folders) == 1 else None
+    return folder if folder and folder.partition("/")[2] == str(config.get("config_name")) else None
+
+
+def obstacle(card: Card, name: str, folder: str, suffix: str) -> str | None:
+    """Why the card cannot list this export, if it cannot."""
+    configs = card.entries("configs")
+    if name in configs and export_folder(configs[name]) is None:
+        return f"its config {name} lists other files"
+    # `datasets` reads every config in the format of the first.
+    for first, config in list(configs.items())[:1]:
+        ours = export_folder(config)
+        paths = _paths(config.get("data_files"))
+        other_suffix = any(re.search(r"\.\w+$", path) and not path.endswith(suffix) for path in paths)
+        if ours.partition("/")[0] != folder.partition("/")[0] if ours else other_suffix:
+            return f"a card lists one format, and its config {first} has another"
+    return None
+
+
+def data_files(format: Format, manifest: Manifest) -> dict[str, str]:
+    return {name: f"{format.folder}/{format.pattern(name, len(split.files))}" for name, split in manifest.splits.items()}
+
+
+def with_export(card: Card, format: Format, manifest: Manifest) -> Card:
+    name = format.config_name
+    config = {"data_files": [{"split": s, "path": path} for s, path in data_files(format, manifest).items()]}
+    splits = [
+        {"name": split_name, "num_bytes": split.total("uncompressed_bytes"), "num_examples": split.rows}
+        for split_name, split in manifest.splits.items()
+    ]
+    info = {
+        "features": _fields(format.columns.schema),
+        "splits": splits,
+        "download_size": sum(split.total("bytes") for split in manifest.splits.values()),
+        "dataset_size": sum(split.total("uncompressed_bytes") for split in manifest.splits.values()),
+    }
+    return with_config(card, name, config, info)
+
+
+def with_config(card: Card, name: str, config: Entry, info: Entry) -> Card:
+    """Keys that someone added to these entries stay."""
+    for key, entry in (("configs", config), ("dataset_info", info)):
+        card = card.with_entry(key, name, {"config_name": name} | card.entries(key).get(name, {}) | entry)
+    return card
+
+
+def without_config(card: Card, name: str) -> Card:
+    return card.with_entry("configs", name, None).with_entry("dataset_info", name, None)
+
+
+def with_default(card: Card) -> Card:
+    """Mark the smallest variant, unless the card names a default or has one config only."""
+    configs, infos = card.entries("configs"), card.entries("dataset_info")
+    ours = [name for name, config in configs.items() if export_folder(config)]
+    if len(configs) < 2 or card.default_config or not ours:
+        return card
+
+    def row_bytes(name: str) -> tuple[bool, float]:
+        info = infos.get(name, {})
+        rows = sum(split.get("num_examples", 0) for split in info.get("splits", []))
+        return name == GRAPHS_ONLY, info.get("download_size", 0) / rows if rows else float("inf")
+
+    smallest = min(ours, key=row_bytes)
+    return card.with_entry("configs", smallest, {"config_name": smallest, "default": True} | configs[smallest] | {"default": True})
+
+
+def _paths(files: Any) -> list[str]:
+    if isinstance(files, list):
+        return [path for item in files for path in _paths(item)]
+    if isinstance(files, dict):
+        return _paths(files.get("path"))
+    return [files] if isinstance(files, str) else []
+
+
+def _fields(fields: pa.Schema | pa.StructType) -> list[Entry]:
+    return [{"name": field.name} | _feature(field.type) for field in fields]
+
+
+def _feature(kind: pa.DataType) -> Entry:
+    """The card's notation for a type. Written here because importing `datasets` takes longer than a small run."""
+    if kind == IMAGE:
+        return {"dtype": "image"}
+    if pa.types.is_struct(kind):
+        return {"struct": _fields(kind)}
+    if pa.types.is_list(kind):
+        item = _feature(kind.value_type)
+        return {"list": item.get("dtype") or item.get("struct") or item}
+    names = {"double": "float64", "float": "float32", "halffloat": "float16", "date32[day]": "date32", "date64[ms]": "date64"}
+    return {"dtype": names.get(str(kind), str(kind))}

@@ -1,0 +1,76 @@
+"""Parquet and Arrow files."""
+
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gbc_shards.errors import GbcError
+from gbc_shards.export.format import Format
+from gbc_shards.limits import MIB
+from gbc_shards.rows.batch import Batch
+from gbc_shards.storage.output import Sink
+
+_ROW_GROUP_BYTES = 2000 * MIB  # Arrow cannot read a nested column of 2 GiB back
+_LONG_TEXT = ("short_caption", "detail_caption", "original_caption", "prompt", "graph_json", "meta_json")
+_PROSE = (*_LONG_TEXT, "vertices.list.element.descs.list.element.text")
+_IMAGE = "image.bytes"
+
+
+class _TableFiles(Format):
+    def file_name(self, split: str, number: int, count: int) -> str:
+        return f"{split}-{number:05d}-of-{count:05d}{self.suffix}"
+
+    def pattern(self, split: str, count: int) -> str:
+        return f"{split}-*-of-{count:05d}{self.suffix}"
+
+
+class Arrow(_TableFiles):
+    """An uncompressed IPC stream, which `datasets` can map into memory."""
+
+    suffix = ".arrow"
+
+    def write(self, batches: Iterable[Batch], sink: Sink) -> int:
+        with pa.ipc.new_stream(sink, self.columns.schema) as writer:
+            for batch in batches:
+                writer.write_table(batch.table())
+        return sink.size
+
+
+class Parquet(_TableFiles):
+    """One row group a file: `datasets` can hang at exit after stopping early in a file of several."""
+
+    suffix = ".parquet"
+
+    def write(self, batches: Iterable[Batch], sink: Sink) -> int:
+        tables, size = [], 0
+        for batch in batches:
+            tables.append(batch.table())
+            if (size := size + tables[-1].nbytes) > _ROW_GROUP_BYTES:
+                raise GbcError("The rows of one Parquet file pass 2 GB in memory. Lower --shard-size.")
+        table = pa.concat_tables(tables)
+        leaves = [path for field in table.schema for path in _leaves(field.name, field.type)]
+        short = [path for path in leaves if path not in (*_PROSE, _IMAGE)]
+        pq.write_table(
+            table,
+            sink,
+            row_group_size=len(table),
+            compression={path: "none" if path == _IMAGE else "zstd" for path in leaves},
+            compression_level={path: 1 for path in leaves if path != _IMAGE},
+            use_dictionary=[path for path in short if path.endswith("label")],
+            write_statistics=[path for path in short if ".list." not in path],
+            write_page_index=True,
+            write_batch_size=256,
+        )
+        return size
+
+
+def _leaves(path: str, kind: pa.DataType) -> Iterator[str]:
+    """Parquet's names for the columns that hold a field."""
+    if pa.types.is_struct(kind):
+        for field in kind:
+            yield from _leaves(f"{path}.{field.name}", field.type)
+    elif pa.types.is_list(kind):
+        yield from _leaves(f"{path}.list.element", kind.value_type)
+    else:
+        yield path

@@ -1,0 +1,206 @@
+"""Between linked graphs and plain dicts in ml-gbc's schema."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gbc_shards.graph.model import (
+    BARE,
+    BOX_FIELDS,
+    FULL,
+    GRAPH_FIELDS,
+    RAW,
+    SCORE_UNIT,
+    Box,
+    Desc,
+    Edge,
+    Graph,
+    Scores,
+    Tags,
+    Vertex,
+)
+
+Plain = dict[str, Any]
+
+
+def plain_desc(text: str, label: str, full_label: str | None) -> Plain:
+    """The desc that its three columns stand for."""
+    if full_label is None:
+        return {"label": label, "text": text}
+    return {
+        "text": text,
+        "label": label,
+        "full_label": full_label,
+        "statistics": None,
+        "clip_scores": {"scores": None, "truncation": False},
+        "toxicity_scores": None,
+    }
+
+
+def unpack_raw_desc(desc: Desc) -> None:
+    """Fill a RAW desc's fields from its map, and drop the map if they say it all."""
+    raw = desc.raw if type(desc.raw) is dict else {}
+    text, label, full_label = raw.get("text"), raw.get("label"), raw.get("full_label")
+    desc.text = text if type(text) is str else ""
+    desc.label = label if type(label) is str else ""
+    desc.full_label = full_label if type(full_label) is str else None
+    # The second test is there because 0 == False.
+    if raw == plain_desc(desc.text, desc.label, desc.full_label) and (
+        full_label is None or raw["clip_scores"]["truncation"] is False
+    ):
+        desc.raw = None
+
+
+def _whole_descs(descs: tuple[Desc, ...]) -> list[Any]:
+    return [plain_desc(d.text, d.label, d.full_label) if d.raw is None else d.raw for d in descs]
+
+
+def column_descs(descs: tuple[Desc, ...]) -> list[Any]:
+    return [{"text": d.text, "label": d.label, "full_label": d.full_label} for d in descs]
+
+
+def plain_vertices(graph: Graph, descs: Callable[[tuple[Desc, ...]], list[Any]]) -> list[Plain]:
+    """The vertices as dicts, without tags. Plain loops: a comprehension costs a call in Python 3.11."""
+    ids = [vertex.id for vertex in graph.vertices]
+    edges: list[Plain] = []
+    result: list[Plain] = []
+    for vertex in graph.vertices:
+        source, box = vertex.id, vertex.box
+        out_edges, sub_masks, super_masks = [], [], []
+        for edge in vertex.out_edges:
+            out_edges.append({"source": source, "text": edge.text, "target": ids[edge.target]})
+        for number in vertex.sub_masks:
+            sub_masks.append(ids[number])
+        for number in vertex.super_masks:
+            super_masks.append(ids[number])
+        edges += out_edges
+        result.append(
+            {
+                "vertex_id": source,
+                "bbox": box
+                and {
+                    "left": box.left,
+                    "top": box.top,
+                    "right": box.right,
+                    "bottom": box.bottom,
+                    "confidence": box.confidence,
+                },
+                "label": vertex.label,
+                "descs": descs(vertex.descs),
+                "in_edges": [],
+                "out_edges": out_edges,
+                "sub_masks": sub_masks,
+                "super_masks": super_masks,
+            }
+        )
+    for vertex, plain in zip(graph.vertices, result, strict=True):
+        in_edges = plain["in_edges"]
+        for number in vertex.in_edges:
+            in_edges.append(edges[number].copy())
+    return result
+
+
+def to_plain(graph: Graph) -> Plain:
+    vertices = plain_vertices(graph, _whole_descs)
+    for vertex, plain_vertex in zip(graph.vertices, vertices, strict=True):
+        if vertex.scores is not None:
+            plain_vertex["tags"] = graph.named(vertex.scores)
+    plain = {"vertices": vertices} | {name: getattr(graph, name) for name in GRAPH_FIELDS}
+    if tags := graph.tags:
+        plain["tags"] = {
+            "image": graph.named(tags.image),
+            "categories": {graph.strings[tag]: graph.strings[kind] for tag, kind in tags.categories},
+            "regions": {name: graph.named(scores) for name, scores in tags.regions},
+            "crops": {name: graph.named(scores) for name, scores in tags.crops},
+        }
+    return plain
+
+
+def link(plain: Any) -> Graph:
+    """The linked form of any plain graph, with what does not fit left empty.
+
+    An absent vertex or edge gets a number past the last one, so such a graph can be
+    counted but not stored or expanded.
+    """
+    plain = _map(plain)
+    vertices = [_map(vertex) for vertex in _list(plain.get("vertices"))]
+    numbers = {_text(vertex.get("vertex_id")): number for number, vertex in enumerate(vertices)}
+    absent: dict[str, int] = {}
+    strings: dict[str, int] = {}
+    out_edges = [_edge_key(edge) for vertex in vertices for edge in _list(vertex.get("out_edges"))]
+    edge_numbers = {edge: number for number, edge in reversed(list(enumerate(out_edges)))}
+
+    def vertex_number(name: Any) -> int:
+        name = _text(name)
+        return numbers[name] if name in numbers else absent.setdefault(name, len(vertices) + len(absent))
+
+    def string_number(text: Any) -> int:
+        return strings.setdefault(_text(text), len(strings))
+
+    def scores(named: Any) -> Scores:
+        pairs = [(string_number(t), s) for t, score in _map(named).items() if (s := _float(score)) is not None]
+        if all(0 <= score <= 1 and round(score * SCORE_UNIT) / SCORE_UNIT == score for _, score in pairs):
+            return tuple((tag, round(score * SCORE_UNIT)) for tag, score in pairs), ()
+        return (), tuple(pairs)
+
+    def linked(vertex: Mapping[str, Any]) -> Vertex:
+        label = _text(vertex.get("label"))
+        edges = map(_edge_key, _list(vertex.get("out_edges")))
+        return Vertex(
+            _text(vertex.get("vertex_id")),
+            label,
+            _box(_map(vertex.get("bbox"))),
+            tuple(_desc(desc, label) for desc in _list(vertex.get("descs"))),
+            tuple(Edge(vertex_number(target), text) for _, text, target in edges),
+            tuple(edge_numbers.get(_edge_key(e), len(out_edges)) for e in _list(vertex.get("in_edges"))),
+            tuple(map(vertex_number, _list(vertex.get("sub_masks")))),
+            tuple(map(vertex_number, _list(vertex.get("super_masks")))),
+            scores(vertex["tags"]) if "tags" in vertex else None,
+        )
+
+    linked_vertices = tuple(map(linked, vertices))
+    tags = None
+    if named := _map(plain.get("tags")):
+        tags = Tags(
+            scores(named.get("image")),
+            tuple((string_number(t), string_number(c)) for t, c in _map(named.get("categories")).items()),
+            tuple((name, scores(part)) for name, part in _map(named.get("regions")).items()),
+            tuple((name, scores(part)) for name, part in _map(named.get("crops")).items()),
+        )
+    fields: list[Any] = [plain.get(name) for name in GRAPH_FIELDS]
+    return Graph(tuple(strings), linked_vertices, *fields, tags)  # type: ignore[call-arg, arg-type]
+
+
+def _desc(plain: Any, vertex_label: str) -> Desc:
+    desc = Desc(RAW, "", "", plain)
+    unpack_raw_desc(desc)
+    if desc.raw is None and desc.full_label in (None, f"{desc.label}-{vertex_label}"):
+        desc.form = BARE if desc.full_label is None else FULL
+    return desc
+
+
+def _box(plain: Mapping[str, Any]) -> Box | None:
+    left, top, right, bottom, confidence = (_float(plain.get(name)) for name in BOX_FIELDS)
+    if left is None or top is None or right is None or bottom is None:
+        return None
+    return Box(left, top, right, bottom, confidence)
+
+
+def _edge_key(edge: Any) -> tuple[str, str, str]:
+    edge = _map(edge)
+    return _text(edge.get("source")), _text(edge.get("text")), _text(edge.get("target"))
+
+
+def _map(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, dict | Mapping) else {}
+
+
+def _list(value: Any) -> list[Any] | tuple[Any, ...]:
+    return value if isinstance(value, list | tuple) else []
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _float(value: Any) -> float | None:
+    return float(value) if isinstance(value, float) or type(value) is int else None

@@ -1,0 +1,199 @@
+"""The stored graph record: positional msgpack, normally inside a zstd frame."""
+
+from typing import Any
+
+import msgspec
+import zstandard
+
+from gbc_shards import limits
+from gbc_shards.errors import OVER_LIMIT, UPGRADE, DataError
+from gbc_shards.graph.model import FULL, GRAPH_FIELDS, RAW, Graph, Scores
+from gbc_shards.graph.plain import Plain, link, plain_desc, to_plain, unpack_raw_desc
+from gbc_shards.values import check_nesting, identical, too_deep
+
+FORMAT = 1
+ZSTD_LEVEL = 3
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_USUAL_BYTES = 120_000
+# A record can name a string many times. One of n bytes expands to at most n² / 4.
+_CANNOT_PASS_LIMIT = int((4 * limits.VALUE_BYTES) ** 0.5)
+
+
+class StoredGraph(msgspec.Struct, gc=False):
+    """A decoded record. `linked` is always usable; `raw` is the graph itself where the record is untyped."""
+
+    linked: Graph
+    raw: Any = None
+    has_extras: bool = False  # tags, scores or desc fields that the row's columns lack
+
+    def plain(self) -> Any:
+        return to_plain(self.linked) if self.raw is None else self.raw
+
+
+class _Version(msgspec.Struct, array_like=True):
+    format: int
+
+
+class _Record(msgspec.Struct, array_like=True, gc=False):
+    format: int
+    head: msgspec.Raw
+    graph_at: msgspec.Raw
+    graph: Graph | None
+    raw: Any
+
+
+class _Outline(Graph):
+    vertices: msgspec.Raw  # type: ignore[assignment]
+
+
+class _OutlineRecord(_Record):
+    graph: _Outline | None
+
+
+class RecordDecoder:
+    """Decodes the records of one batch. With `vertices=False` it skips them, for the captions alone."""
+
+    def __init__(self, vertices: bool = True) -> None:
+        self._vertices = vertices
+        self._decode = msgspec.msgpack.Decoder(_Record if vertices else _OutlineRecord).decode
+        self._zstd = zstandard.ZstdDecompressor()
+        self._inflated = 0
+
+    def __call__(self, stored: bytes) -> StoredGraph | None:
+        packed = self._inflate(stored) if stored[:4] == _ZSTD_MAGIC else stored
+        self._inflated += len(packed)
+        if self._inflated > limits.BATCH_BYTES:
+            raise limits.too_large("this graph with those just before it", limits.BATCH_BYTES)
+        try:
+            record = self._decode(packed)
+        except RecursionError:
+            raise too_deep() from None
+        except (msgspec.DecodeError, ValueError, TypeError) as error:
+            _check_format(_format_of(packed))
+            raise DataError(f"the graph record is malformed ({error})") from None
+        _check_format(record.format)
+        if record.graph is None:
+            if record.raw is None:
+                return None
+            check_nesting(record.raw)
+            graph = StoredGraph(link(record.raw), record.raw)
+        elif not self._vertices:
+            return StoredGraph(record.graph)
+        else:
+            graph = _checked(record.graph, len(packed))
+        if len(graph.linked.vertices) > limits.VERTICES:
+            raise DataError(f"the graph has more than the limit of {limits.VERTICES:,} vertices", OVER_LIMIT)
+        return graph
+
+    def _inflate(self, stored: bytes) -> bytes:
+        try:
+            if zstandard.frame_content_size(stored) <= limits.VALUE_BYTES:
+                try:
+                    return self._zstd.decompress(stored, max_output_size=_USUAL_BYTES)
+                except zstandard.ZstdError:  # a large frame that omits its size, or a damaged one
+                    packed = self._zstd.stream_reader(stored).read(limits.VALUE_BYTES + 1)
+                    if len(packed) <= limits.VALUE_BYTES:
+                        return packed
+        except zstandard.ZstdError as error:
+            raise DataError(f"the graph record does not decompress ({error})") from None
+        raise limits.too_large("the inflated graph record", limits.VALUE_BYTES)
+
+
+def _format_of(packed: bytes) -> int:
+    try:
+        return msgspec.msgpack.decode(packed, type=_Version).format
+    except (msgspec.DecodeError, RecursionError):
+        return FORMAT
+
+
+def _check_format(found: int) -> None:
+    if found != FORMAT:
+        raise DataError(f"the graph record has format {found}, and this version reads {FORMAT}", UPGRADE)
+
+
+def _checked(graph: Graph, packed_bytes: int) -> StoredGraph:
+    """Check every number that links the graph, and fill in its descs."""
+    vertex_numbers: list[int] = []
+    edge_numbers: list[int] = []
+    edges = 0
+    has_extras = graph.tags is not None
+    for vertex in graph.vertices:
+        vertex_numbers += vertex.sub_masks
+        vertex_numbers += vertex.super_masks
+        edge_numbers += vertex.in_edges
+        for edge in vertex.out_edges:
+            vertex_numbers.append(edge.target)
+            edges += 1
+        if vertex.scores is not None:
+            has_extras = True
+    _check_numbers("vertex", vertex_numbers, len(graph.vertices))
+    _check_numbers("edge", edge_numbers, edges)
+    tag_numbers = _tag_numbers(graph) if has_extras else []
+    _check_numbers("string", tag_numbers, len(graph.strings))
+    if packed_bytes > _CANNOT_PASS_LIMIT and (
+        _repeated_text(graph, vertex_numbers, edge_numbers, tag_numbers) > limits.VALUE_BYTES
+    ):
+        raise limits.too_large("the expanded graph", limits.VALUE_BYTES)
+
+    for vertex in graph.vertices:
+        for desc in vertex.descs:
+            if desc.form == RAW:
+                if desc.raw is None:
+                    raise DataError("the graph record has an untyped desc with no content")
+                unpack_raw_desc(desc)
+                if desc.raw is not None:
+                    check_nesting(desc.raw)
+                    has_extras = True
+            else:
+                desc.raw = None
+                desc.full_label = f"{desc.label}-{vertex.label}" if desc.form == FULL else None
+    return StoredGraph(graph, None, has_extras)
+
+
+def _check_numbers(kind: str, numbers: list[int], count: int) -> None:
+    if numbers and (largest := max(numbers)) >= count:
+        raise DataError(f"the graph record refers to {kind} number {largest}, but has only {count}")
+
+
+def _tag_numbers(graph: Graph) -> list[int]:
+    scored: list[Scores] = [vertex.scores for vertex in graph.vertices if vertex.scores]
+    numbers: list[int] = []
+    if tags := graph.tags:
+        scored += [tags.image, *(scores for _, scores in tags.regions + tags.crops)]
+        numbers += [number for pair in tags.categories for number in pair]
+    return numbers + [tag for in_units, floats in scored for tag, _ in (*in_units, *floats)]
+
+
+def _repeated_text(graph: Graph, vertices: list[int], edges: list[int], tags: list[int]) -> int:
+    """Characters that the graph gains when its numbers are replaced by what they stand for."""
+    ids = [len(vertex.id) for vertex in graph.vertices]
+    edge_text = [len(v.id) + len(e.text) + ids[e.target] for v in graph.vertices for e in v.out_edges]
+    return (
+        sum(map(ids.__getitem__, vertices))
+        + sum(map(edge_text.__getitem__, edges))
+        + sum(len(graph.strings[number]) for number in tags)
+        + sum(len(v.id) * len(v.out_edges) + len(v.label) * len(v.descs) for v in graph.vertices)
+    )
+
+
+def encode_record(plain: Plain | None) -> bytes:
+    """A record that gives `plain` back exactly: typed where that can, else untyped."""
+    packed = _typed_record(plain) if plain is not None else None
+    return zstandard.compress(packed or msgspec.msgpack.encode([FORMAT, [], None, None, plain]), ZSTD_LEVEL)
+
+
+def _typed_record(plain: Plain) -> bytes | None:
+    if not plain.keys() >= set(GRAPH_FIELDS):
+        return None
+    graph = link(plain)
+    for desc in (desc for vertex in graph.vertices for desc in vertex.descs):
+        if desc.form == RAW:
+            desc.raw = desc.raw or plain_desc(desc.text, desc.label, desc.full_label)
+            desc.label = desc.text = ""
+        desc.full_label = None
+    packed = msgspec.msgpack.encode([FORMAT, [], None, graph, None])
+    try:
+        decoded = RecordDecoder()(packed)
+    except DataError:
+        return None
+    return packed if decoded and identical(decoded.plain(), plain) else None

@@ -1,0 +1,18 @@
+"""Sizes past which input is refused. Datasets come from the internet; docs/reference.md lists these."""
+
+from gbc_shards.errors import OVER_LIMIT, DataError
+
+MIB = 1 << 20
+
+VALUE_BYTES = 64 * MIB  # a graph or metadata value, stored or expanded; a prompt; a JSON file
+BATCH_BYTES = 256 * MIB  # the inflated graphs of one batch
+PICKLE_BYTES = 4 * MIB
+IMAGE_BYTES = 256 * MIB
+MANIFEST_BYTES = 1024 * MIB
+SHARD_SAMPLES = 10_000_000
+VERTICES = 100_000
+NESTING = 100
+
+
+def too_large(what: str, limit: int) -> DataError:
+    return DataError(f"{what} is larger than the limit of {limit // MIB} MiB", OVER_LIMIT)

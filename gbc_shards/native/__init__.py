@@ -1,0 +1,1 @@
+"""The native layout: zip archives and SQLite stores, in shards."""

@@ -1,0 +1,132 @@
+"""One native dataset: a folder with `dataset.json` and its shards."""
+
+import hashlib
+import re
+import uuid
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Annotated, Any
+
+import msgspec
+
+from gbc_shards import limits
+from gbc_shards.errors import OVER_LIMIT, UPGRADE, DataError
+from gbc_shards.storage.location import Location
+
+INFO = "dataset.json"
+IMAGES, GRAPHS, META, MANIFEST = SHARD_FILES = ("images.zip", "graphs.db", "meta.db", "manifest.parquet")
+FORMAT, VERSION = "kohakugbc-dataset", 1
+IMAGES_CODEC, GRAPHS_CODEC, META_CODEC = "kohakuclip-zip", "gbc-msgpack", "kohakuvault-autopack"
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+
+class ShardInfo(msgspec.Struct):
+    name: str
+    samples: _Count
+    bytes: _Count
+
+
+class StoreInfo(msgspec.Struct):
+    codec: str
+    table: str
+
+
+class _Version(msgspec.Struct):
+    format: str
+    version: int
+
+
+class DatasetInfo(_Version):
+    samples: _Count
+    shards: list[ShardInfo]
+    images: str = IMAGES_CODEC
+    graphs: StoreInfo | None = None
+    meta: StoreInfo | None = None
+    header: Any = None
+
+
+@dataclass(frozen=True)
+class Shard:
+    folder: Location
+    samples: int
+    bytes: int
+    graphs_table: str
+    meta_table: str
+
+    def stamp(self) -> str:
+        """Changes whenever a file of the shard does. It never repeats where the storage cannot tell."""
+        stats = [self.folder.tree.stat((self.folder / name).path) for name in SHARD_FILES]
+        if any(stat and stat.stamp is None for stat in stats):
+            return uuid.uuid4().hex
+        return hashlib.sha256(repr((self.samples, stats)).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Dataset:
+    folder: Location
+    variant: str
+    split: str
+    shards: tuple[Shard, ...]
+    downloaded: bool
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The first row of each shard, then the number of rows."""
+        return [0, *accumulate(shard.samples for shard in self.shards)]
+
+    @property
+    def samples(self) -> int:
+        return self.starts[-1]
+
+    @property
+    def bytes(self) -> int:
+        return sum(shard.bytes for shard in self.shards)
+
+
+def read_info(folder: Location) -> DatasetInfo:
+    file = folder / INFO
+    try:
+        text = file.read_all(limits.VALUE_BYTES).decode("utf-8-sig")
+        found = msgspec.json.decode(text, type=_Version)
+        if found.format != FORMAT:
+            raise DataError(f"its format is {found.format!r}, not {FORMAT!r}", "Give a native GBC dataset.")
+        if found.version != VERSION:
+            raise DataError(f"the dataset has version {found.version}, and we read {VERSION}", UPGRADE)
+        info = msgspec.json.decode(text, type=DatasetInfo)
+        _check(info)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise DataError(f"this is not a valid dataset description ({error})", file=file) from None
+    except DataError as error:
+        raise error.at(file) from None
+    return info
+
+
+def _check(info: DatasetInfo) -> None:
+    for codec, known in (
+        (info.images, IMAGES_CODEC),
+        (info.graphs and info.graphs.codec, GRAPHS_CODEC),
+        (info.meta and info.meta.codec, META_CODEC),
+    ):
+        if codec not in (known, None):
+            raise DataError(f"it uses {codec!r} where we read {known!r}", UPGRADE)
+    seen = set()
+    for shard in info.shards:
+        if not re.fullmatch(r"\w[\w .-]*", shard.name):
+            remedy = "Shards must be plain folders inside shards/: check where the file came from."
+            raise DataError(f"the shard name {shard.name!r} is not a plain folder name", remedy)
+        if shard.name in seen:
+            raise DataError(f"it lists shard {shard.name!r} twice")
+        if shard.samples > limits.SHARD_SAMPLES:
+            raise DataError(f"{shard.name} is past the limit of {limits.SHARD_SAMPLES:,} samples", OVER_LIMIT)
+        seen.add(shard.name)
+    if (listed := sum(shard.samples for shard in info.shards)) != info.samples:
+        raise DataError(f"it counts {info.samples:,} samples, but its shards add up to {listed:,}")
+
+
+def dataset_at(folder: Location, info: DatasetInfo, variant: str, split: str) -> Dataset:
+    tables = (info.graphs.table if info.graphs else "graphs", info.meta.table if info.meta else "meta")
+    shards = tuple(Shard(folder / "shards" / s.name, s.samples, s.bytes, *tables) for s in info.shards if s.samples)
+    downloaded = not shards or (shards[0].folder / MANIFEST).exists() or bool((folder / "shards").folders())
+    return Dataset(folder, variant, split, shards, downloaded)

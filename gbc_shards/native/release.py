@@ -1,0 +1,138 @@
+"""Find the datasets in a source: a release, one variant's folder, or a lone dataset."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gbc_shards.errors import DataError, GbcError
+from gbc_shards.front_matter import Card
+from gbc_shards.native.dataset import INFO, MANIFEST, Dataset, DatasetInfo, dataset_at, read_info
+from gbc_shards.storage.location import Location
+
+DEFAULT_VARIANT, DEFAULT_SPLIT = "default", "train"
+_USUAL_SPLITS = ("train", "val", "validation", "test")
+_VARIANT_NAME = re.compile(r"\d+-[a-z0-9]+-q\d+")
+
+
+@dataclass(frozen=True)
+class Release:
+    root: Location
+    datasets: tuple[Dataset, ...]
+
+    @property
+    def variants(self) -> list[str]:
+        """The variants that are downloaded, smallest first."""
+
+        def mean_bytes(variant: str) -> tuple[float, str]:
+            datasets = self.of(variant)
+            return sum(d.bytes for d in datasets) / max(1, sum(d.samples for d in datasets)), variant
+
+        return sorted({d.variant for d in self.datasets if d.downloaded}, key=mean_bytes)
+
+    @property
+    def default_variant(self) -> str:
+        """The one that the release's card names, else the smallest."""
+        variants = self.variants
+        named = Card.read(self.root).default_config if len(variants) > 1 else None
+        return named if named in variants else variants[0]
+
+    def of(self, variant: str) -> list[Dataset]:
+        return [dataset for dataset in self.datasets if dataset.variant == variant]
+
+    def variant_named(self, name: str | None) -> str:
+        if name is None:
+            return self.default_variant
+        return _match(name, {d.variant: None for d in self.datasets}, "variant", self.root)
+
+    def select(self, variant: str, splits: Sequence[str] = ()) -> list[Dataset]:
+        """A variant's named splits, or all of them. Each must be downloaded."""
+        available = {dataset.split: dataset for dataset in self.of(variant)}
+        names = {_match(split, available, "split", f"{self.root}, variant {variant}") for split in splits}
+        chosen = [dataset for split, dataset in available.items() if split in names or not splits]
+        for dataset in chosen:
+            if not dataset.downloaded:
+                remedy = "Download them, or name a variant and a split that are here."
+                raise DataError("the shards of this split are missing", remedy, dataset.folder / "shards")
+        return chosen
+
+
+def _match(name: str, names: Iterable[str], kind: str, where: object) -> str:
+    names = list(names)
+    matches = [name] if name in names else [n for n in names if n.lower() == name.strip().lower()]
+    if len(matches) != 1:
+        raise GbcError(f"{where}: there is no {kind} {name!r}. Choose from: {', '.join(names)}.")
+    return matches[0]
+
+
+def open_release(root: Location) -> Release:
+    if (root / INFO).exists():
+        datasets = [_lone_dataset(root)]
+    else:
+        children = root.folders()
+        datasets = [
+            dataset_at(folder, read_info(folder), _variant_name(child.name), _split_name(folder.name))
+            for child in children
+            if not (child / INFO).exists()
+            for folder in _dataset_folders(child.folders())
+        ]
+        for folder in [] if datasets else _dataset_folders(children):
+            info = read_info(folder)
+            variant = _variant_above(root.name, info, _is_listed(folder))
+            datasets.append(dataset_at(folder, info, variant, _split_name(folder.name)))
+    if not datasets:
+        remedy = "Give a release, one variant's folder, or a folder that holds dataset.json and shards/."
+        raise GbcError(f"{root}: found no {INFO} here or in the two levels below. {remedy}")
+
+    named: dict[tuple[str, str], Dataset] = {}
+    for dataset in datasets:
+        if (other := named.setdefault((dataset.variant, dataset.split), dataset)) is not dataset:
+            raise GbcError(f"{other.folder} and {dataset.folder} would get the same name. Rename one.")
+    release = Release(root, tuple(sorted(datasets, key=lambda d: (d.variant, split_order(d.split)))))
+    if not release.variants:
+        release.select(datasets[0].variant)
+    return release
+
+
+def split_order(split: str) -> tuple[int, str]:
+    return (*_USUAL_SPLITS, split).index(split), split
+
+
+def _dataset_folders(folders: list[Location]) -> list[Location]:
+    """Shards without their `dataset.json` count too, so that the loss is reported and not passed over."""
+    return [f for f in folders if (f / INFO).exists() or (f / "shards" / "shard_00000" / MANIFEST).exists()]
+
+
+def _lone_dataset(folder: Location) -> Dataset:
+    """Its folder names count only where the header, or the release around it, bears them out."""
+    info = read_info(folder)
+    parent = str(folder).replace(os.sep, "/").split("/")[-2]
+    variant = _variant_above(parent, info, _is_listed(folder))
+    placed = variant != DEFAULT_VARIANT or _header(info, "split") == folder.name
+    return dataset_at(folder, info, variant, _split_name(folder.name) if placed else DEFAULT_SPLIT)
+
+
+def _is_listed(folder: Location) -> bool:
+    local = folder.local_path
+    return local is not None and (local.parent.parent / "splits" / f"{folder.name}.txt").exists()
+
+
+def _variant_above(name: str, info: DatasetInfo, in_release: bool) -> str:
+    if in_release or _VARIANT_NAME.fullmatch(name) or _header(info, "variant") == name:
+        return _variant_name(name)
+    return DEFAULT_VARIANT
+
+
+def _header(info: DatasetInfo, key: str) -> Any:
+    return info.header.get(key) if isinstance(info.header, dict) else None
+
+
+def _variant_name(folder: str) -> str:
+    """Safe in a path, a glob and a `datasets` config name."""
+    return re.sub(r"[^\w.+-]", "_", folder)
+
+
+def _split_name(folder: str) -> str:
+    """`datasets` allows no hyphen in a split name, and reserves `all`."""
+    return "all_" if folder.lower() == "all" else re.sub(r"\W", "_", folder)

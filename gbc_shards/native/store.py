@@ -1,0 +1,92 @@
+"""The SQLite stores in KohakuVault's layout: one table of blob keys and blob values."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import apsw
+
+from gbc_shards import limits
+from gbc_shards.errors import DataError
+from gbc_shards.native.remote_sqlite import connect_remote
+from gbc_shards.storage.location import Location
+
+_PAGE_BYTES = 32768
+
+
+class Store:
+    def __init__(self, file: Location, table: str) -> None:
+        self.file = file
+        self._table = '"' + table.replace('"', '""') + '"'
+        size = file.data_size()
+        log = file.tree.stat(f"{file.path}-wal")
+        if log and log.size:  # an immutable connection would not see those rows
+            remedy = "Close the program that writes it, or run `PRAGMA wal_checkpoint(TRUNCATE)` on it."
+            raise DataError("the store has changes that wait in its -wal file", remedy, file)
+        with self._explained():
+            if path := file.local_path:  # immutable, so that nothing is written beside it
+                flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+                self._db = apsw.Connection(f"{path.as_uri()}?immutable=1", flags)
+            else:
+                self._db = connect_remote(file, size)
+            self._db.limit(apsw.SQLITE_LIMIT_LENGTH, limits.VALUE_BYTES)
+            self._db.pragma("trusted_schema", False)
+            # Views, virtual tables and generated columns would run the file's own code.
+            kinds = self._db.execute("SELECT type FROM pragma_table_list(?)", (table,)).fetchall()
+            generated = "SELECT 1 FROM pragma_table_xinfo(?) WHERE hidden"
+            if kinds != [("table",)] or self._db.execute(generated, (table,)).fetchall():
+                raise DataError(f"the store has no plain table {table!r}")
+            if size % self._db.pragma("page_size"):
+                raise DataError("the store is cut short")
+
+    def read(self, numbers: Sequence[int], keys: Sequence[str]) -> list[bytes]:
+        """The values of `keys`. Rows usually stand in sample order, which is far cheaper to read."""
+        in_order = f"SELECT key, value FROM {self._table} WHERE rowid IN (SELECT value + 1 FROM json_each(?))"
+        by_key = f"SELECT value FROM {self._table} WHERE key = ?"
+        found, size = {}, 0
+        try:
+            for key, value in self._db.execute(in_order, (json.dumps(numbers),)):
+                found[key] = value
+                if type(value) is bytes and (size := size + len(value)) > limits.BATCH_BYTES:
+                    raise limits.too_large("a batch of values", limits.BATCH_BYTES).at(self.file)
+        except (apsw.Error, UnicodeDecodeError):
+            pass  # what is left is looked up below, where a fault gets its key
+        values = []
+        for key in keys:
+            if type(value := found.get(key.encode())) is not bytes:
+                with self._explained(key):
+                    value = self._db.execute(by_key, (key.encode(),)).get
+                    if type(value) is not bytes:
+                        raise DataError("the manifest lists this sample, but the store has no value for it")
+            values.append(value)
+        return values
+
+    @contextmanager
+    def _explained(self, key: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except apsw.TooBigError:
+            raise limits.too_large("a stored value", limits.VALUE_BYTES).at(self.file, key) from None
+        except (apsw.Error, UnicodeDecodeError) as error:
+            raise DataError(f"the store is damaged or cut short ({error})").at(self.file, key) from None
+        except DataError as error:
+            raise error.at(self.file, key) from None
+
+
+class StoreWriter:
+    def __init__(self, path: Path, table: str) -> None:
+        self._db = apsw.Connection(str(path))
+        self._db.execute(
+            f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA synchronous = OFF; BEGIN;"
+            "CREATE TABLE kohakuvault_meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);"
+            f"CREATE TABLE {table} (key BLOB PRIMARY KEY NOT NULL, value BLOB NOT NULL)"
+        )
+        self._insert = f"INSERT INTO {table} VALUES (?, ?)"
+
+    def add(self, key: str, value: bytes) -> None:
+        self._db.execute(self._insert, (key.encode(), value))
+
+    def close(self) -> None:
+        self._db.execute("COMMIT")
+        self._db.close()

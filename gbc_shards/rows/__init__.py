@@ -1,0 +1,1 @@
+"""The row schema, and stored samples turned into it."""

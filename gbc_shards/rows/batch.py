@@ -1,0 +1,174 @@
+"""Stored samples as rows. Each column is computed when it is first asked for, and only then."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gbc_shards.errors import DataError
+from gbc_shards.graph.counts import manifest_counts
+from gbc_shards.graph.model import GRAPH_FIELDS, Graph
+from gbc_shards.graph.plain import column_descs, plain_vertices
+from gbc_shards.graph.prompt import prompts
+from gbc_shards.graph.record import RecordDecoder, StoredGraph
+from gbc_shards.native.archive import extension
+from gbc_shards.native.dataset import GRAPHS, META
+from gbc_shards.native.metadata import decode_meta
+from gbc_shards.native.reader import Samples
+from gbc_shards.rows import schema
+from gbc_shards.rows.arrays import fit
+from gbc_shards.rows.restore import graph_from_columns
+from gbc_shards.rows.schema import COUNT_COLUMNS, Columns
+from gbc_shards.rows.vertices import vertices_array
+from gbc_shards.values import check_nesting, exact_json, identical
+
+_T = TypeVar("_T")
+
+
+class Batch:
+    def __init__(self, samples: Samples, columns: Columns) -> None:
+        self.samples, self.columns = samples, columns
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def table(self) -> pa.Table:
+        return pa.Table.from_arrays([self.array(name) for name in self.columns.names], schema=self.columns.schema)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """What `table().to_pylist()` gives, several times faster, since the bulk never enters Arrow."""
+        names = self.columns.names
+        for values in zip(*map(self.values, names), strict=True):
+            yield dict(zip(names, values, strict=True))
+
+    def array(self, name: str) -> pa.Array | pa.ChunkedArray:
+        kind = self.columns.schema.field(name).type
+        if name in self.columns.stored_as:
+            return self._stored(name, kind)
+        if name == "image":
+            fields = [pa.array(self.samples.images, pa.binary()), pa.array(self._image_names, pa.string())]
+            return pa.StructArray.from_arrays(fields, type=kind)
+        if name == "meta":
+            return self._meta[0]
+        if name == "vertices":
+            typed = vertices_array([g.linked if g and g.raw is None else None for g in self.graphs])
+            return pa.array(self.values(name), kind) if self._untyped else typed
+        return pa.array(self.values(name), kind)
+
+    def values(self, name: str) -> Iterable[Any]:
+        if name in self.columns.stored_as or name == "meta":
+            return self.array(name).to_pylist()
+        if name == "image":
+            pairs = zip(self.samples.images, self._image_names, strict=True)
+            return ({"bytes": bytes(image), "path": path} for image, path in pairs)
+        if name == "prompt":
+            return self.prompts
+        if name == "meta_json":
+            return self.collect(META, (_json(m) if n in self._meta[1] else None for n, m in enumerate(self.metas)))
+        if name == "graph_json":
+            return self.collect(GRAPHS, map(self._graph_json, range(len(self)), self.graphs))
+        if name in COUNT_COLUMNS:
+            return [counts and counts[COUNT_COLUMNS[name]] for counts in self._counts]
+        return self._graph_field(name)
+
+    @cached_property
+    def graphs(self) -> list[StoredGraph | None]:
+        decode = RecordDecoder(self.columns.need_vertices)
+        return self.collect(GRAPHS, (None if record is None else decode(record) for record in self.samples.records))
+
+    @cached_property
+    def metas(self) -> list[Any]:
+        return self.collect(META, map(decode_meta, self.samples.metas))
+
+    @cached_property
+    def prompts(self) -> list[str | None]:
+        manifest = self.samples.manifest
+        return self.collect(GRAPHS, prompts(self._linked, manifest["w"].to_pylist(), manifest["h"].to_pylist()))
+
+    @cached_property
+    def extensions(self) -> list[str]:
+        return list(map(extension, self.samples.manifest["codec"].to_pylist()))
+
+    def collect(self, file: str, results: Iterable[_T]) -> list[_T]:
+        """One result per sample, as a list. A fault gets the file and key of the sample that it met."""
+        done: list[_T] = []
+        try:
+            done.extend(results)
+        except DataError as error:
+            raise error.at(self.samples.shards[len(done)].folder / file, self.samples.keys[len(done)]) from None
+        return done
+
+    def _stored(self, name: str, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
+        manifest, stored_name = self.samples.manifest, self.columns.stored_as[name]
+        if stored_name not in manifest.column_names:
+            return pa.nulls(len(self), kind)
+        column = manifest[stored_name]
+        if column.type != kind:
+            column = pa.array(column.to_pylist(), kind)
+        if name in COUNT_COLUMNS and not self._has_graph.all():
+            column = pc.if_else(self._has_graph, column, None)
+        return column
+
+    @cached_property
+    def _has_graph(self) -> np.ndarray:
+        return self.samples.manifest["graph_bytes"].to_numpy() > 0
+
+    @cached_property
+    def _image_names(self) -> list[str]:
+        """Never a path: `datasets` would take a local file of that name for the image."""
+        names = zip(self.samples.keys, self.extensions, strict=True)
+        return [f"{key}.{ending}".replace("/", "%2F").replace("\\", "%5C") for key, ending in names]
+
+    @cached_property
+    def _linked(self) -> list[Graph | None]:
+        return [graph and graph.linked for graph in self.graphs]
+
+    @cached_property
+    def _counts(self) -> list[dict[str, int] | None]:
+        return [graph and manifest_counts(graph) for graph in self._linked]
+
+    @cached_property
+    def _meta(self) -> tuple[pa.Array, set[int]]:
+        return fit(self.metas, schema.META, schema.OPTIONAL_META)
+
+    @cached_property
+    def _untyped(self) -> dict[int, dict[str, Any]]:
+        """By position, the columns of the graphs that are stored as plain maps."""
+        raws = {n: graph.raw for n, graph in enumerate(self.graphs) if graph and graph.raw is not None}
+        if not raws:
+            return {}
+        rows = fit(list(raws.values()), schema.GRAPH, widen=True)[0].to_pylist()
+        return {n: row or dict.fromkeys(schema.GRAPH.names) for n, row in zip(raws, rows, strict=True)}
+
+    def _graph_field(self, name: str) -> Iterator[Any]:
+        assert name == "vertices" or name in GRAPH_FIELDS
+        read: Callable[[Graph], Any] = _column_vertices if name == "vertices" else lambda g: getattr(g, name)
+        untyped = self._untyped
+        for position, graph in enumerate(self._linked):
+            yield untyped[position][name] if position in untyped else graph and read(graph)
+
+    def _graph_json(self, position: int, graph: StoredGraph | None) -> str | None:
+        if graph is None or (graph.raw is None and not graph.has_extras):
+            return None
+        if graph.raw is not None and _gives_back(self._untyped[position], graph.raw):
+            return None
+        return exact_json(graph.plain())
+
+
+def _column_vertices(graph: Graph) -> list[Any]:
+    return plain_vertices(graph, column_descs)
+
+
+def _gives_back(columns: dict[str, Any], graph: Any) -> bool:
+    try:
+        return identical(graph_from_columns(columns), graph)
+    except TypeError:  # a null where a list or a vertex belongs
+        return False
+
+
+def _json(meta: Any) -> str:
+    check_nesting(meta)
+    return exact_json(meta)

@@ -1,0 +1,64 @@
+"""The `vertices` column of a batch, built by columns: no dict is made for a vertex or an edge."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+from gbc_shards.graph.model import Box, Graph
+from gbc_shards.rows.arrays import null_mask, offsets
+from gbc_shards.rows.schema import BOX, DESC, EDGE, FLOAT, TEXT, VERTEX
+
+_NO_BOX = Box(0, 0, 0, 0, None)
+
+
+def vertices_array(graphs: Sequence[Graph | None]) -> pa.Array:
+    """The graphs' numbers must all be in range, as those of a decoded typed record are."""
+    per_graph = [graph.vertices if graph else () for graph in graphs]
+    vertices = list(chain.from_iterable(per_graph))
+    graph_bounds = offsets(per_graph)
+    first_vertex = np.repeat(graph_bounds[:-1], np.diff(graph_bounds))  # of each vertex's graph
+    ids = pa.array([vertex.id for vertex in vertices], TEXT)
+
+    def linked(groups: list[tuple[int, ...]], first: np.ndarray, values: pa.Array) -> pa.Array:
+        bounds = offsets(groups)
+        numbers = np.fromiter(chain.from_iterable(groups), np.int32, bounds[-1])
+        return pa.ListArray.from_arrays(bounds, values.take(numbers + np.repeat(first, np.diff(bounds))))
+
+    edge_groups = [vertex.out_edges for vertex in vertices]
+    edges, edge_bounds = list(chain.from_iterable(edge_groups)), offsets(edge_groups)
+    sources = np.repeat(np.arange(len(vertices)), np.diff(edge_bounds))
+    targets = np.array([edge.target for edge in edges], np.int32) + first_vertex[sources]
+    edge_fields = [ids.take(sources), pa.array([edge.text for edge in edges], TEXT), ids.take(targets)]
+    edge_array = pa.StructArray.from_arrays(edge_fields, type=EDGE)
+
+    desc_groups = [vertex.descs for vertex in vertices]
+    descs = list(chain.from_iterable(desc_groups))
+    desc_fields = [[d.text for d in descs], [d.label for d in descs], [d.full_label for d in descs]]
+    desc_array = pa.StructArray.from_arrays([pa.array(field, TEXT) for field in desc_fields], type=DESC)
+
+    fields = [
+        ids,
+        _boxes([vertex.box for vertex in vertices]),
+        pa.array([vertex.label for vertex in vertices], TEXT),
+        pa.ListArray.from_arrays(offsets(desc_groups), desc_array),
+        linked([vertex.in_edges for vertex in vertices], edge_bounds[first_vertex], edge_array),
+        pa.ListArray.from_arrays(edge_bounds, edge_array),
+        linked([vertex.sub_masks for vertex in vertices], first_vertex, ids),
+        linked([vertex.super_masks for vertex in vertices], first_vertex, ids),
+    ]
+    vertex_array = pa.StructArray.from_arrays(fields, type=VERTEX)
+    return pa.ListArray.from_arrays(graph_bounds, vertex_array, mask=null_mask(graphs))
+
+
+def _boxes(boxes: list[Box | None]) -> pa.Array:
+    filled = [box or _NO_BOX for box in boxes]
+    fields = [
+        [box.left for box in filled],
+        [box.top for box in filled],
+        [box.right for box in filled],
+        [box.bottom for box in filled],
+        [box.confidence for box in filled],
+    ]
+    return pa.StructArray.from_arrays([pa.array(f, FLOAT) for f in fields], type=BOX, mask=null_mask(boxes))

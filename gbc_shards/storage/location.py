@@ -1,0 +1,108 @@
+"""A read-only file or folder, wherever it lives. A failed or short read is always an error."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from gbc_shards import limits
+from gbc_shards.errors import DataError, NotDownloaded
+
+Span = tuple[int, int]
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Stat(NamedTuple):
+    size: int
+    stamp: str | None  # changes whenever the content does; None if the storage cannot tell
+
+
+class Tree(Protocol):
+    """Hashable and picklable, with no open handle. Paths are relative and use `/`."""
+
+    @property
+    def root(self) -> str: ...
+
+    @property
+    def is_local(self) -> bool: ...
+
+    def stat(self, path: str) -> Stat | None: ...
+
+    def folders(self, path: str) -> list[str]: ...
+
+    def files(self, path: str) -> list[str]:
+        """Every file below `path`, relative to it."""
+
+    def read(self, path: str, spans: Sequence[Span]) -> list[bytes]: ...
+
+
+@dataclass(frozen=True)
+class Location:
+    tree: Tree
+    path: str = ""
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.tree, f"{self.path}/{name}".strip("/"))
+
+    def __str__(self) -> str:
+        return f"{self.tree.root}/{self.path}" if self.path else self.tree.root
+
+    @property
+    def name(self) -> str:
+        return str(self).replace(os.sep, "/").rpartition("/")[2]
+
+    @property
+    def local_path(self) -> Path | None:
+        return Path(str(self)) if self.tree.is_local else None
+
+    def folders(self) -> list["Location"]:
+        return [self / name for name in sorted(self.tree.folders(self.path)) if not name.startswith(".")]
+
+    def files(self) -> list[str]:
+        """The relative paths of all files below, apart from hidden ones."""
+        return sorted(path for path in self.tree.files(self.path) if "/." not in f"/{path}")
+
+    def exists(self) -> bool:
+        return self.tree.stat(self.path) is not None
+
+    def stat(self) -> Stat:
+        if (stat := self.tree.stat(self.path)) is None:
+            raise NotDownloaded("the file is missing", "Download or copy it again.", self)
+        return stat
+
+    def data_size(self) -> int:
+        """The size of a binary file, having made sure that it is not a stand-in for one."""
+        size = self.stat().size
+        if size < 1024 and self.read(0, size).startswith(_LFS_POINTER):
+            remedy = "Run `git lfs pull` in the clone, or download the dataset with `hf download`."
+            raise NotDownloaded("this is a Git LFS pointer, not the data", remedy, self)
+        return size
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self.read_spans([(start, stop)])[0] if stop > start else b""
+
+    def read_all(self, limit: int) -> bytes:
+        if (size := self.data_size()) > limit:
+            raise limits.too_large("the file", limit).at(self)
+        return self.read(0, size)
+
+    def read_spans(self, spans: Sequence[Span]) -> list[bytes]:
+        parts = self.tree.read(self.path, spans)
+        for (start, stop), part in zip(spans, parts, strict=True):
+            if len(part) != stop - start:
+                raise DataError(f"reading bytes {start:,} to {stop:,} gave {len(part):,} bytes", file=self)
+        return parts
+
+    def chunks(self) -> Iterator[bytes]:
+        """The whole file, in pieces that stay in the processor's cache or are worth a request."""
+        total, size = self.stat().size, (1 if self.tree.is_local else 32) * limits.MIB
+        for start in range(0, total, size):
+            yield self.read(start, min(start + size, total))
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()

@@ -1,0 +1,119 @@
+"""The folder that a command writes to. A file appears whole or not at all."""
+
+import errno
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from gbc_shards.errors import GbcError
+from gbc_shards.storage.filesystem import FilesystemTree
+from gbc_shards.storage.location import Location
+from gbc_shards.storage.source import Source
+
+STATE = ".gbc-webmix"  # the lock, and the receipts that let a rerun resume
+_UNFINISHED = ".gbc-tmp"
+
+
+class Sink:
+    """A binary file that hashes what passes through it."""
+
+    closed = False
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._hash, self.size = file, hashlib.sha256(), 0
+
+    def write(self, data: Any) -> int:
+        self._hash.update(data)
+        written = self._file.write(data)
+        self.size += written
+        return written
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    @property
+    def sha256(self) -> str:
+        return self._hash.hexdigest()
+
+
+@dataclass(frozen=True)
+class Output:
+    root: Location
+
+    @classmethod
+    def at(cls, out: Source) -> "Output":
+        if "://" in os.fspath(out):
+            raise GbcError(f"{out}: the output must be a local folder. Convert to one, then upload it.")
+        return cls(Location(FilesystemTree(os.path.abspath(os.path.expanduser(out)), True)))
+
+    def _local(self, path: str) -> Path:
+        return Path(str(self.root / path))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system frees the lock when its process ends, however that happens."""
+        lock = filelock.FileLock(self._local(f"{STATE}/lock"), timeout=0)
+        with self._explained(""):
+            self._local(STATE).mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise GbcError(f"{self.root}: another run is writing here. Wait until it ends.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def create(self, path: str, durable: bool = False) -> Iterator[Sink]:
+        target = self._local(path)
+        unfinished = target.with_name(f".{target.name}.{os.getpid()}{_UNFINISHED}")
+        try:
+            with self._explained(path):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with unfinished.open("wb") as file:
+                    yield Sink(file)
+                    if durable:
+                        file.flush()
+                        os.fsync(file.fileno())
+                if target.is_file() and not target.is_symlink():
+                    shutil.copymode(target, unfinished)
+                unfinished.replace(target)
+        finally:
+            with suppress(OSError):
+                unfinished.unlink()
+
+    def write(self, path: str, content: bytes, durable: bool = False) -> None:
+        """A file that already has this content is left untouched."""
+        file = self.root / path
+        if not file.exists() or file.stat().size != len(content) or file.read(0, len(content)) != content:
+            with self.create(path, durable) as sink:
+                sink.write(content)
+
+    def remove(self, path: str) -> None:
+        with self._explained(path):
+            self._local(path).unlink(missing_ok=True)
+
+    def remove_unfinished(self, folder: str) -> None:
+        """What a killed worker left in a folder and below it."""
+        for path in self._local(folder).rglob(f".*{_UNFINISHED}"):
+            with suppress(OSError):
+                path.unlink()
+
+    @contextmanager
+    def _explained(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                remedy = "Free some space and run the same command again: finished files are kept."
+            else:
+                remedy = "Choose an output folder that you can write to."
+            raise GbcError(f"{self.root / path}: cannot write ({error.strerror or error}). {remedy}") from None

@@ -1,0 +1,55 @@
+"""What a user's SOURCE names: a folder, a Hub id, an `hf://` path or an fsspec URL."""
+
+import os
+import re
+from typing import Any
+from urllib.parse import unquote
+
+from gbc_shards.errors import GbcError
+from gbc_shards.storage.filesystem import FilesystemTree
+from gbc_shards.storage.location import Location
+
+Source = str | os.PathLike[str]
+_REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+_HUB_URL = re.compile(rf"hf://datasets/{_REPO}(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<folder>.*))?")
+
+
+def locate(
+    source: Source,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Location:
+    text = os.fspath(source).removeprefix("file://")
+    if url := _HUB_URL.fullmatch(text):
+        in_url = url["revision"] and unquote(url["revision"])
+        if revision and in_url and revision != in_url:
+            raise GbcError(f"{text} names revision {in_url}, but {revision} was asked for too. Give one.")
+        token = (storage_options or {}).get("token") if token is None else token
+        return _on_hub(url["repo"], revision or in_url, (url["folder"] or "").strip("/"), token)
+    if isinstance(source, str) and _is_hub_id(source):
+        try:
+            return _on_hub(text, revision, "", token)
+        except GbcError as error:
+            raise GbcError(f"{text}: there is no such folder here. {error}") from None
+    if revision:
+        raise GbcError(f"{text} is not a Hub dataset, so it has no revision {revision}. Leave that out.")
+    if "://" in text:
+        return Location(FilesystemTree(text.rstrip("/"), False, storage_options or {}))
+    # Not resolved: in the Hub's cache every file is a link into another folder.
+    path = os.path.abspath(os.path.expanduser(text))
+    if not os.path.isdir(path):
+        problem = "this is a file" if os.path.exists(path) else "there is no such folder"
+        raise GbcError(f"{text}: {problem}. Give a dataset's folder, a Hub id such as owner/name, or a URL.")
+    return Location(FilesystemTree(path, True))
+
+
+def _is_hub_id(text: str) -> bool:
+    """`data/typo` is a wrong path where a folder `data` exists."""
+    return bool(re.fullmatch(_REPO, text)) and not os.path.exists(text.partition("/")[0])
+
+
+def _on_hub(repo: str, revision: str | None, folder: str, token: str | bool | None) -> Location:
+    from gbc_shards.storage.hub import HubTree  # slow to import, and local runs do without it
+
+    return Location(HubTree.pinned(repo, revision, folder, token))

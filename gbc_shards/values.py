@@ -1,0 +1,42 @@
+"""Free-form values (metadata, untyped graphs): their limits and their JSON text."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from gbc_shards import limits
+from gbc_shards.errors import OVER_LIMIT, DataError
+
+
+def too_deep() -> DataError:
+    return DataError(f"a value is nested deeper than the limit of {limits.NESTING} levels", OVER_LIMIT)
+
+
+def check_nesting(value: Any) -> None:
+    """Refuse what would overflow the stack of a recursive encoder."""
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list | tuple)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+        if not level:
+            return
+    raise too_deep()
+
+
+def exact_json(value: Any, sort_keys: bool = False) -> str:
+    """JSON that Python reads back as `value`, NaN included. Keys become strings and bytes base64."""
+    try:
+        plain = msgspec.to_builtins(value, str_keys=True)
+        return json.dumps(plain, ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"a value has no JSON form ({error})") from None
+
+
+def identical(a: Any, b: Any) -> bool:
+    """Equality that tells 1 from 1.0 and from True, and finds NaN equal to itself."""
+    return exact_json(a, sort_keys=True) == exact_json(b, sort_keys=True)

@@ -1,0 +1,130 @@
+"""Load GBC-1M-webmix, or any dataset in its format, straight from the native shards.
+
+    import gbc_webmix
+
+    for row in gbc_webmix.load(split="train", streaming=True):
+        row["image"], row["prompt"], row["vertices"]
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from gbc_shards.errors import GbcError
+from gbc_shards.export.convert import convert
+from gbc_shards.native.dataset import Dataset
+from gbc_shards.native.reader import Reader, Rows
+from gbc_shards.native.release import open_release
+from gbc_shards.rows.batch import Batch
+from gbc_shards.rows.restore import graph_of, meta_of, prompt
+from gbc_shards.rows.survey import survey
+from gbc_shards.storage.source import Source, locate
+from gbc_shards.stream import NativeRows, NativeStream, stream_shards
+
+__all__ = ["DEFAULT_SOURCE", "GbcError", "GbcWebmix", "convert", "graph_of", "load", "meta_of", "prompt"]
+
+DEFAULT_SOURCE = "KBlueLeaf/GBC-1M-webmix"
+
+
+class GbcWebmix(datasets.ArrowBasedBuilder):
+    """The `datasets` builder, with one config per variant of `source`."""
+
+    VERSION = datasets.Version("1.0.0")  # part of the cache's path: raise it when rows change
+
+    def __init__(
+        self,
+        source: Source = DEFAULT_SOURCE,
+        config_name: str | None = None,
+        splits: Sequence[str] = (),
+        columns: Sequence[str] | None = None,
+        revision: str | None = None,
+        **builder_options: Any,
+    ) -> None:
+        root = locate(source, revision, builder_options.get("token"), builder_options.get("storage_options"))
+        release = open_release(root)
+        variant = release.variant_named(config_name)
+        found = survey(release, variant, splits)
+        self.datasets = [split.dataset for split in found.splits if split.dataset.samples]
+        if not self.datasets:
+            raise GbcError(f"{root}: there are no samples to load. Check that its writer finished a shard.")
+        self.columns = found.columns if columns is None else found.columns.select(columns)
+        self.BUILDER_CONFIGS = [datasets.BuilderConfig(name, self.VERSION) for name in release.variants]
+        stamps = [(d.split, [shard.stamp() for shard in d.shards]) for d in self.datasets]
+        identity = (str(root), str(self.columns.schema.types), self.columns.names, stamps)
+        builder_options["hash"] = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        super().__init__(config_name=variant, **builder_options)
+
+    @property
+    def builder_configs(self) -> dict[str, datasets.BuilderConfig]:
+        return {config.name: config for config in self.BUILDER_CONFIGS}
+
+    def _info(self) -> datasets.DatasetInfo:
+        splits = datasets.SplitDict()
+        for dataset in self.datasets:
+            splits.add(datasets.SplitInfo(dataset.split, num_examples=dataset.samples))
+        return datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(self.columns.schema), splits=splits)
+
+    def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
+        return [
+            datasets.SplitGenerator(d.split, {"dataset": d, "shards": stream_shards(range(d.samples))})
+            for d in self.datasets
+        ]
+
+    def _generate_tables(self, dataset: Dataset, shards: list[Rows]) -> Iterator[tuple[str, pa.Table]]:
+        reader = Reader()
+        for rows in shards:
+            for samples in reader.batches(dataset, rows, self.columns.parts):
+                yield samples.keys[0], Batch(samples, self.columns).table()
+
+    def _as_streaming_dataset_single(self, split: datasets.SplitGenerator) -> datasets.IterableDataset:
+        rows = NativeRows(**split.gen_kwargs, columns=self.columns, row_features=self.info.features)
+        return NativeStream(rows, self.info, split.name)
+
+
+def load(
+    source: Source = DEFAULT_SOURCE,
+    name: str | None = None,
+    split: str | datasets.Split | list[str] | None = None,
+    streaming: bool = False,
+    columns: Sequence[str] | None = None,
+    *,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
+    cache_dir: str | None = None,
+    num_proc: int | None = None,
+) -> Any:
+    """What `datasets.load_dataset` returns, for a folder, a Hub id or a URL with native shards.
+
+    `name` is the variant, by default the smallest. Only the files that `columns` need are read.
+    """
+    builder = GbcWebmix(
+        source,
+        name,
+        _named_splits(split),
+        [columns] if isinstance(columns, str) else columns,
+        revision,
+        token=token,
+        storage_options=storage_options,
+        cache_dir=cache_dir,
+    )
+    try:
+        if streaming:
+            if isinstance(split, list):
+                return [builder.as_streaming_dataset(one) for one in split]
+            return builder.as_streaming_dataset(split)
+        builder.download_and_prepare(num_proc=num_proc)
+        return builder.as_dataset(split)
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise error.__cause__ if isinstance(error.__cause__, GbcError) else error from None
+
+
+def _named_splits(split: Any) -> list[str]:
+    """The splits in an expression such as `train[:10]+val`, so that no other is read. Empty means all."""
+    text = "+".join(map(str, split)) if isinstance(split, list) else str(split or "all")
+    names = re.findall(r"[^+()\s]+", re.sub(r"\[.*?\](\(\w+\))?", "", text))
+    return [] if "all" in names else names

@@ -1,0 +1,1 @@
+"""The maintainer's side, and the command line."""
