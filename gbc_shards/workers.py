@@ -117,7 +117,6 @@ def _start_worker(lifeline: Connection, held: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()
     pa.set_cpu_count(1)
-    gc.freeze()
     gc.set_threshold(100_000)  # batches make many short-lived containers and no cycles
 
 

@@ -51,7 +51,7 @@ def convert(
     split: str | Sequence[str] | None = None,
     limit: int | None = None,
     image: str | None = None,
-    shard_size: str | int = DEFAULT_SHARD_SIZE,
+    shard_size: str | int | None = None,
     workers: int | None = None,
     progress: bool = False,
     revision: str | None = None,
@@ -89,14 +89,14 @@ def convert(
     return summary
 
 
-def _settings(to: str, image: str | None, shard_size: str | int, limit: int | None) -> Settings:
+def _settings(to: str, image: str | None, shard_size: str | int | None, limit: int | None) -> Settings:
     if (to := to.strip().lower()) not in FORMATS:
         raise GbcError(f"--to is {to!r}. Choose from: {', '.join(FORMATS)}.")
     if (image := (image or FORMATS[to].default_image).strip().lower()) not in ("keep", "none"):
         raise GbcError(f"--image is {image!r}. Choose keep or none.")
     if limit is not None and limit < 1:
         raise GbcError(f"--limit is {limit}. Give 1 or more.")
-    return Settings(to, image, parse_size(shard_size), limit)
+    return Settings(to, image, parse_size(DEFAULT_SHARD_SIZE if shard_size is None else shard_size), limit)
 
 
 def _names(given: str | Sequence[str] | None) -> list[str]:
@@ -146,6 +146,7 @@ def _make_files(
     finally:
         for folder in folders:
             folder.output.remove_unfinished(folder.format.folder)
+    folders[0].output.sync(task.path for task in missing)
     return files | {task.path: entry for task, entry in zip(missing, entries, strict=True)}
 
 
@@ -159,7 +160,8 @@ def _without_deleted_exports(card: Card, output: Output) -> Card:
 
 
 def _snippet(out: str, format: Format, manifest: Manifest, listed: bool) -> str:
+    start = "from datasets import load_dataset\ndataset = load_dataset"
     if listed:
-        return f"load_dataset({out!r}, {format.config_name!r}, streaming=True)"
+        return f"{start}({out!r}, {format.config_name!r}, streaming=True)"
     files = {split: f"{out}/{path}" for split, path in configs.data_files(format, manifest).items()}
-    return f"load_dataset({format.settings.to!r}, data_files={files!r}, streaming=True)"
+    return f"{start}({format.settings.to!r}, data_files={files!r}, streaming=True)"

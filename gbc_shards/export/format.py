@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 from gbc_shards.export.settings import Settings
@@ -31,7 +32,7 @@ class Format(ABC):
         """Where the files and the manifest go, relative to OUT."""
         return f"{self.settings.to}/{self.config_name}"
 
-    @property
+    @cached_property
     def columns(self) -> Columns:
         return self.all_columns.without("image") if self.settings.image == "none" else self.all_columns
 

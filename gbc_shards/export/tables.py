@@ -13,7 +13,6 @@ from gbc_shards.storage.output import Sink
 
 _ROW_GROUP_BYTES = 2000 * MIB  # Arrow cannot read a nested column of 2 GiB back
 _LONG_TEXT = ("short_caption", "detail_caption", "original_caption", "prompt", "graph_json", "meta_json")
-_PROSE = (*_LONG_TEXT, "vertices.list.element.descs.list.element.text")
 _IMAGE = "image.bytes"
 
 
@@ -43,26 +42,26 @@ class Parquet(_TableFiles):
     suffix = ".parquet"
 
     def write(self, batches: Iterable[Batch], sink: Sink) -> int:
-        tables, size = [], 0
+        tables, held_before = [], pa.total_allocated_bytes()
         for batch in batches:
             tables.append(batch.table())
-            if (size := size + tables[-1].nbytes) > _ROW_GROUP_BYTES:
+            if pa.total_allocated_bytes() - held_before > _ROW_GROUP_BYTES:
                 raise GbcError("The rows of one Parquet file pass 2 GB in memory. Lower --shard-size.")
         table = pa.concat_tables(tables)
         leaves = [path for field in table.schema for path in _leaves(field.name, field.type)]
-        short = [path for path in leaves if path not in (*_PROSE, _IMAGE)]
+        footers: list[pq.FileMetaData] = []
         pq.write_table(
             table,
             sink,
             row_group_size=len(table),
             compression={path: "none" if path == _IMAGE else "zstd" for path in leaves},
             compression_level={path: 1 for path in leaves if path != _IMAGE},
-            use_dictionary=[path for path in short if path.endswith("label")],
-            write_statistics=[path for path in short if ".list." not in path],
+            use_dictionary=False,  # zstd does as well on the short strings, in less time
+            write_statistics=[p for p in leaves if p not in (*_LONG_TEXT, _IMAGE) and ".list." not in p],
             write_page_index=True,
-            write_batch_size=256,
+            metadata_collector=footers,
         )
-        return size
+        return footers[0].row_group(0).total_byte_size
 
 
 def _leaves(path: str, kind: pa.DataType) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 import msgspec
 
@@ -40,6 +41,12 @@ def read_receipt(output: Output, path: str) -> Receipt | None:
         return msgspec.json.decode(file.read_all(limits.VALUE_BYTES), type=Receipt) if file.exists() else None
     except msgspec.DecodeError:
         return None
+
+
+@lru_cache(maxsize=1)
+def _reader(_stamp: str) -> Reader:
+    """A worker's next task is mostly in the same shard, whose index is then read already."""
+    return Reader()
 
 
 @dataclass(frozen=True)
@@ -81,8 +88,8 @@ class FileTask:
         return entry
 
     def _batches(self, counts: FileEntry) -> Iterator[Batch]:
-        columns = self.format.columns
-        for samples in Reader().batches(self.dataset, self.rows, columns.parts):
+        columns, reader = self.format.columns, _reader(self.stamp)
+        for samples in reader.batches(self.dataset, self.rows, columns.parts):
             batch = Batch(samples, columns)
             yield batch
             without_graph = sum(graph is None for graph in batch.graphs)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-Number = Annotated[int, Meta(ge=0)]
+Number = Annotated[int, Meta(ge=0, le=2**31)]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 BARE, FULL, RAW = 0, 1, 2  # the forms of a desc
@@ -33,10 +33,7 @@ class Box(Struct, array_like=True, gc=False):
 
 
 class Desc(Struct, array_like=True, gc=False, omit_defaults=True):
-    """Once decoded, `label`, `text` and `full_label` are filled in whatever the form.
-
-    `raw` then remains only for a desc that these three cannot give back.
-    """
+    """`full_label` is not stored. Decoding fills it in, and a RAW desc's `label` and `text` too."""
 
     form: Annotated[int, Meta(ge=BARE, le=RAW)]
     label: str

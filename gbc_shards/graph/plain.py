@@ -1,8 +1,9 @@
 """Between linked graphs and plain dicts in ml-gbc's schema."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from gbc_shards.graph.links import check_links
 from gbc_shards.graph.model import (
     BARE,
     BOX_FIELDS,
@@ -36,36 +37,43 @@ def plain_desc(text: str, label: str, full_label: str | None) -> Plain:
     }
 
 
-def unpack_raw_desc(desc: Desc) -> None:
-    """Fill a RAW desc's fields from its map, and drop the map if they say it all."""
+def unpack_raw_desc(desc: Desc) -> bool:
+    """Fill a RAW desc's fields from its map, and tell whether they say it all."""
     raw = desc.raw if type(desc.raw) is dict else {}
     text, label, full_label = raw.get("text"), raw.get("label"), raw.get("full_label")
     desc.text = text if type(text) is str else ""
     desc.label = label if type(label) is str else ""
     desc.full_label = full_label if type(full_label) is str else None
     # The second test is there because 0 == False.
-    if raw == plain_desc(desc.text, desc.label, desc.full_label) and (
+    return raw == plain_desc(desc.text, desc.label, desc.full_label) and (
         full_label is None or raw["clip_scores"]["truncation"] is False
-    ):
-        desc.raw = None
+    )
 
 
-def _whole_descs(descs: tuple[Desc, ...]) -> list[Any]:
-    return [plain_desc(d.text, d.label, d.full_label) if d.raw is None else d.raw for d in descs]
+def plain_vertices(graph: Graph, whole_descs: bool) -> list[Plain]:
+    """The vertices as dicts, without tags. A desc is whole, or its three columns."""
+    try:
+        return _plain_vertices(graph, whole_descs)
+    except IndexError:
+        check_links(graph)
+        raise
 
 
-def column_descs(descs: tuple[Desc, ...]) -> list[Any]:
-    return [{"text": d.text, "label": d.label, "full_label": d.full_label} for d in descs]
-
-
-def plain_vertices(graph: Graph, descs: Callable[[tuple[Desc, ...]], list[Any]]) -> list[Plain]:
-    """The vertices as dicts, without tags. Plain loops: a comprehension costs a call in Python 3.11."""
+def _plain_vertices(graph: Graph, whole_descs: bool) -> list[Plain]:
+    """Plain loops throughout: in Python 3.11 each comprehension costs a call."""
     ids = [vertex.id for vertex in graph.vertices]
     edges: list[Plain] = []
     result: list[Plain] = []
     for vertex in graph.vertices:
         source, box = vertex.id, vertex.box
-        out_edges, sub_masks, super_masks = [], [], []
+        descs, out_edges, sub_masks, super_masks = [], [], [], []
+        for desc in vertex.descs:
+            if not whole_descs:
+                descs.append({"text": desc.text, "label": desc.label, "full_label": desc.full_label})
+            elif desc.form == RAW:
+                descs.append(desc.raw)
+            else:
+                descs.append(plain_desc(desc.text, desc.label, desc.full_label))
         for edge in vertex.out_edges:
             out_edges.append({"source": source, "text": edge.text, "target": ids[edge.target]})
         for number in vertex.sub_masks:
@@ -73,19 +81,19 @@ def plain_vertices(graph: Graph, descs: Callable[[tuple[Desc, ...]], list[Any]])
         for number in vertex.super_masks:
             super_masks.append(ids[number])
         edges += out_edges
+        bbox = box and {
+            "left": box.left,
+            "top": box.top,
+            "right": box.right,
+            "bottom": box.bottom,
+            "confidence": box.confidence,
+        }
         result.append(
             {
                 "vertex_id": source,
-                "bbox": box
-                and {
-                    "left": box.left,
-                    "top": box.top,
-                    "right": box.right,
-                    "bottom": box.bottom,
-                    "confidence": box.confidence,
-                },
+                "bbox": bbox,
                 "label": vertex.label,
-                "descs": descs(vertex.descs),
+                "descs": descs,
                 "in_edges": [],
                 "out_edges": out_edges,
                 "sub_masks": sub_masks,
@@ -100,7 +108,7 @@ def plain_vertices(graph: Graph, descs: Callable[[tuple[Desc, ...]], list[Any]])
 
 
 def to_plain(graph: Graph) -> Plain:
-    vertices = plain_vertices(graph, _whole_descs)
+    vertices = plain_vertices(graph, whole_descs=True)
     for vertex, plain_vertex in zip(graph.vertices, vertices, strict=True):
         if vertex.scores is not None:
             plain_vertex["tags"] = graph.named(vertex.scores)
@@ -172,8 +180,7 @@ def link(plain: Any) -> Graph:
 
 def _desc(plain: Any, vertex_label: str) -> Desc:
     desc = Desc(RAW, "", "", plain)
-    unpack_raw_desc(desc)
-    if desc.raw is None and desc.full_label in (None, f"{desc.label}-{vertex_label}"):
+    if unpack_raw_desc(desc) and desc.full_label in (None, f"{desc.label}-{vertex_label}"):
         desc.form = BARE if desc.full_label is None else FULL
     return desc
 

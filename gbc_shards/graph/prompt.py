@@ -3,13 +3,15 @@
 import graphlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from itertools import chain
+from typing import Any, Literal
 
 import numpy as np
 
 from gbc_shards import limits
-from gbc_shards.errors import GbcError
+from gbc_shards.errors import DataError, GbcError
 from gbc_shards.graph.model import Box, Graph, Vertex
+from gbc_shards.graph.text import tidy, tidy_all
 
 _CAPTION_RANK = {"detail": 0, "composition": 1, "short": 2, "hardcode": 3}
 _NO_BOX = Box(np.nan, np.nan, np.nan, np.nan, None)
@@ -50,14 +52,20 @@ def prompts(
     style: PromptStyle = DEFAULT_STYLE,
 ) -> Iterator[str | None]:
     """Each graph's prompt, or None where there is no graph or none can be written."""
-    counts = [len(graph.vertices) if graph else 0 for graph in graphs]
-    vertices = [vertex for graph in graphs if graph for vertex in graph.vertices]
-    canvases = np.repeat(np.array([widths, heights], np.int64), counts, axis=1)
-    boxes = _box_texts(vertices, canvases, style) if style.boxes else [""] * len(vertices)
-    start = 0
-    for graph, count, width, height in zip(graphs, counts, widths, heights, strict=True):
-        body = graph and _body(graph, boxes[start : start + count], style)
-        start += count
+    shown = [[v for v in graph.vertices if v.label != "relation"] if graph else [] for graph in graphs]
+    vertices = list(chain.from_iterable(shown))
+    canvases = np.repeat(np.array([widths, heights], np.int64), list(map(len, shown)), axis=1)
+    boxes = iter(_box_texts(vertices, canvases, style) if style.boxes else [""] * len(vertices))
+    captions = iter(_captions(vertices) if style.captions else [""] * len(vertices))
+    relations = iter(_relation_captions(graphs, style))
+    for graph, width, height in zip(graphs, widths, heights, strict=True):
+        body = None
+        if graph:
+            texts = [
+                next(relations) if vertex.label == "relation" else (next(boxes), next(captions))
+                for vertex in graph.vertices
+            ]
+            body = _body(graph, texts, style.tag_threshold)
         if body and style.header:
             canvas = f"scale={style.scale}" if style.space == "relative" else f"canvas={width}x{height}"
             yield f"<gbc bbox={style.order} space={style.space} {canvas}>\n{body}"
@@ -81,78 +89,105 @@ def _box_texts(vertices: list[Vertex], canvases: np.ndarray, style: PromptStyle)
     if style.order == "yxyx":
         corners = corners[:, ::-1]
     (first, second), (third, fourth) = corners.tolist()
-    return [
-        f" [{a},{b},{c},{d}]" if shown and vertex.label != "relation" else ""
-        for vertex, shown, a, b, c, d in zip(vertices, present.tolist(), first, second, third, fourth, strict=True)
-    ]
+    texts = [f" [{a},{b},{c},{d}]" for a, b, c, d in zip(first, second, third, fourth, strict=True)]
+    for position in np.flatnonzero(~present).tolist():
+        texts[position] = ""
+    return texts
 
 
-def _body(graph: Graph, boxes: list[str], style: PromptStyle) -> str | None:
-    """Walk depth first with an explicit stack, so that depth cannot overflow Python's."""
+def _captions(vertices: list[Vertex]) -> list[str]:
+    captions = []
+    for vertex in vertices:
+        best, caption = len(_CAPTION_RANK), ""
+        for desc in vertex.descs:
+            if (rank := _CAPTION_RANK.get(desc.label, best)) < best:
+                best, caption = rank, desc.text
+                if not rank:
+                    break
+        captions.append(caption)
+    tidy_all(captions)
+    return captions
+
+
+def _relation_captions(graphs: Sequence[Graph | None], style: PromptStyle) -> list[list[str]]:
+    """For each relation, the endings of its lines."""
+    relations = [v for graph in graphs if graph for v in graph.vertices if v.label == "relation"]
+    owners = [n for n, vertex in enumerate(relations) for desc in vertex.descs if desc.label == "relation"]
+    texts = [desc.text for vertex in relations for desc in vertex.descs if desc.label == "relation"]
+    tidy_all(texts)
+    endings: list[list[str]] = [[] for _ in relations]
+    for owner, text in zip(owners, texts, strict=True):
+        if text:
+            endings[owner].append(f": {_unbracketed(text)}\n" if style.captions else "\n")
+    return endings
+
+
+def _body(graph: Graph, texts: list[Any], tag_threshold: float | None) -> str | None:
+    """Walk depth first, with an explicit stack so that depth cannot overflow Python's.
+
+    `texts` has a box and a caption for each vertex, or for a relation the endings of its lines.
+    """
     vertices = graph.vertices
-    count = len(vertices)
     for root, vertex in enumerate(vertices):  # noqa: B007
         if vertex.label == "image":
             break
     else:
         return None
 
-    handles = {root: "image"}
-    taken = {"image": 1}
-    lines = [f"# [image]{_details(graph, vertex, '', style)}"]
-    relations: list[tuple[int, str, int]] = []  # written last, since members may be defined further down
-    path = {root}
+    handles, taken, path = {root: "image"}, {"image": 1}, {root}
+    lines = [f"# [image] {texts[root][1]}".rstrip() + "\n", _tags(graph, vertex, "", tag_threshold)]
+    relations: list[tuple[int, str, list[int]]] = []  # written last: members may be defined further down
     stack: list[_Visit] = [(root, "", iter(_targets(vertex).items()), [])]
-    size = 0
+    room, count = limits.VALUE_BYTES, len(vertices)
     while stack:
         parent, indent, targets, own_relations = stack[-1]
         for number, text in targets:
-            if number >= count:
+            if number >= count or number in path:
                 return None
             vertex = vertices[number]
             if vertex.label == "relation":
                 own_relations.append(number)
                 continue
-            if number in path:
-                return None
-            if number in handles:
-                line, first_visit = f"{indent}- [{handles[number]}]", False
+            if first_visit := number not in handles:
+                handle = text if text.isalnum() else _unbracketed(tidy(text) or tidy(vertex.id) or "vertex")
+                if handle in taken:
+                    handle = _numbered(handle, taken)
+                handles[number], taken[handle] = handle, 1
+                box, caption = texts[number]
+                line = f"{indent}- [{handle}]{box} {caption}\n" if caption else f"{indent}- [{handle}]{box}\n"
+                if vertex.scores:
+                    line += _tags(graph, vertex, indent + "  ", tag_threshold)
             else:
-                handle = _unbracketed(tidy(text) or tidy(vertex.id) or "vertex")
-                handles[number] = handle = _numbered(handle, taken) if handle in taken else handle
-                taken[handle] = 1
-                line = f"{indent}- [{handle}]{boxes[number]}{_details(graph, vertex, indent + '  ', style)}"
-                first_visit = True
+                line = f"{indent}- [{handles[number]}]\n"
             lines.append(line)
-            size += len(line)
-            if size > limits.VALUE_BYTES:
-                raise limits.too_large("the graph's prompt", limits.VALUE_BYTES)
+            if (room := room - len(line)) < 0:
+                raise _too_long()
             if first_visit and vertex.out_edges:
                 path.add(number)
                 stack.append((number, indent + "  ", iter(_targets(vertex).items()), []))
                 break
         else:
-            for number in own_relations:
-                relations.append((len(lines), indent, number))
+            if own_relations:
+                relations.append((len(lines), indent, own_relations))
                 lines.append("")
             path.remove(parent)
             stack.pop()
 
-    written: dict[int, tuple[str, list[str]]] = {}
-    for position, indent, number in relations:
-        if number not in written:
-            if (parts := _relation(vertices[number], handles, count, style)) is None:
-                return None
-            written[number] = parts
-        members, captions = written[number]
-        for caption in captions:
-            size += len(indent) + len(members) + len(caption)
-        if size > limits.VALUE_BYTES:
-            raise limits.too_large("the graph's prompt", limits.VALUE_BYTES)
-        lines[position] = "\n".join([f"{indent}- relation{members}{caption}" for caption in captions])
-    if len(handles) + len(written) < count and not _is_sound(graph):
-        return None
-    return "\n".join(filter(None, lines)) + "\n"
+    members: dict[int, str] = {}
+    for position, indent, numbers in relations:
+        block = []
+        for number in numbers:
+            for ending in texts[number]:
+                if number not in members:
+                    names = {edge.target: handles.get(edge.target, "") for edge in vertices[number].out_edges}
+                    if not names or "" in names.values():
+                        return None
+                    members[number] = "] [".join(names.values())
+                block.append(line := f"{indent}- relation [{members[number]}]{ending}")
+                if (room := room - len(line)) < 0:
+                    raise _too_long()
+        lines[position] = "".join(block)
+    return "".join(lines) if len(handles) + len(members) == count or _is_sound(graph) else None
 
 
 def _targets(vertex: Vertex) -> dict[int, str]:
@@ -167,39 +202,12 @@ def _numbered(handle: str, taken: dict[str, int]) -> str:
     return numbered
 
 
-def _details(graph: Graph, vertex: Vertex, indent: str, style: PromptStyle) -> str:
-    """What follows a vertex's handle and box: its caption, and its line of tags."""
-    caption = ""
-    if style.captions:
-        best = len(_CAPTION_RANK)
-        for desc in vertex.descs:
-            if (rank := _CAPTION_RANK.get(desc.label, best)) < best:
-                best, caption = rank, desc.text
-        if caption := tidy(caption):
-            caption = " " + caption
-    if vertex.scores and style.tag_threshold is not None:
-        scores = graph.named(vertex.scores)
-        shown = [tag for tag, score in scores.items() if score >= style.tag_threshold]
-        if shown:
-            shown.sort(key=scores.__getitem__, reverse=True)
-            return f"{caption}\n{indent}tags: {', '.join(tidy(tag.replace('_', ' ')) for tag in shown)}"
-    return caption
-
-
-def _relation(
-    vertex: Vertex, handles: dict[int, str], count: int, style: PromptStyle
-) -> tuple[str, list[str]] | None:
-    """A relation's members as text and the ending of each of its lines, or None if it cannot be written."""
-    captions = []
-    for desc in vertex.descs:
-        if desc.label == "relation" and (text := tidy(desc.text)):
-            captions.append(": " + _unbracketed(text) if style.captions else "")
-    members = _targets(vertex)
-    if not captions:
-        return ("", []) if max(members, default=0) < count else None
-    if not members or not members.keys() <= handles.keys():
-        return None
-    return f" [{'] ['.join(map(handles.__getitem__, members))}]", captions
+def _tags(graph: Graph, vertex: Vertex, indent: str, threshold: float | None) -> str:
+    if not vertex.scores or threshold is None:
+        return ""
+    scores = graph.named(vertex.scores)
+    shown = sorted((tag for tag in scores if scores[tag] >= threshold), key=scores.__getitem__, reverse=True)
+    return f"{indent}tags: {', '.join(tidy(tag.replace('_', ' ')) for tag in shown)}\n" if shown else ""
 
 
 def _is_sound(graph: Graph) -> bool:
@@ -214,11 +222,8 @@ def _is_sound(graph: Graph) -> bool:
     return True
 
 
-def tidy(text: str) -> str:
-    # Every whitespace character but the space is unprintable, and this test is faster than the split.
-    if text.isprintable() and "  " not in text:
-        return text.strip()
-    return " ".join(text.split())
+def _too_long() -> DataError:
+    return limits.too_large("the graph's prompt", limits.VALUE_BYTES)
 
 
 def _unbracketed(text: str) -> str:

@@ -7,8 +7,9 @@ import zstandard
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, UPGRADE, DataError
-from gbc_shards.graph.model import FULL, GRAPH_FIELDS, RAW, Graph, Scores
-from gbc_shards.graph.plain import Plain, link, plain_desc, to_plain, unpack_raw_desc
+from gbc_shards.graph.links import check_links
+from gbc_shards.graph.model import FULL, GRAPH_FIELDS, RAW, Graph
+from gbc_shards.graph.plain import Plain, link, to_plain, unpack_raw_desc
 from gbc_shards.values import check_nesting, identical, too_deep
 
 FORMAT = 1
@@ -80,7 +81,7 @@ class RecordDecoder:
         elif not self._vertices:
             return StoredGraph(record.graph)
         else:
-            graph = _checked(record.graph, len(packed))
+            graph = _typed(record.graph, len(packed))
         if len(graph.linked.vertices) > limits.VERTICES:
             raise DataError(f"the graph has more than the limit of {limits.VERTICES:,} vertices", OVER_LIMIT)
         return graph
@@ -111,69 +112,22 @@ def _check_format(found: int) -> None:
         raise DataError(f"the graph record has format {found}, and this version reads {FORMAT}", UPGRADE)
 
 
-def _checked(graph: Graph, packed_bytes: int) -> StoredGraph:
-    """Check every number that links the graph, and fill in its descs."""
-    vertex_numbers: list[int] = []
-    edge_numbers: list[int] = []
-    edges = 0
+def _typed(graph: Graph, packed_bytes: int) -> StoredGraph:
     has_extras = graph.tags is not None
+    if large := packed_bytes > _CANNOT_PASS_LIMIT:
+        check_links(graph)
     for vertex in graph.vertices:
-        vertex_numbers += vertex.sub_masks
-        vertex_numbers += vertex.super_masks
-        edge_numbers += vertex.in_edges
-        for edge in vertex.out_edges:
-            vertex_numbers.append(edge.target)
-            edges += 1
         if vertex.scores is not None:
             has_extras = True
-    _check_numbers("vertex", vertex_numbers, len(graph.vertices))
-    _check_numbers("edge", edge_numbers, edges)
-    tag_numbers = _tag_numbers(graph) if has_extras else []
-    _check_numbers("string", tag_numbers, len(graph.strings))
-    if packed_bytes > _CANNOT_PASS_LIMIT and (
-        _repeated_text(graph, vertex_numbers, edge_numbers, tag_numbers) > limits.VALUE_BYTES
-    ):
-        raise limits.too_large("the expanded graph", limits.VALUE_BYTES)
-
-    for vertex in graph.vertices:
         for desc in vertex.descs:
-            if desc.form == RAW:
-                if desc.raw is None:
-                    raise DataError("the graph record has an untyped desc with no content")
-                unpack_raw_desc(desc)
-                if desc.raw is not None:
-                    check_nesting(desc.raw)
-                    has_extras = True
-            else:
-                desc.raw = None
-                desc.full_label = f"{desc.label}-{vertex.label}" if desc.form == FULL else None
+            if desc.form == FULL:
+                desc.full_label = f"{desc.label}-{vertex.label}"
+            elif desc.form == RAW and not unpack_raw_desc(desc):
+                check_nesting(desc.raw)
+                has_extras = True
+    if has_extras and not large:
+        check_links(graph)
     return StoredGraph(graph, None, has_extras)
-
-
-def _check_numbers(kind: str, numbers: list[int], count: int) -> None:
-    if numbers and (largest := max(numbers)) >= count:
-        raise DataError(f"the graph record refers to {kind} number {largest}, but has only {count}")
-
-
-def _tag_numbers(graph: Graph) -> list[int]:
-    scored: list[Scores] = [vertex.scores for vertex in graph.vertices if vertex.scores]
-    numbers: list[int] = []
-    if tags := graph.tags:
-        scored += [tags.image, *(scores for _, scores in tags.regions + tags.crops)]
-        numbers += [number for pair in tags.categories for number in pair]
-    return numbers + [tag for in_units, floats in scored for tag, _ in (*in_units, *floats)]
-
-
-def _repeated_text(graph: Graph, vertices: list[int], edges: list[int], tags: list[int]) -> int:
-    """Characters that the graph gains when its numbers are replaced by what they stand for."""
-    ids = [len(vertex.id) for vertex in graph.vertices]
-    edge_text = [len(v.id) + len(e.text) + ids[e.target] for v in graph.vertices for e in v.out_edges]
-    return (
-        sum(map(ids.__getitem__, vertices))
-        + sum(map(edge_text.__getitem__, edges))
-        + sum(len(graph.strings[number]) for number in tags)
-        + sum(len(v.id) * len(v.out_edges) + len(v.label) * len(v.descs) for v in graph.vertices)
-    )
 
 
 def encode_record(plain: Plain | None) -> bytes:
@@ -188,8 +142,9 @@ def _typed_record(plain: Plain) -> bytes | None:
     graph = link(plain)
     for desc in (desc for vertex in graph.vertices for desc in vertex.descs):
         if desc.form == RAW:
-            desc.raw = desc.raw or plain_desc(desc.text, desc.label, desc.full_label)
             desc.label = desc.text = ""
+        else:
+            desc.raw = None
         desc.full_label = None
     packed = msgspec.msgpack.encode([FORMAT, [], None, graph, None])
     try:

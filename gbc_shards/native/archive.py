@@ -3,12 +3,12 @@
 import json
 import struct
 import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32  # several times faster than zlib's
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError
@@ -78,7 +78,7 @@ def _content(member: memoryview, size: int, name_start: bytes) -> memoryview:
         name = bytes(member[_LOCAL.size : _LOCAL.size + min(name_length, 200)]).decode(errors="replace")
         raise DataError(f"the archive holds {name!r} in its place")
     content = member[header:]
-    if zlib.crc32(content) != crc:
+    if crc32(content) != crc:
         raise DataError("the stored bytes fail their CRC-32 check")
     return content
 

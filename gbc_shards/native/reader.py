@@ -20,7 +20,7 @@ from gbc_shards.native.manifest import read_manifest
 from gbc_shards.native.store import Store
 
 Rows = range | np.ndarray  # row numbers in a dataset, in the order wanted
-BATCH_ROWS = 128
+BATCH_ROWS = 64
 _BATCH_BYTES = 16 * MIB
 _SCATTERED_BYTES = 128 * MIB
 

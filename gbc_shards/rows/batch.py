@@ -1,6 +1,7 @@
 """Stored samples as rows. Each column is computed when it is first asked for, and only then."""
 
-from collections.abc import Callable, Iterable, Iterator
+import gc
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -10,8 +11,9 @@ import pyarrow.compute as pc
 
 from gbc_shards.errors import DataError
 from gbc_shards.graph.counts import manifest_counts
-from gbc_shards.graph.model import GRAPH_FIELDS, Graph
-from gbc_shards.graph.plain import column_descs, plain_vertices
+from gbc_shards.graph.links import check_links
+from gbc_shards.graph.model import Graph
+from gbc_shards.graph.plain import plain_vertices
 from gbc_shards.graph.prompt import prompts
 from gbc_shards.graph.record import RecordDecoder, StoredGraph
 from gbc_shards.native.archive import extension
@@ -19,7 +21,8 @@ from gbc_shards.native.dataset import GRAPHS, META
 from gbc_shards.native.metadata import decode_meta
 from gbc_shards.native.reader import Samples
 from gbc_shards.rows import schema
-from gbc_shards.rows.arrays import fit
+from gbc_shards.rows.arrays import binary_array
+from gbc_shards.rows.fit import fit
 from gbc_shards.rows.restore import graph_from_columns
 from gbc_shards.rows.schema import COUNT_COLUMNS, Columns
 from gbc_shards.rows.vertices import vertices_array
@@ -45,22 +48,21 @@ class Batch:
             yield dict(zip(names, values, strict=True))
 
     def array(self, name: str) -> pa.Array | pa.ChunkedArray:
-        kind = self.columns.schema.field(name).type
+        kind = self.columns.types[name]
         if name in self.columns.stored_as:
             return self._stored(name, kind)
         if name == "image":
-            fields = [pa.array(self.samples.images, pa.binary()), pa.array(self._image_names, pa.string())]
+            fields = [binary_array(self.samples.images), pa.array(self._image_names, pa.string())]
             return pa.StructArray.from_arrays(fields, type=kind)
-        if name == "meta":
-            return self._meta[0]
         if name == "vertices":
-            typed = vertices_array([g.linked if g and g.raw is None else None for g in self.graphs])
-            return pa.array(self.values(name), kind) if self._untyped else typed
+            return pa.array(self.values(name), kind) if self._untyped else self._typed_vertices()
         return pa.array(self.values(name), kind)
 
     def values(self, name: str) -> Iterable[Any]:
-        if name in self.columns.stored_as or name == "meta":
+        if name in self.columns.stored_as:
             return self.array(name).to_pylist()
+        if name == "meta":
+            return self._meta[0]
         if name == "image":
             pairs = zip(self.samples.images, self._image_names, strict=True)
             return ({"bytes": bytes(image), "path": path} for image, path in pairs)
@@ -72,7 +74,7 @@ class Batch:
             return self.collect(GRAPHS, map(self._graph_json, range(len(self)), self.graphs))
         if name in COUNT_COLUMNS:
             return [counts and counts[COUNT_COLUMNS[name]] for counts in self._counts]
-        return self._graph_field(name)
+        return self._located(GRAPHS, self._graph_field(name))
 
     @cached_property
     def graphs(self) -> list[StoredGraph | None]:
@@ -86,20 +88,44 @@ class Batch:
     @cached_property
     def prompts(self) -> list[str | None]:
         manifest = self.samples.manifest
-        return self.collect(GRAPHS, prompts(self._linked, manifest["w"].to_pylist(), manifest["h"].to_pylist()))
+        texts = self.collect(GRAPHS, prompts(self._linked, manifest["w"].to_pylist(), manifest["h"].to_pylist()))
+        if texts.count(None) > self._linked.count(None):
+            self._check_links()
+        return texts
 
     @cached_property
-    def extensions(self) -> list[str]:
-        return list(map(extension, self.samples.manifest["codec"].to_pylist()))
+    def codecs(self) -> list[str]:
+        return self.samples.manifest["codec"].to_pylist()
 
     def collect(self, file: str, results: Iterable[_T]) -> list[_T]:
-        """One result per sample, as a list. A fault gets the file and key of the sample that it met."""
-        done: list[_T] = []
+        """Paused meanwhile, the cycle collector looks at a batch once and not every few samples."""
+        collecting = gc.isenabled()
+        gc.disable()
         try:
-            done.extend(results)
+            return list(self._located(file, results))
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _located(self, file: str, results: Iterable[_T]) -> Iterator[_T]:
+        """One result per sample. A fault gets the file and key of the sample that it met."""
+        position = 0
+        try:
+            for result in results:
+                yield result
+                position += 1  # noqa: SIM113
         except DataError as error:
-            raise error.at(self.samples.shards[len(done)].folder / file, self.samples.keys[len(done)]) from None
-        return done
+            raise error.at(self.samples.shards[position].folder / file, self.samples.keys[position]) from None
+
+    def _check_links(self) -> None:
+        self.collect(GRAPHS, (check_links(g.linked) if g and g.raw is None else None for g in self.graphs))
+
+    def _typed_vertices(self) -> pa.Array:
+        try:
+            return vertices_array(self._linked)
+        except IndexError:
+            self._check_links()
+            raise
 
     def _stored(self, name: str, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
         manifest, stored_name = self.samples.manifest, self.columns.stored_as[name]
@@ -119,7 +145,7 @@ class Batch:
     @cached_property
     def _image_names(self) -> list[str]:
         """Never a path: `datasets` would take a local file of that name for the image."""
-        names = zip(self.samples.keys, self.extensions, strict=True)
+        names = zip(self.samples.keys, map(extension, self.codecs), strict=True)
         return [f"{key}.{ending}".replace("/", "%2F").replace("\\", "%5C") for key, ending in names]
 
     @cached_property
@@ -128,10 +154,11 @@ class Batch:
 
     @cached_property
     def _counts(self) -> list[dict[str, int] | None]:
+        self._check_links()
         return [graph and manifest_counts(graph) for graph in self._linked]
 
     @cached_property
-    def _meta(self) -> tuple[pa.Array, set[int]]:
+    def _meta(self) -> tuple[Sequence[Any], set[int]]:
         return fit(self.metas, schema.META, schema.OPTIONAL_META)
 
     @cached_property
@@ -140,15 +167,18 @@ class Batch:
         raws = {n: graph.raw for n, graph in enumerate(self.graphs) if graph and graph.raw is not None}
         if not raws:
             return {}
-        rows = fit(list(raws.values()), schema.GRAPH, widen=True)[0].to_pylist()
+        rows = fit(list(raws.values()), schema.GRAPH, widen=True)[0]
         return {n: row or dict.fromkeys(schema.GRAPH.names) for n, row in zip(raws, rows, strict=True)}
 
     def _graph_field(self, name: str) -> Iterator[Any]:
-        assert name == "vertices" or name in GRAPH_FIELDS
-        read: Callable[[Graph], Any] = _column_vertices if name == "vertices" else lambda g: getattr(g, name)
         untyped = self._untyped
         for position, graph in enumerate(self._linked):
-            yield untyped[position][name] if position in untyped else graph and read(graph)
+            if position in untyped:
+                yield untyped[position][name]
+            elif name == "vertices":
+                yield graph and plain_vertices(graph, whole_descs=False)
+            else:
+                yield graph and getattr(graph, name)
 
     def _graph_json(self, position: int, graph: StoredGraph | None) -> str | None:
         if graph is None or (graph.raw is None and not graph.has_extras):
@@ -156,10 +186,6 @@ class Batch:
         if graph.raw is not None and _gives_back(self._untyped[position], graph.raw):
             return None
         return exact_json(graph.plain())
-
-
-def _column_vertices(graph: Graph) -> list[Any]:
-    return plain_vertices(graph, column_descs)
 
 
 def _gives_back(columns: dict[str, Any], graph: Any) -> bool:

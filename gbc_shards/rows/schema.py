@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -95,9 +96,13 @@ class Columns:
             others[name], stored_as[name] = field.type, field.name
         return cls(pa.schema(_LEADING | others | _TRAILING, _IMAGE_FEATURE), stored_as)
 
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return self.schema.names
+
+    @cached_property
+    def types(self) -> dict[str, pa.DataType]:
+        return dict(zip(self.names, self.schema.types, strict=True))
 
     def select(self, names: Sequence[str]) -> "Columns":
         for name in names or [""]:
@@ -109,7 +114,7 @@ class Columns:
     def without(self, *names: str) -> "Columns":
         return self.select([name for name in self.names if name not in names])
 
-    @property
+    @cached_property
     def parts(self) -> Part:
         """What must be read to fill these columns."""
         parts = Part.NONE
@@ -118,7 +123,7 @@ class Columns:
                 parts |= Part.IMAGE if name == "image" else Part.META if name in _TRAILING else Part.GRAPH
         return parts
 
-    @property
+    @cached_property
     def need_vertices(self) -> bool:
         return any(
             name in ("vertices", "prompt", "graph_json", *COUNT_COLUMNS) and name not in self.stored_as

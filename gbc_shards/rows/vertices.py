@@ -14,22 +14,29 @@ _NO_BOX = Box(0, 0, 0, 0, None)
 
 
 def vertices_array(graphs: Sequence[Graph | None]) -> pa.Array:
-    """The graphs' numbers must all be in range, as those of a decoded typed record are."""
+    """Raises IndexError if a number points outside its own graph."""
     per_graph = [graph.vertices if graph else () for graph in graphs]
     vertices = list(chain.from_iterable(per_graph))
     graph_bounds = offsets(per_graph)
-    first_vertex = np.repeat(graph_bounds[:-1], np.diff(graph_bounds))  # of each vertex's graph
+    graph_of_vertex = np.repeat(np.arange(len(graphs)), np.diff(graph_bounds))
     ids = pa.array([vertex.id for vertex in vertices], TEXT)
 
-    def linked(groups: list[tuple[int, ...]], first: np.ndarray, values: pa.Array) -> pa.Array:
-        bounds = offsets(groups)
-        numbers = np.fromiter(chain.from_iterable(groups), np.int32, bounds[-1])
-        return pa.ListArray.from_arrays(bounds, values.take(numbers + np.repeat(first, np.diff(bounds))))
+    def positions(numbers: np.ndarray, vertex_bounds: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        """From numbers within each graph to positions in the batch."""
+        graph = np.repeat(graph_of_vertex, np.diff(vertex_bounds))
+        if (numbers >= np.diff(bounds)[graph]).any():
+            raise IndexError
+        return numbers + bounds[graph]
+
+    def linked(groups: list[tuple[int, ...]], values: pa.Array, bounds: np.ndarray) -> pa.Array:
+        group_bounds = offsets(groups)
+        numbers = np.fromiter(chain.from_iterable(groups), np.int64, group_bounds[-1])
+        return pa.ListArray.from_arrays(group_bounds, values.take(positions(numbers, group_bounds, bounds)))
 
     edge_groups = [vertex.out_edges for vertex in vertices]
     edges, edge_bounds = list(chain.from_iterable(edge_groups)), offsets(edge_groups)
     sources = np.repeat(np.arange(len(vertices)), np.diff(edge_bounds))
-    targets = np.array([edge.target for edge in edges], np.int32) + first_vertex[sources]
+    targets = positions(np.array([edge.target for edge in edges], np.int64), edge_bounds, graph_bounds)
     edge_fields = [ids.take(sources), pa.array([edge.text for edge in edges], TEXT), ids.take(targets)]
     edge_array = pa.StructArray.from_arrays(edge_fields, type=EDGE)
 
@@ -43,10 +50,10 @@ def vertices_array(graphs: Sequence[Graph | None]) -> pa.Array:
         _boxes([vertex.box for vertex in vertices]),
         pa.array([vertex.label for vertex in vertices], TEXT),
         pa.ListArray.from_arrays(offsets(desc_groups), desc_array),
-        linked([vertex.in_edges for vertex in vertices], edge_bounds[first_vertex], edge_array),
+        linked([vertex.in_edges for vertex in vertices], edge_array, edge_bounds[graph_bounds]),
         pa.ListArray.from_arrays(edge_bounds, edge_array),
-        linked([vertex.sub_masks for vertex in vertices], first_vertex, ids),
-        linked([vertex.super_masks for vertex in vertices], first_vertex, ids),
+        linked([vertex.sub_masks for vertex in vertices], ids, graph_bounds),
+        linked([vertex.super_masks for vertex in vertices], ids, graph_bounds),
     ]
     vertex_array = pa.StructArray.from_arrays(fields, type=VERTEX)
     return pa.ListArray.from_arrays(graph_bounds, vertex_array, mask=null_mask(graphs))

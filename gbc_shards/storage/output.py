@@ -4,7 +4,8 @@ import errno
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,14 @@ from typing import Any
 import filelock
 
 from gbc_shards.errors import GbcError
+from gbc_shards.limits import MIB
 from gbc_shards.storage.filesystem import FilesystemTree
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.source import Source
 
 STATE = ".gbc-webmix"  # the lock, and the receipts that let a rerun resume
 _UNFINISHED = ".gbc-tmp"
+_RELEASE_BYTES = 8 * MIB
 
 
 class Sink:
@@ -28,11 +31,15 @@ class Sink:
 
     def __init__(self, file: Any) -> None:
         self._file, self._hash, self.size = file, hashlib.sha256(), 0
+        self._released = 0
 
     def write(self, data: Any) -> int:
         self._hash.update(data)
-        written = self._file.write(data)
-        self.size += written
+        self.size += (written := self._file.write(data))
+        if sys.platform == "linux" and self.size - self._released > _RELEASE_BYTES:
+            # Starts the disk on these bytes, and frees the cache pages of those that it has finished.
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            self._released = self.size
         return written
 
     def flush(self) -> None:
@@ -96,6 +103,12 @@ class Output:
         if not file.exists() or file.stat().size != len(content) or file.read(0, len(content)) != content:
             with self.create(path, durable) as sink:
                 sink.write(content)
+
+    def sync(self, paths: Iterable[str]) -> None:
+        """Wait until these files are on the disk, so that a power cut cannot leave a manifest without them."""
+        for path in paths:
+            with self._explained(path), self._local(path).open("rb+") as file:
+                os.fsync(file.fileno())
 
     def remove(self, path: str) -> None:
         with self._explained(path):

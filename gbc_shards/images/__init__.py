@@ -1,0 +1,1 @@
+"""Decoding and re-encoding of the stored images."""

@@ -1,0 +1,49 @@
+"""`info`: what a source holds, from its manifests."""
+
+from typing import Any
+
+import msgspec
+
+from gbc_shards.native.dataset import Dataset
+from gbc_shards.native.release import open_release
+from gbc_shards.rows.survey import survey
+from gbc_shards.storage.source import Source, locate
+
+
+class SplitInfo(msgspec.Struct):
+    samples: int
+    shards: int
+    bytes: int  # of images and graphs
+    downloaded: bool
+    graphs: int | None  # None until the split is downloaded
+
+
+class Info(msgspec.Struct):
+    source: str
+    default_variant: str
+    variants: dict[str, dict[str, SplitInfo]]
+    columns: list[str]
+
+
+def info(
+    source: Source,
+    *,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Info:
+    """The variants, splits, counts and sizes of a source. No image or graph is read."""
+    release = open_release(locate(source, revision, token, storage_options))
+    surveys = {
+        variant: survey(release, variant, [d.split for d in release.of(variant) if d.downloaded])
+        for variant in release.variants
+    }
+    graphs = {split.dataset: split.graphs for found in surveys.values() for split in found.splits}
+
+    def describe(dataset: Dataset) -> SplitInfo:
+        return SplitInfo(dataset.samples, len(dataset.shards), dataset.bytes, dataset.downloaded, graphs.get(dataset))
+
+    names = dict.fromkeys([*release.variants, *(dataset.variant for dataset in release.datasets)])
+    variants = {name: {dataset.split: describe(dataset) for dataset in release.of(name)} for name in names}
+    default = release.default_variant
+    return Info(str(release.root), default, variants, surveys[default].columns.names)

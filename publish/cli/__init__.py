@@ -1,0 +1,44 @@
+"""The `gbc-webmix` command."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib.abc import MetaPathFinder
+
+import typer
+
+from gbc_shards.errors import GbcError
+from publish.cli import reading
+from publish.cli.terminal import say
+
+app = typer.Typer(
+    help="Stream, convert and check datasets in the native GBC format.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (reading.demo, reading.info, reading.show, reading.convert):
+    app.command()(command)
+
+
+class _WithoutPandas(MetaPathFinder):
+    """pyarrow imports pandas wherever it is installed, which is a third of a small run's time."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name, name=name)
+
+
+def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin at start-up, and we use processes
+    if sys.argv[1:2] != ["demo"]:
+        sys.meta_path.insert(0, _WithoutPandas())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="gbc-webmix")
+    except GbcError as error:
+        say(f"Error: {error}", error=True)
+        sys.exit(1)

@@ -1,0 +1,81 @@
+"""`show`: one sample's prompt, and its picture with boxes."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+from PIL import Image
+
+from card.boxes import draw_boxes
+from gbc_shards.errors import GbcError
+from gbc_shards.graph.regions import named_boxes
+from gbc_shards.images.pixels import decode_rgb
+from gbc_shards.native.dataset import IMAGES, Dataset
+from gbc_shards.native.manifest import read_manifest
+from gbc_shards.native.reader import Part, Reader
+from gbc_shards.native.release import open_release
+from gbc_shards.rows.batch import Batch
+from gbc_shards.rows.schema import Columns
+from gbc_shards.storage.output import Output
+from gbc_shards.storage.source import Source, locate
+
+
+@dataclass
+class Shown:
+    variant: str
+    split: str
+    has_graph: bool
+    prompt: str | None
+
+
+def show(
+    source: Source,
+    key: str,
+    out: Source | None = None,
+    *,
+    variant: str | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Shown:
+    """Find a sample by its key. With `out`, draw it into that PNG or JPEG file."""
+    release = open_release(locate(source, revision, token, storage_options))
+    variant = release.variant_named(variant)
+    datasets = [dataset for dataset in release.of(variant) if dataset.downloaded] or release.select(variant)
+    dataset, row = _find(datasets, key)
+    samples = Reader().read(dataset, range(row, row + 1), Part.GRAPH | (Part.IMAGE if out else Part.NONE))
+    batch = Batch(samples, Columns.of_manifests([]))
+    shown = Shown(variant, dataset.split, batch.graphs[0] is not None, batch.prompts[0])
+    if out:
+        _save(pictures(batch)[0], Path(out))
+    return shown
+
+
+def pictures(batch: Batch) -> list[Image.Image]:
+    images = batch.collect(IMAGES, map(decode_rgb, batch.samples.images, batch.codecs))
+    return [
+        draw_boxes(image, named_boxes(graph.linked) if graph else [])
+        for image, graph in zip(images, batch.graphs, strict=True)
+    ]
+
+
+def _find(datasets: list[Dataset], key: str) -> tuple[Dataset, int]:
+    example = ""
+    for dataset in datasets:
+        for shard, start in zip(dataset.shards, dataset.starts, strict=False):
+            keys = read_manifest(shard)["key"]
+            if (row := pc.index(keys, key.encode(errors="replace").decode()).as_py()) >= 0:
+                return dataset, start + row
+            example = example or f" such as {keys[0].as_py()!r}"
+    splits = ", ".join(dataset.split for dataset in datasets)
+    raise GbcError(f"There is no key {key!r} in {datasets[0].variant} ({splits}). Give a key{example}.")
+
+
+def _save(picture: Image.Image, path: Path) -> None:
+    formats = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+    if path.suffix.lower() not in formats:
+        raise GbcError(f"{path}: cannot tell the picture's format. End the name with .png or .jpg.")
+    picture.save(buffer := io.BytesIO(), formats[path.suffix.lower()], quality=92)
+    Output.at(path.parent).write(path.name, buffer.getvalue())
