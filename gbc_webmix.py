@@ -1,9 +1,9 @@
 """Load GBC-1M-webmix, or any dataset in its format, straight from the native shards.
 
-    import gbc_webmix
+import gbc_webmix
 
-    for row in gbc_webmix.load(split="train", streaming=True):
-        row["image"], row["prompt"], row["vertices"]
+for row in gbc_webmix.load(split="train", streaming=True):
+    row["image"], row["prompt"], row["vertices"]
 """
 
 import hashlib

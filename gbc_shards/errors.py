@@ -12,9 +12,7 @@ class GbcError(Exception):
 class DataError(GbcError):
     """Stored data that cannot be used. Decoders give the problem, and their callers add the place."""
 
-    def __init__(
-        self, problem: str, remedy: str = DOWNLOAD_AGAIN, file: object = None, key: str | None = None
-    ) -> None:
+    def __init__(self, problem: str, remedy: str = DOWNLOAD_AGAIN, file: object = None, key: str | None = None) -> None:
         self.problem, self.remedy, self.key = problem, remedy, key
         self.file = None if file is None else str(file)
         super().__init__(problem, remedy, self.file, key)

@@ -38,6 +38,7 @@ class NativeRows(_BaseExamplesIterable):
 
     def __post_init__(self) -> None:
         super().__init__()
+        self._sleep_on_threads_shutdown = False
 
     @property
     def features(self) -> datasets.Features:

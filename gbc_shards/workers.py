@@ -122,4 +122,6 @@ def _start_worker(lifeline: Connection, held: Connection) -> None:
 
 def _progress_bar(total: int, unit: str, shown: bool) -> Any:
     interval = 0.2 if sys.stderr.isatty() else 2
-    return tqdm(total=total, unit=unit, unit_scale=True, disable=not shown, delay=0.2, mininterval=interval, smoothing=0.1)
+    return tqdm(
+        total=total, unit=unit, unit_scale=True, disable=not shown, delay=0.2, mininterval=interval, smoothing=0.1
+    )

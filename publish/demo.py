@@ -34,7 +34,9 @@ class Demo:
 def demo(out: Source) -> Demo:
     """`out` must be new, empty, or the folder of an earlier demo."""
     folder, output = Path(out), Output.at(out)
-    earlier = (output.root / "splits" / "train.txt").exists() and (folder / "splits/train.txt").read_bytes().startswith(b"demo-")
+    earlier = (output.root / "splits" / "train.txt").exists() and (folder / "splits/train.txt").read_bytes().startswith(
+        b"demo-"
+    )
     if not earlier and output.root.files():
         raise GbcError(f"{folder}: the folder is not empty. Give the demo a new one.")
     with tempfile.TemporaryDirectory() as drawn:
@@ -65,7 +67,9 @@ def _draw_release(folder: Path) -> None:
 def _sample(rng: random.Random, key: str, split: str) -> Sample:
     image, graph = draw_scene(rng)
     size = (round(image.width * _SHORT_EDGE / image.height), _SHORT_EDGE)
-    image.resize(size, Image.Resampling.LANCZOS).save(encoded := io.BytesIO(), "AVIF", quality=_QUALITY, speed=10, max_threads=1)
+    image.resize(size, Image.Resampling.LANCZOS).save(
+        encoded := io.BytesIO(), "AVIF", quality=_QUALITY, speed=10, max_threads=1
+    )
     meta = {"key": key, "set": "demo", "split": split, "captioned_size": list(image.size)}
     columns = {"set": "demo", "split": split, "source_w": image.width, "source_h": image.height}
     return Sample(key, encoded.getvalue(), *size, "avif", None if split == "test" else graph, meta, columns)

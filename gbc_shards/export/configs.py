@@ -37,7 +37,9 @@ def obstacle(card: Card, name: str, folder: str, suffix: str) -> str | None:
 
 
 def data_files(format: Format, manifest: Manifest) -> dict[str, str]:
-    return {name: f"{format.folder}/{format.pattern(name, len(split.files))}" for name, split in manifest.splits.items()}
+    return {
+        name: f"{format.folder}/{format.pattern(name, len(split.files))}" for name, split in manifest.splits.items()
+    }
 
 
 def with_export(card: Card, format: Format, manifest: Manifest) -> Card:
@@ -80,7 +82,9 @@ def with_default(card: Card) -> Card:
         return name == GRAPHS_ONLY, info.get("download_size", 0) / rows if rows else float("inf")
 
     smallest = min(ours, key=row_bytes)
-    return card.with_entry("configs", smallest, {"config_name": smallest, "default": True} | configs[smallest] | {"default": True})
+    return card.with_entry(
+        "configs", smallest, {"config_name": smallest, "default": True} | configs[smallest] | {"default": True}
+    )
 
 
 def _paths(files: Any) -> list[str]:
@@ -104,5 +108,11 @@ def _feature(kind: pa.DataType) -> Entry:
     if pa.types.is_list(kind):
         item = _feature(kind.value_type)
         return {"list": item.get("dtype") or item.get("struct") or item}
-    names = {"double": "float64", "float": "float32", "halffloat": "float16", "date32[day]": "date32", "date64[ms]": "date64"}
+    names = {
+        "double": "float64",
+        "float": "float32",
+        "halffloat": "float16",
+        "date32[day]": "date32",
+        "date64[ms]": "date64",
+    }
     return {"dtype": names.get(str(kind), str(kind))}

@@ -34,7 +34,9 @@ class ExportFolder:
         for name, split in self._finished.items():
             assert manifest
             self._check_same(
-                Origin(manifest.version, manifest.variant, manifest.settings, manifest.columns, name, split.source_sha256)
+                Origin(
+                    manifest.version, manifest.variant, manifest.settings, manifest.columns, name, split.source_sha256
+                )
             )
             known |= {file.path for file in split.files}
         for path in folder.files():

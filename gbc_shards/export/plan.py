@@ -41,7 +41,15 @@ def plan_split(output: Output, format: Format, survey: SplitSurvey) -> SplitPlan
         raise GbcError(f"Split {dataset.split} would be cut into {count:,} files. Raise --shard-size.")
     stamps = [shard.stamp() for shard in dataset.shards]
     tasks = [
-        FileTask(output, format, format.file_name(dataset.split, n, count), dataset, part, origin, _stamp(dataset, part, stamps))
+        FileTask(
+            output,
+            format,
+            format.file_name(dataset.split, n, count),
+            dataset,
+            part,
+            origin,
+            _stamp(dataset, part, stamps),
+        )
         for n, part in enumerate(cut(rows, count))
     ]
     return SplitPlan(survey, origin, tasks)

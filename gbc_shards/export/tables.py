@@ -49,19 +49,17 @@ class Parquet(_TableFiles):
                 raise GbcError("The rows of one Parquet file pass 2 GB in memory. Lower --shard-size.")
         table = pa.concat_tables(tables)
         leaves = [path for field in table.schema for path in _leaves(field.name, field.type)]
-        footers: list[pq.FileMetaData] = []
-        pq.write_table(
-            table,
-            sink,
-            row_group_size=len(table),
-            compression={path: "none" if path == _IMAGE else "zstd" for path in leaves},
-            compression_level={path: 1 for path in leaves if path != _IMAGE},
-            use_dictionary=False,  # zstd does as well on the short strings, in less time
-            write_statistics=[p for p in leaves if p not in (*_LONG_TEXT, _IMAGE) and ".list." not in p],
-            write_page_index=True,
-            metadata_collector=footers,
-        )
-        return footers[0].row_group(0).total_byte_size
+        options = {
+            "compression": {path: "none" if path == _IMAGE else "zstd" for path in leaves},
+            "compression_level": {path: 1 for path in leaves if path != _IMAGE},
+            "use_dictionary": False,  # zstd does as well on the short strings, in less time
+            "write_statistics": [p for p in leaves if p not in (*_LONG_TEXT, _IMAGE) and ".list." not in p],
+            "write_page_index": True,
+            "write_batch_size": 128,  # the values between checks of a page's size
+        }
+        with pq.ParquetWriter(sink, table.schema, **options) as writer:
+            writer.write_table(table, row_group_size=len(table))
+        return writer.writer.metadata.row_group(0).total_byte_size
 
 
 def _leaves(path: str, kind: pa.DataType) -> Iterator[str]:

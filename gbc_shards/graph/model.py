@@ -32,7 +32,7 @@ class Box(Struct, array_like=True, gc=False):
     confidence: float | None
 
 
-class Desc(Struct, array_like=True, gc=False, omit_defaults=True):
+class Desc(Struct, array_like=True, gc=False):
     """`full_label` is not stored. Decoding fills it in, and a RAW desc's `label` and `text` too."""
 
     form: Annotated[int, Meta(ge=BARE, le=RAW)]

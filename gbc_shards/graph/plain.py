@@ -175,7 +175,7 @@ def link(plain: Any) -> Graph:
             tuple((name, scores(part)) for name, part in _map(named.get("crops")).items()),
         )
     fields: list[Any] = [plain.get(name) for name in GRAPH_FIELDS]
-    return Graph(tuple(strings), linked_vertices, *fields, tags)  # type: ignore[call-arg, arg-type]
+    return Graph(tuple(strings), linked_vertices, *fields, tags)  # type: ignore[call-arg]
 
 
 def _desc(plain: Any, vertex_label: str) -> Desc:

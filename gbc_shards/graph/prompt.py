@@ -46,10 +46,7 @@ DEFAULT_STYLE = PromptStyle()
 
 
 def prompts(
-    graphs: Sequence[Graph | None],
-    widths: Sequence[int],
-    heights: Sequence[int],
-    style: PromptStyle = DEFAULT_STYLE,
+    graphs: Sequence[Graph | None], widths: Sequence[int], heights: Sequence[int], style: PromptStyle = DEFAULT_STYLE
 ) -> Iterator[str | None]:
     """Each graph's prompt, or None where there is no graph or none can be written."""
     shown = [[v for v in graph.vertices if v.label != "relation"] if graph else [] for graph in graphs]

@@ -140,15 +140,12 @@ def _typed_record(plain: Plain) -> bytes | None:
     if not plain.keys() >= set(GRAPH_FIELDS):
         return None
     graph = link(plain)
-    for desc in (desc for vertex in graph.vertices for desc in vertex.descs):
-        if desc.form == RAW:
-            desc.label = desc.text = ""
-        else:
-            desc.raw = None
-        desc.full_label = None
+    for vertex in graph.vertices:
+        stored: Any = [(RAW, "", "", d.raw) if d.form == RAW else (d.form, d.label, d.text, None) for d in vertex.descs]
+        vertex.descs = stored
     packed = msgspec.msgpack.encode([FORMAT, [], None, graph, None])
     try:
         decoded = RecordDecoder()(packed)
+        return packed if decoded and identical(decoded.plain(), plain) else None
     except DataError:
         return None
-    return packed if decoded and identical(decoded.plain(), plain) else None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, UnidentifiedImageError
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, DataError
@@ -24,7 +24,7 @@ def explained(codec: str = "") -> Iterator[None]:
     except (OSError, ValueError, SyntaxError, RuntimeError, EOFError, Image.DecompressionBombError) as error:
         if codec in _UNDECODABLE:
             raise DataError(f"Pillow cannot decode {codec} images", "Use --image keep for this dataset.") from None
-        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(f"the image does not decode ({cause})") from None
 
 

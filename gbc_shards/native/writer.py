@@ -76,8 +76,10 @@ def _write_shard(folder: Path, samples: Iterable[Sample], header: dict[str, Any]
             graphs.add(sample.key, record)
         row = {"key": sample.key, "index": index, "w": sample.width, "h": sample.height, "codec": sample.codec}
         rows.append(row | {"image_bytes": len(sample.image), "graph_bytes": len(record)} | sample.columns | counts)
-    for writer in filter(None, (archive, meta, graphs)):
-        writer.close()
+    archive.close()
+    meta.close()
+    if graphs:
+        graphs.close()
     names = dict.fromkeys(name for row in rows for name in row)
     manifest = pa.table({name: [row.get(name) for row in rows] for name in names})
     pq.write_table(manifest, folder / layout.MANIFEST, compression="zstd")

@@ -113,12 +113,12 @@ class Batch:
         try:
             for result in results:
                 yield result
-                position += 1  # noqa: SIM113
+                position += 1
         except DataError as error:
             raise error.at(self.samples.shards[position].folder / file, self.samples.keys[position]) from None
 
     def _check_links(self) -> None:
-        self.collect(GRAPHS, (check_links(g.linked) if g and g.raw is None else None for g in self.graphs))
+        self.collect(GRAPHS, map(_check_typed_links, self.graphs))
 
     def _typed_vertices(self) -> pa.Array:
         try:
@@ -150,12 +150,12 @@ class Batch:
 
     @cached_property
     def _linked(self) -> list[Graph | None]:
-        return [graph and graph.linked for graph in self.graphs]
+        return [graph.linked if graph else None for graph in self.graphs]
 
     @cached_property
     def _counts(self) -> list[dict[str, int] | None]:
         self._check_links()
-        return [graph and manifest_counts(graph) for graph in self._linked]
+        return [manifest_counts(graph) if graph else None for graph in self._linked]
 
     @cached_property
     def _meta(self) -> tuple[Sequence[Any], set[int]]:
@@ -186,6 +186,11 @@ class Batch:
         if graph.raw is not None and _gives_back(self._untyped[position], graph.raw):
             return None
         return exact_json(graph.plain())
+
+
+def _check_typed_links(graph: StoredGraph | None) -> None:
+    if graph and graph.raw is None:
+        check_links(graph.linked)
 
 
 def _gives_back(columns: dict[str, Any], graph: Any) -> bool:

@@ -60,7 +60,9 @@ def fit(
     return values, changed
 
 
-def _by_field(dicts: Sequence[Any], names: list[str], optional: Set[str], changed: set[int]) -> tuple[list[Any], list[int]]:
+def _by_field(
+    dicts: Sequence[Any], names: list[str], optional: Set[str], changed: set[int]
+) -> tuple[list[Any], list[int]]:
     """One column per name, and the positions of the dicts that have other keys."""
     nothing, get = (None,) * len(names), itemgetter(*names)
     may_lack = optional & set(names)

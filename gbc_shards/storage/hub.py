@@ -70,7 +70,7 @@ def _get(url: str, token: Token, **headers: str) -> httpx2.Response:
 
 @lru_cache(maxsize=8)
 def _listing(repo: str, commit: str, token: Token) -> dict[str, Stat]:
-    files = {}
+    files: dict[str, Stat] = {}
     url: str | None = f"{_api(repo)}/tree/{commit}?recursive=true"
     with _explained(f"the Hub dataset {repo}"):
         while url:

@@ -35,7 +35,11 @@ def info(source: Source, as_json: AsJson = False, revision: Revision = None) -> 
             variant,
             name,
             f"{split.samples:,}",
-            "not downloaded" if split.graphs is None else "held out" if split.samples and not split.graphs else f"{split.graphs:,}",
+            "not downloaded"
+            if split.graphs is None
+            else "held out"
+            if split.samples and not split.graphs
+            else f"{split.graphs:,}",
             f"{split.shards:,}",
             size(split.bytes),
         )
@@ -99,8 +103,15 @@ def convert(
 
 def _say_summary(summary: "Summary") -> None:
     rows = [
-        (export.folder, name, f"{split.rows:,}", "held out" if split.held_out else f"{split.total('graphs'):,}",
-         f"{split.total('graphs_without_prompt'):,}", f"{len(split.files):,}", size(split.total("bytes")))
+        (
+            export.folder,
+            name,
+            f"{split.rows:,}",
+            "held out" if split.held_out else f"{split.total('graphs'):,}",
+            f"{split.total('graphs_without_prompt'):,}",
+            f"{len(split.files):,}",
+            size(split.total("bytes")),
+        )
         for export in summary.exports
         for name, split in export.manifest.splits.items()
     ]

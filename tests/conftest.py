@@ -1,0 +1,50 @@
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Set before the clients are imported, and inherited by subprocesses: the suite never leaves loopback.
+_home = tempfile.mkdtemp(prefix="gbc-webmix-tests-")
+atexit.register(shutil.rmtree, _home, ignore_errors=True)
+for _name in [name for name in os.environ if name.startswith("HF_")]:
+    del os.environ[_name]
+os.environ |= {
+    "HF_HOME": _home,
+    "HF_ENDPOINT": "http://127.0.0.1:9",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_XET": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+}
+
+from tests.support import data  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("shared") and not data.SHARED.is_dir():
+        pytest.skip("../shared/data is absent")
+
+
+@pytest.fixture(scope="session")
+def _release(tmp_path_factory):
+    return data.write_release(tmp_path_factory.mktemp("made") / "release")
+
+
+@pytest.fixture
+def release(_release, tmp_path) -> Path:
+    """Two variants of `data.SPLITS`, in a copy that the test may change."""
+    return shutil.copytree(_release, tmp_path / "release")
+
+
+@pytest.fixture
+def out(tmp_path) -> Path:
+    return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory) -> Path:
+    """A dataset that takes long enough to interrupt. Read only."""
+    return data.write_large(tmp_path_factory.mktemp("made") / "large")

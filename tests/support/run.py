@@ -1,0 +1,69 @@
+"""Run the product as its users do."""
+
+import hashlib
+import subprocess
+import sys
+from pathlib import Path
+
+import datasets
+
+import gbc_webmix
+
+COMMAND = str(Path(sys.executable).with_name("gbc-webmix"))
+
+
+def cli(*arguments, **options):
+    return subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+
+
+def succeeds(*arguments, **options):
+    result = cli(*arguments, **options)
+    assert result.returncode == 0, result.stderr + result.stdout
+    return result.stdout
+
+
+def refusal(*arguments, **options):
+    return one_message(cli(*arguments, **options))
+
+
+def one_message(result):
+    """The single line that a refused command prints, apart from its progress bar."""
+    lines = [line for line in result.stderr.splitlines() if line.strip() and "%|" not in line]
+    assert result.returncode == 1 and len(lines) == 1 and lines[0].startswith("Error: "), result.stderr
+    return lines[0]
+
+
+def python(code, *arguments, **options):
+    result = subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, timeout=180, **options
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def undecoded(dataset):
+    return list(dataset.cast_column("image", datasets.Image(decode=False)) if "image" in dataset.features else dataset)
+
+
+def native_rows(source, split="train", name=None, streaming=True, **options):
+    return undecoded(gbc_webmix.load(source, name, split, streaming, **options))
+
+
+def arrow_rows(source, split="train", **options):
+    """The same rows by the other route: through Arrow tables."""
+    stream = gbc_webmix.load(source, split=split, streaming=True, **options).with_format("arrow")
+    return [row for table in stream.iter(1000) for row in table.to_pylist()]
+
+
+def stock_rows(folder, split="train", name=None, streaming=True):
+    return undecoded(datasets.load_dataset(str(folder), name, split=split, streaming=streaming))
+
+
+def hashes(folder, hidden=False):
+    """The content of every file below a folder."""
+    files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    return {
+        name: hashlib.sha256(path.read_bytes()).hexdigest()
+        for name, path in files.items()
+        if hidden or not name.startswith(".gbc-webmix/")
+    }
