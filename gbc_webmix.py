@@ -16,6 +16,9 @@ import pyarrow as pa
 
 from gbc_shards.errors import GbcError
 from gbc_shards.export.convert import convert
+from gbc_shards.images.buckets import crop_to_bucket
+from gbc_shards.images.pixels import decode_image
+from gbc_shards.info import info
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import Reader, Rows
 from gbc_shards.native.release import open_release
@@ -24,8 +27,22 @@ from gbc_shards.rows.restore import graph_of, meta_of, prompt
 from gbc_shards.rows.survey import survey
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.stream import NativeRows, NativeStream, stream_shards
+from gbc_shards.verify import verify
 
-__all__ = ["DEFAULT_SOURCE", "GbcError", "GbcWebmix", "convert", "graph_of", "load", "meta_of", "prompt"]
+__all__ = [
+    "DEFAULT_SOURCE",
+    "GbcError",
+    "GbcWebmix",
+    "convert",
+    "crop_to_bucket",
+    "decode_image",
+    "graph_of",
+    "info",
+    "load",
+    "meta_of",
+    "prompt",
+    "verify",
+]
 
 DEFAULT_SOURCE = "KBlueLeaf/GBC-1M-webmix"
 

@@ -34,7 +34,21 @@ def exact_json(value: Any, sort_keys: bool = False) -> str:
         plain = msgspec.to_builtins(value, str_keys=True)
         return json.dumps(plain, ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys)
     except (TypeError, ValueError) as error:
-        raise DataError(f"a value has no JSON form ({error})") from None
+        raise _no_json(error) from None
+
+
+def standard_json(value: Any) -> bytes:
+    """JSON that any parser reads, written quickly. NaN and the infinities become null."""
+    try:
+        return msgspec.json.encode(value)
+    except (TypeError, ValueError) as error:
+        raise _no_json(error) from None
+    except RecursionError:
+        raise too_deep() from None
+
+
+def _no_json(error: Exception) -> DataError:
+    return DataError(f"a value has no JSON form ({error})")
 
 
 def identical(a: Any, b: Any) -> bool:

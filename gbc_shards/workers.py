@@ -20,6 +20,7 @@ from gbc_shards.errors import GbcError
 
 _R = TypeVar("_R")
 _R_co = TypeVar("_R_co", covariant=True)
+_in_task = threading.Event()
 
 
 class Task(Protocol[_R_co]):
@@ -60,7 +61,7 @@ def _completed(executor: Executor | None, tasks: Iterable[Task[_R]], ahead: int)
     try:
         while True:
             for number, task in islice(waiting, ahead - len(running)):
-                running[executor.submit(task)] = number, task
+                running[executor.submit(_run, task)] = number, task
             if not running:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -111,6 +112,7 @@ def _start_worker(lifeline: Connection, held: Connection) -> None:
     def exit_with_parent() -> None:
         with suppress(EOFError, OSError):
             lifeline.recv()
+        _in_task.wait(1)  # dying halfway through sending a result would hang the parent
         os._exit(1)
 
     held.close()
@@ -118,6 +120,14 @@ def _start_worker(lifeline: Connection, held: Connection) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     pa.set_cpu_count(1)
     gc.set_threshold(100_000)  # batches make many short-lived containers and no cycles
+
+
+def _run(task: Task[_R]) -> _R:
+    _in_task.set()
+    try:
+        return task()
+    finally:
+        _in_task.clear()
 
 
 def _progress_bar(total: int, unit: str, shown: bool) -> Any:

@@ -3,12 +3,9 @@
 import re
 from typing import Any
 
-import pyarrow as pa
-
 from gbc_shards.export.format import GRAPHS_ONLY, Format
 from gbc_shards.export.manifest import Manifest
 from gbc_shards.front_matter import Card, Entry
-from gbc_shards.rows.schema import IMAGE
 
 _EXPORT_PATH = re.compile(r"((?:parquet|arrow|webdataset)/[^/]+)/.+")
 
@@ -19,6 +16,18 @@ def export_folder(config: Entry) -> str | None:
     folders = {match and match[1] for match in matches}
     folder = folders.pop() if len(folders) == 1 else None
     return folder if folder and folder.partition("/")[2] == str(config.get("config_name")) else None
+
+
+def split_patterns(config: Entry) -> dict[str, list[str]]:
+    files = config.get("data_files")
+    by_split = isinstance(files, list) and all(isinstance(item, dict) for item in files)
+    return {str(item.get("split")): _paths(item) for item in files or ()} if by_split else {"train": _paths(files)}
+
+
+def row_counts(card: Card, name: str) -> dict[str, int]:
+    splits = card.entries("dataset_info").get(name, {}).get("splits")
+    counted = [s for s in splits if isinstance(s, dict)] if isinstance(splits, list) else []
+    return {str(s.get("name")): s["num_examples"] for s in counted if isinstance(s.get("num_examples"), int)}
 
 
 def obstacle(card: Card, name: str, folder: str, suffix: str) -> str | None:
@@ -36,21 +45,15 @@ def obstacle(card: Card, name: str, folder: str, suffix: str) -> str | None:
     return None
 
 
-def data_files(format: Format, manifest: Manifest) -> dict[str, str]:
-    return {
-        name: f"{format.folder}/{format.pattern(name, len(split.files))}" for name, split in manifest.splits.items()
-    }
-
-
 def with_export(card: Card, format: Format, manifest: Manifest) -> Card:
     name = format.config_name
-    config = {"data_files": [{"split": s, "path": path} for s, path in data_files(format, manifest).items()]}
+    config = {"data_files": [{"split": s, "path": path} for s, path in format.data_files(manifest).items()]}
     splits = [
         {"name": split_name, "num_bytes": split.total("uncompressed_bytes"), "num_examples": split.rows}
         for split_name, split in manifest.splits.items()
     ]
     info = {
-        "features": _fields(format.columns.schema),
+        "features": format.features(manifest),
         "splits": splits,
         "download_size": sum(split.total("bytes") for split in manifest.splits.values()),
         "dataset_size": sum(split.total("uncompressed_bytes") for split in manifest.splits.values()),
@@ -77,9 +80,8 @@ def with_default(card: Card) -> Card:
         return card
 
     def row_bytes(name: str) -> tuple[bool, float]:
-        info = infos.get(name, {})
-        rows = sum(split.get("num_examples", 0) for split in info.get("splits", []))
-        return name == GRAPHS_ONLY, info.get("download_size", 0) / rows if rows else float("inf")
+        size, rows = infos.get(name, {}).get("download_size"), sum(row_counts(card, name).values())
+        return name == GRAPHS_ONLY, size / rows if rows and isinstance(size, int) else float("inf")
 
     smallest = min(ours, key=row_bytes)
     return card.with_entry(
@@ -93,26 +95,3 @@ def _paths(files: Any) -> list[str]:
     if isinstance(files, dict):
         return _paths(files.get("path"))
     return [files] if isinstance(files, str) else []
-
-
-def _fields(fields: pa.Schema | pa.StructType) -> list[Entry]:
-    return [{"name": field.name} | _feature(field.type) for field in fields]
-
-
-def _feature(kind: pa.DataType) -> Entry:
-    """The card's notation for a type. Written here because importing `datasets` takes longer than a small run."""
-    if kind == IMAGE:
-        return {"dtype": "image"}
-    if pa.types.is_struct(kind):
-        return {"struct": _fields(kind)}
-    if pa.types.is_list(kind):
-        item = _feature(kind.value_type)
-        return {"list": item.get("dtype") or item.get("struct") or item}
-    names = {
-        "double": "float64",
-        "float": "float32",
-        "halffloat": "float16",
-        "date32[day]": "date32",
-        "date64[ms]": "date64",
-    }
-    return {"dtype": names.get(str(kind), str(kind))}

@@ -6,12 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
+from gbc_shards.errors import GbcError
+from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.export.settings import Settings
+from gbc_shards.front_matter import Entry
+from gbc_shards.native.reader import Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
+from gbc_shards.rows.sharding import cut, shard_count
+from gbc_shards.rows.survey import SplitSurvey
 from gbc_shards.storage.output import Sink
 
 GRAPHS_ONLY = "graphs"
+_MOST_FILES = 99_999
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,12 @@ class Format(ABC):
 
     suffix: ClassVar[str]
     default_image: ClassVar[str] = "keep"
+    options: ClassVar[tuple[str, ...]] = ("shard_size",)  # the settings that not every format has
+    one_variant: ClassVar[bool] = False
+    in_card: ClassVar[bool] = True
+    # Measured: what a row takes uncompressed, for each byte of its stored graph and apart from that and its image.
+    graph_inflation: ClassVar[int] = 5
+    other_bytes: ClassVar[int] = 1024
 
     @property
     def config_name(self) -> str:
@@ -29,20 +42,57 @@ class Format(ABC):
 
     @property
     def folder(self) -> str:
-        """Where the files and the manifest go, relative to OUT."""
+        """Where the manifest goes, relative to OUT."""
         return f"{self.settings.to}/{self.config_name}"
+
+    @property
+    def own_folder(self) -> str:
+        """The folder in which every file is the export's."""
+        return self.folder
+
+    def path(self, name: str) -> str:
+        return f"{self.folder}/{name}".lstrip("/")
 
     @cached_property
     def columns(self) -> Columns:
         return self.all_columns.without("image") if self.settings.image == "none" else self.all_columns
 
+    def files(self, split: SplitSurvey, rows: Rows) -> dict[str, Rows]:
+        """The rows of each file, by its name."""
+        count = shard_count(len(rows), self.fewest_files(split, len(rows)))
+        if count > _MOST_FILES:
+            raise GbcError(f"Split {split.dataset.split} would be cut into {count:,} files. Raise --shard-size.")
+        return {self.file_name(split.dataset.split, n, count): part for n, part in enumerate(cut(rows, count))}
+
+    def fewest_files(self, split: SplitSurvey, rows: int) -> int:
+        samples, encoding = split.dataset.samples, self.settings.encoding
+        image = split.image_bytes // samples if self.settings.image == "keep" else 0
+        image = int(encoding.expected_bytes(split.pixels / samples)) if encoding else image
+        row_bytes = image + self.graph_inflation * split.graph_bytes // samples + self.other_bytes
+        return -(-rows * row_bytes // self.settings.shard_size) if self.settings.shard_size else 1
+
     @abstractmethod
     def file_name(self, split: str, number: int, count: int) -> str: ...
 
     @abstractmethod
-    def pattern(self, split: str, count: int) -> str:
-        """A glob for a split's files."""
+    def write(self, batches: Iterable[Batch], sink: Sink, entry: FileEntry) -> None:
+        """Write one file. `entry` takes what only the format knows about it."""
 
     @abstractmethod
-    def write(self, batches: Iterable[Batch], sink: Sink) -> int:
-        """Write one file, and return the size of its rows once loaded."""
+    def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
+        """Python that reads the export. `listed` says whether the card has it."""
+
+    def finish(self, manifest: Manifest) -> dict[str, bytes]:
+        """Add the format's own fields to the manifest, and return the small files that go with it."""
+        return {}
+
+    def pattern(self, split: str, count: int) -> str:
+        """For the card: a glob for a split's files."""
+        raise NotImplementedError
+
+    def features(self, manifest: Manifest) -> list[Entry]:
+        """For the card: the columns that `datasets` will find."""
+        raise NotImplementedError
+
+    def data_files(self, manifest: Manifest) -> dict[str, str]:
+        return {name: self.path(self.pattern(name, len(split.files))) for name, split in manifest.splits.items()}

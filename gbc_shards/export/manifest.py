@@ -1,5 +1,7 @@
 """An export's `manifest.json`. It lists finished splits only, so it is written last."""
 
+import re
+
 import msgspec
 
 from gbc_shards import limits
@@ -9,23 +11,38 @@ from gbc_shards.storage.location import Location
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "gbc-webmix-export", 1
+_PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 
 
-class FileEntry(msgspec.Struct):
+class IndexEntry(msgspec.Struct):
     path: str  # relative to the manifest
-    rows: int
     bytes: int
     sha256: str
+
+
+class FileEntry(IndexEntry, omit_defaults=True):
+    rows: int
     graphs: int
     graphs_without_prompt: int
     uncompressed_bytes: int
+    image_types: list[str] = []  # in a tar, the endings of its images
+    untyped_members: list[str] = []  # in a tar, the JSON members that do not fit the published types
 
 
-class SplitEntry(msgspec.Struct):
+class BucketEntry(msgspec.Struct):
+    bucket_id: str
+    w: int
+    h: int
+    samples: int
+    shards: list[str]
+
+
+class SplitEntry(msgspec.Struct, omit_defaults=True):
     source_sha256: str
     held_out: bool
     rows: int
     files: list[FileEntry]
+    left_out: int = 0
 
     def total(self, field: str) -> int:
         return sum(getattr(file, field) for file in self.files)
@@ -36,11 +53,26 @@ class _Version(msgspec.Struct):
     version: int
 
 
-class Manifest(_Version):
+class Manifest(_Version, omit_defaults=True):
     variant: str
     settings: Settings
     columns: dict[str, str]
     splits: dict[str, SplitEntry]
+    indexes: list[IndexEntry] = []
+    # For buckets only.
+    layout: str | None = None
+    too_small: int | None = None
+    buckets: list[BucketEntry] | None = None
+
+    def data_files(self) -> list[FileEntry]:
+        return [file for split in self.splits.values() for file in split.files]
+
+    def all_files(self) -> list[IndexEntry]:
+        return [*self.data_files(), *self.indexes]
+
+    @property
+    def image_types(self) -> list[str]:
+        return sorted({ending for file in self.data_files() for ending in file.image_types})
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
@@ -56,7 +88,11 @@ def read_manifest(file: Location) -> Manifest | None:
             raise ValueError(f"its format is {found.format!r}")
         if found.version > VERSION:
             raise DataError(f"the export has version {found.version}, and we read {VERSION}", UPGRADE, file)
-        return msgspec.json.decode(text, type=Manifest)
+        manifest = msgspec.json.decode(text, type=Manifest)
+        for entry in manifest.all_files():
+            if not _PLAIN_PATH.fullmatch(entry.path):
+                raise ValueError(f"the path {entry.path!r} leaves its folder")
+        return manifest
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         remedy = "Move it away, or choose another folder."
         raise DataError(f"this is not the manifest of a gbc-webmix export ({error})", remedy, file) from None

@@ -1,4 +1,4 @@
-"""Decide every file of an export before any is written."""
+"""Decide every file of every export before any is written."""
 
 import hashlib
 from dataclasses import dataclass
@@ -7,56 +7,104 @@ import numpy as np
 
 from gbc_shards.errors import GbcError
 from gbc_shards.export.format import Format
+from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import VERSION
+from gbc_shards.export.settings import Settings
 from gbc_shards.export.task import FileTask, Origin
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import Rows
-from gbc_shards.rows.sharding import cut, shard_count
-from gbc_shards.rows.survey import SplitSurvey
+from gbc_shards.native.release import Release
+from gbc_shards.rows.survey import SplitSurvey, survey
 from gbc_shards.storage.output import Output
+from gbc_shards.subset import Subset
 
-_MOST_FILES = 99_999
-# Measured: a row's columns take five times its compressed graph, and its metadata about a kilobyte.
-_GRAPH_INFLATION, _OTHER_BYTES = 5, 1024
+_SHUFFLED_REMOTE_ROWS = 1000
 
 
 @dataclass(frozen=True)
 class SplitPlan:
-    survey: SplitSurvey
     origin: Origin
+    held_out: bool
+    left_out: int  # rows that were chosen but that the format cannot take
     tasks: list[FileTask]
 
 
-def plan_split(output: Output, format: Format, survey: SplitSurvey) -> SplitPlan:
-    dataset, settings = survey.dataset, format.settings
-    columns = {field.name: str(field.type) for field in format.columns.schema}
-    origin = Origin(VERSION, format.variant, settings, columns, dataset.split, survey.sha256)
-    rows = range(dataset.samples)[: settings.limit]
-    if not len(rows):
-        return SplitPlan(survey, origin, [])
-    size = _GRAPH_INFLATION * survey.graph_bytes + (0 if settings.image == "none" else survey.image_bytes)
-    row_bytes = size // dataset.samples + _OTHER_BYTES
-    count = shard_count(len(rows), -(-len(rows) * row_bytes // settings.shard_size))
-    if count > _MOST_FILES:
-        raise GbcError(f"Split {dataset.split} would be cut into {count:,} files. Raise --shard-size.")
-    stamps = [shard.stamp() for shard in dataset.shards]
-    tasks = [
-        FileTask(
-            output,
-            format,
-            format.file_name(dataset.split, n, count),
-            dataset,
-            part,
-            origin,
-            _stamp(dataset, part, stamps),
+@dataclass
+class Planner:
+    release: Release
+    output: Output
+    settings: Settings
+    subset: Subset
+    workers: int | None
+    notes: list[str]
+
+    def variants(self, names: list[str]) -> list[str]:
+        release, to = self.release, self.settings.to
+        variants = list(dict.fromkeys(map(release.variant_named, names)))
+        if self.settings.image == "none" or FORMATS[to].one_variant:
+            if len(variants) > 1:
+                cause = "--to buckets" if FORMATS[to].one_variant else "An export without images"
+                raise GbcError(f"{cause} takes one --variant. Choose one of {', '.join(variants)}.")
+            return variants or [release.default_variant]
+        if not variants:
+            absent = sorted({dataset.variant for dataset in release.datasets} - set(release.variants))
+            self.notes += [f"Variant {name} is left out: its shards are not downloaded." for name in absent]
+        return variants or release.variants
+
+    def plan(self, variant: str, splits: list[str]) -> tuple[Format, list[SplitPlan]]:
+        if self.settings.to == "buckets":
+            if len(splits) > 1:
+                raise GbcError("--to buckets takes one --split. Give each split its own output folder.")
+            splits = splits or [self.release.of(variant)[0].split]
+            self.notes.append(f"Buckets hold one variant and split: {variant}, {splits[0]}.")
+        found = survey(self.release, variant, splits)
+        format = FORMATS[self.settings.to](self.settings, variant, found.columns)
+        plans = [self._plan_split(format, split) for split in found.splits]
+        empty = {plan.origin.split: self._why_empty(plan) for plan in plans if not plan.tasks}
+        if len(empty) == len(plans):
+            causes = "; ".join(f"in {split}, {cause}" for split, cause in empty.items())
+            raise GbcError(f"There is nothing to convert in {variant}: {causes}. Change the options.")
+        self.notes += [f"Split {split} of {variant} is left out: {cause}." for split, cause in empty.items()]
+        if too_small := self.settings.base and plans[0].left_out:
+            self.notes.append(f"Left out as too small for a bucket at --base {self.settings.base}: {too_small:,}.")
+        return format, plans
+
+    def _plan_split(self, format: Format, split: SplitSurvey) -> SplitPlan:
+        dataset = split.dataset
+        rows = self.subset.rows(dataset, format.all_columns, self.workers)
+        if self.subset.shuffle is not None and len(rows) > _SHUFFLED_REMOTE_ROWS and not dataset.folder.tree.is_local:
+            raise GbcError(f"--shuffle would fetch {dataset.folder} sample by sample. Download it first.")
+        source = (
+            split.sha256 if isinstance(rows, range) else _sha256(split.sha256.encode() + rows.astype("<i8").tobytes())
         )
-        for n, part in enumerate(cut(rows, count))
-    ]
-    return SplitPlan(survey, origin, tasks)
+        columns = {name: str(kind) for name, kind in format.columns.types.items()}
+        origin = Origin(VERSION, format.variant, self.settings, columns, dataset.split, source)
+        stamps = [shard.stamp() for shard in dataset.shards]
+        files = format.files(split, rows) if len(rows) else {}
+        tasks = [
+            FileTask(self.output, format, name, dataset, part, origin, _stamp(dataset, part, stamps))
+            for name, part in files.items()
+        ]
+        return SplitPlan(origin, split.held_out, len(rows) - sum(task.size for task in tasks), tasks)
+
+    def _why_empty(self, plan: SplitPlan) -> str:
+        if not plan.left_out:
+            return (
+                "no row passes --where or --keys" if self.subset.where or self.subset.keys else "there are no samples"
+            )
+        return (
+            f"every image is too small for --base {self.settings.base}"
+            if self.settings.base
+            else "the graphs are held out"
+        )
 
 
 def _stamp(dataset: Dataset, rows: Rows, shard_stamps: list[str]) -> str:
     """Covers the shards that these rows come from, so that mending one shard costs only its files."""
     ends = (rows[0], rows[-1]) if isinstance(rows, range) else (rows.min(), rows.max())
     first, last = np.searchsorted(dataset.starts, ends, "right") - 1
-    return hashlib.sha256("".join(shard_stamps[first : last + 1]).encode()).hexdigest()
+    return _sha256("".join(shard_stamps[first : last + 1]).encode())
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -5,25 +5,44 @@ import re
 import msgspec
 
 from gbc_shards.errors import GbcError
+from gbc_shards.images.encoding import Encoding
 
 DEFAULT_SHARD_SIZE = "200MB"
+CAPTIONS = {"short": "short_caption", "detail": "detail_caption", "prompt": "prompt"}
 _UNITLESS_FROM = 100_000
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     to: str
     image: str
-    shard_size: int
+    shard_size: int | None = None
+    caption: str | None = None
+    base: int | None = None
+    where: str | None = None
+    keys: str | None = None  # the sha256 of the sorted keys
+    shuffle: int | None = None
     limit: int | None = None
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return None if self.image in ("keep", "none") else Encoding.parse(self.image, "--image")
 
     def difference(self, asked: "Settings") -> str:
         """Such as `--limit 10, not unset`."""
-        pairs = zip(self.__struct_fields__, *map(msgspec.structs.astuple, (self, asked)), strict=True)
-        return "; ".join(
-            f"--{name.replace('_', '-')} {'unset' if old is None else old}, not {'unset' if new is None else new}"
-            for name, old, new in pairs
-            if old != new
+        old, new = (
+            {k: "unset" if v is None else v for k, v in msgspec.structs.asdict(s).items()} for s in (self, asked)
         )
+        return "; ".join(f"{option(name)} {old[name]}, not {new[name]}" for name in old if old[name] != new[name])
+
+
+def option(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def parse_image(text: str) -> str:
+    """In its one spelling."""
+    text = text.strip().lower()
+    return text if text in ("keep", "none") else str(Encoding.parse(text, "--image, which can also be keep or none,"))
 
 
 def parse_size(size: str | int) -> int:
@@ -33,6 +52,6 @@ def parse_size(size: str | int) -> int:
         number, prefix, binary, unit = match.groups()
         count = int(float(number) * (1024 if binary else 1000) ** " kmg".index(prefix or " "))
         # A small bare number was probably meant as rows.
-        if count >= (1 if prefix or unit else _UNITLESS_FROM):
+        if (1 if prefix or unit else _UNITLESS_FROM) <= count < 2**63:
             return count
     raise GbcError(f"--shard-size is {size!r}. Give a size in bytes with its unit, such as 200MB or 1GiB.")

@@ -6,7 +6,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gbc_shards.errors import GbcError
+from gbc_shards.export.features import card_features
 from gbc_shards.export.format import Format
+from gbc_shards.export.manifest import FileEntry, Manifest
+from gbc_shards.front_matter import Entry
 from gbc_shards.limits import MIB
 from gbc_shards.rows.batch import Batch
 from gbc_shards.storage.output import Sink
@@ -23,17 +26,24 @@ class _TableFiles(Format):
     def pattern(self, split: str, count: int) -> str:
         return f"{split}-*-of-{count:05d}{self.suffix}"
 
+    def features(self, manifest: Manifest) -> list[Entry]:
+        return card_features(self.columns.schema)
+
+    def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
+        files = {split: f"{out}/{path}" for split, path in self.data_files(manifest).items()}
+        what = f"{out!r}, {self.config_name!r}" if listed else f"{self.settings.to!r}, data_files={files!r}"
+        return f"from datasets import load_dataset\ndataset = load_dataset({what}, streaming=True)"
+
 
 class Arrow(_TableFiles):
     """An uncompressed IPC stream, which `datasets` can map into memory."""
 
     suffix = ".arrow"
 
-    def write(self, batches: Iterable[Batch], sink: Sink) -> int:
+    def write(self, batches: Iterable[Batch], sink: Sink, entry: FileEntry) -> None:
         with pa.ipc.new_stream(sink, self.columns.schema) as writer:
             for batch in batches:
                 writer.write_table(batch.table())
-        return sink.size
 
 
 class Parquet(_TableFiles):
@@ -41,7 +51,7 @@ class Parquet(_TableFiles):
 
     suffix = ".parquet"
 
-    def write(self, batches: Iterable[Batch], sink: Sink) -> int:
+    def write(self, batches: Iterable[Batch], sink: Sink, entry: FileEntry) -> None:
         tables, held_before = [], pa.total_allocated_bytes()
         for batch in batches:
             tables.append(batch.table())
@@ -59,7 +69,7 @@ class Parquet(_TableFiles):
         }
         with pq.ParquetWriter(sink, table.schema, **options) as writer:
             writer.write_table(table, row_group_size=len(table))
-        return writer.writer.metadata.row_group(0).total_byte_size
+        entry.uncompressed_bytes = writer.writer.metadata.row_group(0).total_byte_size
 
 
 def _leaves(path: str, kind: pa.DataType) -> Iterator[str]:

@@ -10,6 +10,7 @@ from gbc_shards import limits
 from gbc_shards.export.format import Format
 from gbc_shards.export.manifest import FileEntry
 from gbc_shards.export.settings import Settings
+from gbc_shards.images.recode import recoded
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import Reader, Rows
 from gbc_shards.rows.batch import Batch
@@ -58,10 +59,11 @@ class FileTask:
     rows: Rows
     origin: Origin
     stamp: str
+    threads: int = 1  # for encoding images
 
     @property
     def path(self) -> str:
-        return f"{self.format.folder}/{self.name}"
+        return self.format.path(self.name)
 
     @property
     def size(self) -> int:
@@ -77,9 +79,10 @@ class FileTask:
         return receipt.file if receipt and current and file.exists() else None
 
     def __call__(self) -> FileEntry:
-        entry = FileEntry(self.name, len(self.rows), 0, "", 0, 0, 0)
+        entry = FileEntry(self.name, 0, "", len(self.rows), 0, 0, 0)
         with self.output.create(self.path) as sink:
-            entry.uncompressed_bytes = self.format.write(self._batches(entry), sink)
+            self.format.write(self._batches(entry), sink, entry)
+            entry.uncompressed_bytes = entry.uncompressed_bytes or sink.size
             entry.bytes, entry.sha256 = sink.size, sink.sha256
             sink.flush()
             # Before the file gets its name, so that a file without a receipt is never ours.
@@ -91,6 +94,8 @@ class FileTask:
         columns, reader = self.format.columns, _reader(self.stamp)
         for samples in reader.batches(self.dataset, self.rows, columns.parts):
             batch = Batch(samples, columns)
+            if encoding := self.format.settings.encoding:
+                batch = recoded(batch, encoding, self.threads)
             yield batch
             without_graph = sum(graph is None for graph in batch.graphs)
             counts.graphs += len(batch) - without_graph

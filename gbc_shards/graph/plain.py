@@ -1,9 +1,8 @@
-"""Between linked graphs and plain dicts in ml-gbc's schema."""
+"""From a plain dict in ml-gbc's schema to a linked graph."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from gbc_shards.graph.links import check_links
 from gbc_shards.graph.model import (
     BARE,
     BOX_FIELDS,
@@ -48,79 +47,6 @@ def unpack_raw_desc(desc: Desc) -> bool:
     return raw == plain_desc(desc.text, desc.label, desc.full_label) and (
         full_label is None or raw["clip_scores"]["truncation"] is False
     )
-
-
-def plain_vertices(graph: Graph, whole_descs: bool) -> list[Plain]:
-    """The vertices as dicts, without tags. A desc is whole, or its three columns."""
-    try:
-        return _plain_vertices(graph, whole_descs)
-    except IndexError:
-        check_links(graph)
-        raise
-
-
-def _plain_vertices(graph: Graph, whole_descs: bool) -> list[Plain]:
-    """Plain loops throughout: in Python 3.11 each comprehension costs a call."""
-    ids = [vertex.id for vertex in graph.vertices]
-    edges: list[Plain] = []
-    result: list[Plain] = []
-    for vertex in graph.vertices:
-        source, box = vertex.id, vertex.box
-        descs, out_edges, sub_masks, super_masks = [], [], [], []
-        for desc in vertex.descs:
-            if not whole_descs:
-                descs.append({"text": desc.text, "label": desc.label, "full_label": desc.full_label})
-            elif desc.form == RAW:
-                descs.append(desc.raw)
-            else:
-                descs.append(plain_desc(desc.text, desc.label, desc.full_label))
-        for edge in vertex.out_edges:
-            out_edges.append({"source": source, "text": edge.text, "target": ids[edge.target]})
-        for number in vertex.sub_masks:
-            sub_masks.append(ids[number])
-        for number in vertex.super_masks:
-            super_masks.append(ids[number])
-        edges += out_edges
-        bbox = box and {
-            "left": box.left,
-            "top": box.top,
-            "right": box.right,
-            "bottom": box.bottom,
-            "confidence": box.confidence,
-        }
-        result.append(
-            {
-                "vertex_id": source,
-                "bbox": bbox,
-                "label": vertex.label,
-                "descs": descs,
-                "in_edges": [],
-                "out_edges": out_edges,
-                "sub_masks": sub_masks,
-                "super_masks": super_masks,
-            }
-        )
-    for vertex, plain in zip(graph.vertices, result, strict=True):
-        in_edges = plain["in_edges"]
-        for number in vertex.in_edges:
-            in_edges.append(edges[number].copy())
-    return result
-
-
-def to_plain(graph: Graph) -> Plain:
-    vertices = plain_vertices(graph, whole_descs=True)
-    for vertex, plain_vertex in zip(graph.vertices, vertices, strict=True):
-        if vertex.scores is not None:
-            plain_vertex["tags"] = graph.named(vertex.scores)
-    plain = {"vertices": vertices} | {name: getattr(graph, name) for name in GRAPH_FIELDS}
-    if tags := graph.tags:
-        plain["tags"] = {
-            "image": graph.named(tags.image),
-            "categories": {graph.strings[tag]: graph.strings[kind] for tag, kind in tags.categories},
-            "regions": {name: graph.named(scores) for name, scores in tags.regions},
-            "crops": {name: graph.named(scores) for name, scores in tags.crops},
-        }
-    return plain
 
 
 def link(plain: Any) -> Graph:

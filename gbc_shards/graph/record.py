@@ -7,9 +7,10 @@ import zstandard
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, UPGRADE, DataError
+from gbc_shards.graph.json_form import json_form
 from gbc_shards.graph.links import check_links
 from gbc_shards.graph.model import FULL, GRAPH_FIELDS, RAW, Graph
-from gbc_shards.graph.plain import Plain, link, to_plain, unpack_raw_desc
+from gbc_shards.graph.plain import Plain, link, unpack_raw_desc
 from gbc_shards.values import check_nesting, identical, too_deep
 
 FORMAT = 1
@@ -27,8 +28,8 @@ class StoredGraph(msgspec.Struct, gc=False):
     raw: Any = None
     has_extras: bool = False  # tags, scores or desc fields that the row's columns lack
 
-    def plain(self) -> Any:
-        return to_plain(self.linked) if self.raw is None else self.raw
+    def json_form(self) -> Any:
+        return json_form(self.linked) if self.raw is None else self.raw
 
 
 class _Version(msgspec.Struct, array_like=True):
@@ -146,6 +147,6 @@ def _typed_record(plain: Plain) -> bytes | None:
     packed = msgspec.msgpack.encode([FORMAT, [], None, graph, None])
     try:
         decoded = RecordDecoder()(packed)
-        return packed if decoded and identical(decoded.plain(), plain) else None
+        return packed if decoded and identical(decoded.json_form(), plain) else None
     except DataError:
         return None

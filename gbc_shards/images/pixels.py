@@ -1,13 +1,15 @@
 """Stored bytes to RGB pixels that look right."""
 
 import io
+import os
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms, UnidentifiedImageError
+from PIL import AvifImagePlugin, Image, ImageCms, UnidentifiedImageError
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, DataError
@@ -15,6 +17,9 @@ from gbc_shards.errors import OVER_LIMIT, DataError
 # Left to itself Pillow tries dozens of formats on untrusted bytes, one of them through Ghostscript.
 _FORMATS = ("AVIF", "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _UNDECODABLE = ("jxl", "av1")
+_opening = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
 
 
 @contextmanager
@@ -29,18 +34,32 @@ def explained(codec: str = "") -> Iterator[None]:
 
 
 def open_image(data: Any) -> Image.Image:
-    """Reads the header only."""
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    """Reads the header only. Callers decode several images at once, so an AVIF gets one thread."""
+    # Pillow takes the thread count from a global, at this moment, and the program may have set its own.
+    with _opening, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        threads, AvifImagePlugin.DEFAULT_MAX_THREADS = AvifImagePlugin.DEFAULT_MAX_THREADS, 1
+        try:
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        finally:
+            AvifImagePlugin.DEFAULT_MAX_THREADS = threads
     if image.width * image.height > limits.PIXELS:
         raise DataError(f"the image has more than the limit of {limits.PIXELS:,} pixels", OVER_LIMIT)
     return image
 
 
-def decode_rgb(data: Any, codec: str = "") -> Image.Image:
+def decode_rgb(data: Any, codec: str = "", size: tuple[int, int] | None = None) -> Image.Image:
     """sRGB on white, never rotated by EXIF: boxes refer to the stored pixels."""
     with explained(codec):
-        return _as_rgb(open_image(data))
+        image = open_image(data)
+        if size and image.size != size:
+            raise DataError(f"the image is {image.width}x{image.height}, but is listed as {size[0]}x{size[1]}")
+        return _as_rgb(image)
+
+
+def decode_image(name: str, data: bytes) -> Image.Image | None:
+    """For `WebDataset.decode`: a tar member as an RGB image, AVIF included. Other members are left to the defaults."""
+    is_image = name.rpartition(".")[2].lower() in ("avif", "jpg", "jpeg", "png", "webp")
+    return decode_rgb(data) if is_image else None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

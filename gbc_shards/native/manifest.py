@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError
-from gbc_shards.native.dataset import INFO, MANIFEST, Shard
+from gbc_shards.native.dataset import INFO, MANIFEST, Dataset, Shard
 
 FORMAT_COLUMNS = pa.schema(
     {
@@ -33,16 +33,26 @@ class ManifestSummary(NamedTuple):
     graphs: int
     image_bytes: int
     graph_bytes: int
+    pixels: float
 
 
 def read_manifest(shard: Shard) -> pa.Table:
     """The manifest, with the format's columns checked and in their usual types."""
-    return _parse(shard, (shard.folder / MANIFEST).read_all(limits.MANIFEST_BYTES), whole=True)[0]
+    return _parse(shard, _content(shard), None)[0]
+
+
+def read_keys(dataset: Dataset) -> pa.ChunkedArray:
+    tables = (_parse(shard, _content(shard), ["key"])[0] for shard in dataset.shards)
+    return pa.chunked_array([chunk for table in tables for chunk in table["key"].chunks], pa.string())
+
+
+def _content(shard: Shard) -> bytes:
+    return (shard.folder / MANIFEST).read_all(limits.MANIFEST_BYTES)
 
 
 def summarize_manifest(shard: Shard) -> ManifestSummary:
-    data = (shard.folder / MANIFEST).read_all(limits.MANIFEST_BYTES)
-    table, columns = _parse(shard, data, whole=False)
+    data = _content(shard)
+    table, columns = _parse(shard, data, ["w", "h", "image_bytes", "graph_bytes"])
     graph_bytes = table["graph_bytes"].to_numpy()
     return ManifestSummary(
         columns,
@@ -50,10 +60,11 @@ def summarize_manifest(shard: Shard) -> ManifestSummary:
         int(np.count_nonzero(graph_bytes)),
         int(table["image_bytes"].to_numpy().sum()),
         int(graph_bytes.sum()),
+        float((table["w"].to_numpy().astype(float) * table["h"].to_numpy()).sum()),
     )
 
 
-def _parse(shard: Shard, data: bytes, whole: bool) -> tuple[pa.Table, pa.Schema]:
+def _parse(shard: Shard, data: bytes, columns: list[str] | None) -> tuple[pa.Table, pa.Schema]:
     with _explained(shard):
         file = pq.ParquetFile(pa.BufferReader(data))
         schema, metadata = file.schema_arrow.remove_metadata(), file.metadata
@@ -66,7 +77,7 @@ def _parse(shard: Shard, data: bytes, whole: bool) -> tuple[pa.Table, pa.Schema]
             raise DataError("two of its columns have the same name")
         if missing := [name for name in FORMAT_COLUMNS.names[:-1] if name not in schema.names]:
             raise DataError(f"it has no column {missing[0]!r}")
-        table = _read(file, None if whole else ["image_bytes", "graph_bytes"])
+        table = _read(file, columns)
         if "graph_bytes" not in table.column_names:  # a held-out split
             table = table.append_column("graph_bytes", pa.nulls(len(table), pa.int64()))
         for field in FORMAT_COLUMNS:

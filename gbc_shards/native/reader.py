@@ -126,7 +126,7 @@ class Reader:
         return Reader, (self._capacity,)
 
     def read(self, dataset: Dataset, rows: Rows, parts: Part) -> Samples:
-        numbers = np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+        numbers = as_array(rows)
         if not _ascends(numbers):
             order = np.argsort(numbers, kind="stable")
             return self.read(dataset, numbers[order], parts).take(np.argsort(order))
@@ -157,6 +157,10 @@ class Reader:
             self._open[shard] = OpenShard(shard)
         self._open.move_to_end(shard)
         return self._open[shard]
+
+
+def as_array(rows: Rows) -> np.ndarray:
+    return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
 
 
 def _ascends(rows: Rows) -> bool:

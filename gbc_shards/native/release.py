@@ -12,6 +12,7 @@ from gbc_shards.native.dataset import INFO, MANIFEST, Dataset, DatasetInfo, data
 from gbc_shards.storage.location import Location
 
 DEFAULT_VARIANT, DEFAULT_SPLIT = "default", "train"
+SPLITS, ALL_GRAPHS, GRAPH_TABLE = "splits", "graphs/graphs.kvault", "graphs/graphs.parquet"
 _USUAL_SPLITS = ("train", "val", "validation", "test")
 _VARIANT_NAME = re.compile(r"\d+-[a-z0-9]+-q\d+")
 
@@ -67,20 +68,7 @@ def _match(name: str, names: Iterable[str], kind: str, where: object) -> str:
 
 
 def open_release(root: Location) -> Release:
-    if (root / INFO).exists():
-        datasets = [_lone_dataset(root)]
-    else:
-        children = root.folders()
-        datasets = [
-            dataset_at(folder, read_info(folder), _variant_name(child.name), _split_name(folder.name))
-            for child in children
-            if not (child / INFO).exists()
-            for folder in _dataset_folders(child.folders())
-        ]
-        for folder in [] if datasets else _dataset_folders(children):
-            info = read_info(folder)
-            variant = _variant_above(root.name, info, _is_listed(folder))
-            datasets.append(dataset_at(folder, info, variant, _split_name(folder.name)))
+    datasets = [open_dataset(root, folder) for folder in dataset_folders(root)]
     if not datasets:
         remedy = "Give a release, one variant's folder, or a folder that holds dataset.json and shards/."
         raise GbcError(f"{root}: found no {INFO} here or in the two levels below. {remedy}")
@@ -99,29 +87,35 @@ def split_order(split: str) -> tuple[int, str]:
     return (*_USUAL_SPLITS, split).index(split), split
 
 
-def _dataset_folders(folders: list[Location]) -> list[Location]:
+def dataset_folders(root: Location) -> list[Location]:
+    """The root itself, else the datasets two levels below it, else those one level below."""
+    if (root / INFO).exists():
+        return [root]
+    children = root.folders()
+    below = [folder for child in children if not (child / INFO).exists() for folder in child.folders()]
+    return list(filter(_is_dataset, below)) or list(filter(_is_dataset, children))
+
+
+def _is_dataset(folder: Location) -> bool:
     """Shards without their `dataset.json` count too, so that the loss is reported and not passed over."""
-    return [f for f in folders if (f / INFO).exists() or (f / "shards" / "shard_00000" / MANIFEST).exists()]
+    return (folder / INFO).exists() or (folder / "shards" / "shard_00000" / MANIFEST).exists()
 
 
-def _lone_dataset(folder: Location) -> Dataset:
-    """Its folder names count only where the header, or the release around it, bears them out."""
-    info = read_info(folder)
+def open_dataset(root: Location, folder: Location) -> Dataset:
+    """A folder name above `root` counts only where the header, or the release around it, bears it out."""
+    info, levels = read_info(folder), len(folder.path.split("/")) if folder != root else 0
     parent = str(folder).replace(os.sep, "/").split("/")[-2]
-    variant = _variant_above(parent, info, _is_listed(folder))
-    placed = variant != DEFAULT_VARIANT or _header(info, "split") == folder.name
-    return dataset_at(folder, info, variant, _split_name(folder.name) if placed else DEFAULT_SPLIT)
+    is_variant = (
+        levels == 2 or _is_listed(folder) or _VARIANT_NAME.fullmatch(parent) or _header(info, "variant") == parent
+    )
+    is_split = levels > 0 or is_variant or _header(info, "split") == folder.name
+    variant = _variant_name(parent) if is_variant else DEFAULT_VARIANT
+    return dataset_at(folder, info, variant, split_name(folder.name) if is_split else DEFAULT_SPLIT)
 
 
 def _is_listed(folder: Location) -> bool:
     local = folder.local_path
-    return local is not None and (local.parent.parent / "splits" / f"{folder.name}.txt").exists()
-
-
-def _variant_above(name: str, info: DatasetInfo, in_release: bool) -> str:
-    if in_release or _VARIANT_NAME.fullmatch(name) or _header(info, "variant") == name:
-        return _variant_name(name)
-    return DEFAULT_VARIANT
+    return local is not None and (local.parent.parent / SPLITS / f"{folder.name}.txt").exists()
 
 
 def _header(info: DatasetInfo, key: str) -> Any:
@@ -130,9 +124,9 @@ def _header(info: DatasetInfo, key: str) -> Any:
 
 def _variant_name(folder: str) -> str:
     """Safe in a path, a glob and a `datasets` config name."""
-    return re.sub(r"[^\w.+-]", "_", folder)
+    return re.sub(r"[^\w.+-]", "_", folder).lstrip(".+-") or "_"
 
 
-def _split_name(folder: str) -> str:
+def split_name(folder: str) -> str:
     """`datasets` allows no hyphen in a split name, and reserves `all`."""
     return "all_" if folder.lower() == "all" else re.sub(r"\W", "_", folder)

@@ -62,6 +62,10 @@ class Store:
             values.append(value)
         return values
 
+    def keys(self) -> list[str]:
+        with self._explained():
+            return [key for (key,) in self._db.execute(f"SELECT CAST(key AS TEXT) FROM {self._table}")]
+
     @contextmanager
     def _explained(self, key: str | None = None) -> Iterator[None]:
         try:

@@ -13,7 +13,6 @@ from gbc_shards.errors import DataError
 from gbc_shards.graph.counts import manifest_counts
 from gbc_shards.graph.links import check_links
 from gbc_shards.graph.model import Graph
-from gbc_shards.graph.plain import plain_vertices
 from gbc_shards.graph.prompt import prompts
 from gbc_shards.graph.record import RecordDecoder, StoredGraph
 from gbc_shards.native.archive import extension
@@ -25,8 +24,8 @@ from gbc_shards.rows.arrays import binary_array
 from gbc_shards.rows.fit import fit
 from gbc_shards.rows.restore import graph_from_columns
 from gbc_shards.rows.schema import COUNT_COLUMNS, Columns
-from gbc_shards.rows.vertices import vertices_array
-from gbc_shards.values import check_nesting, exact_json, identical
+from gbc_shards.rows.vertices import vertices_array, vertices_list
+from gbc_shards.values import check_nesting, exact_json, identical, standard_json
 
 _T = TypeVar("_T")
 
@@ -87,11 +86,19 @@ class Batch:
 
     @cached_property
     def prompts(self) -> list[str | None]:
-        manifest = self.samples.manifest
-        texts = self.collect(GRAPHS, prompts(self._linked, manifest["w"].to_pylist(), manifest["h"].to_pylist()))
+        texts = self.collect(GRAPHS, prompts(self._linked, *self.sizes))
         if texts.count(None) > self._linked.count(None):
             self._check_links()
         return texts
+
+    @cached_property
+    def graph_texts(self) -> list[bytes]:
+        """Each whole graph as JSON, `null` where there is none."""
+        return self.collect(GRAPHS, (standard_json(graph and graph.json_form()) for graph in self.graphs))
+
+    @cached_property
+    def sizes(self) -> tuple[list[int], list[int]]:
+        return self.samples.manifest["w"].to_pylist(), self.samples.manifest["h"].to_pylist()
 
     @cached_property
     def codecs(self) -> list[str]:
@@ -176,7 +183,7 @@ class Batch:
             if position in untyped:
                 yield untyped[position][name]
             elif name == "vertices":
-                yield graph and plain_vertices(graph, whole_descs=False)
+                yield graph and vertices_list(graph)
             else:
                 yield graph and getattr(graph, name)
 
@@ -185,7 +192,7 @@ class Batch:
             return None
         if graph.raw is not None and _gives_back(self._untyped[position], graph.raw):
             return None
-        return exact_json(graph.plain())
+        return exact_json(graph.json_form())
 
 
 def _check_typed_links(graph: StoredGraph | None) -> None:

@@ -104,6 +104,11 @@ class Columns:
     def types(self) -> dict[str, pa.DataType]:
         return dict(zip(self.names, self.schema.types, strict=True))
 
+    @cached_property
+    def copied(self) -> list[str]:
+        """The manifests' own columns."""
+        return [name for name in self.names if name not in _LEADING and name not in _TRAILING]
+
     def select(self, names: Sequence[str]) -> "Columns":
         for name in names or [""]:
             if name not in self.names:

@@ -18,7 +18,7 @@ def shard_count(rows: int, at_least: int) -> int:
 
     def merit(count: int) -> tuple[bool, int, bool]:
         power, equal = min(count & -count, 64), rows % count == 0
-        return equal and power >= min(step, 8), power, equal
+        return equal and power >= min(step, 4), power, equal
 
     return max(counts, key=merit)
 

@@ -18,6 +18,7 @@ class SplitSurvey:
     graphs: int
     image_bytes: int
     graph_bytes: int
+    pixels: float
     sha256: str  # of its manifests' hashes, so the same for every copy of the split
 
     @property
@@ -55,6 +56,7 @@ def survey(release: Release, variant: str, splits: Sequence[str] = ()) -> Survey
             sum(summary.graphs for summary in summaries),
             sum(summary.image_bytes for summary in summaries),
             sum(summary.graph_bytes for summary in summaries),
+            sum(summary.pixels for summary in summaries),
             hashlib.sha256("".join(summary.sha256 for summary in summaries).encode()).hexdigest(),
         )
 

@@ -1,4 +1,4 @@
-"""The `vertices` column of a batch, built by columns: no dict is made for a vertex or an edge."""
+"""The `vertices` column as Arrow, built by columns with no dict for a vertex or an edge; and as Python values."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -6,7 +6,9 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
+from gbc_shards.graph.links import check_links
 from gbc_shards.graph.model import Box, Graph
+from gbc_shards.graph.plain import Plain
 from gbc_shards.rows.arrays import null_mask, offsets
 from gbc_shards.rows.schema import BOX, DESC, EDGE, FLOAT, TEXT, VERTEX
 
@@ -69,3 +71,55 @@ def _boxes(boxes: list[Box | None]) -> pa.Array:
         [box.confidence for box in filled],
     ]
     return pa.StructArray.from_arrays([pa.array(f, FLOAT) for f in fields], type=BOX, mask=null_mask(boxes))
+
+
+def vertices_list(graph: Graph) -> list[Plain]:
+    """One row of `vertices_array`, as Python values."""
+    try:
+        return _vertices_list(graph)
+    except IndexError:
+        check_links(graph)
+        raise
+
+
+def _vertices_list(graph: Graph) -> list[Plain]:
+    """Plain loops throughout: in Python 3.11 each comprehension costs a call."""
+    ids = [vertex.id for vertex in graph.vertices]
+    edges: list[Plain] = []
+    result: list[Plain] = []
+    for vertex in graph.vertices:
+        source, box = vertex.id, vertex.box
+        descs, out_edges, sub_masks, super_masks = [], [], [], []
+        for desc in vertex.descs:
+            descs.append({"text": desc.text, "label": desc.label, "full_label": desc.full_label})
+        for edge in vertex.out_edges:
+            out_edges.append({"source": source, "text": edge.text, "target": ids[edge.target]})
+        for number in vertex.sub_masks:
+            sub_masks.append(ids[number])
+        for number in vertex.super_masks:
+            super_masks.append(ids[number])
+        edges += out_edges
+        bbox = box and {
+            "left": box.left,
+            "top": box.top,
+            "right": box.right,
+            "bottom": box.bottom,
+            "confidence": box.confidence,
+        }
+        result.append(
+            {
+                "vertex_id": source,
+                "bbox": bbox,
+                "label": vertex.label,
+                "descs": descs,
+                "in_edges": [],
+                "out_edges": out_edges,
+                "sub_masks": sub_masks,
+                "super_masks": super_masks,
+            }
+        )
+    for vertex, plain in zip(graph.vertices, result, strict=True):
+        in_edges = plain["in_edges"]
+        for number in vertex.in_edges:
+            in_edges.append(edges[number].copy())
+    return result

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -100,6 +102,17 @@ class Location:
         total, size = self.stat().size, (1 if self.tree.is_local else 32) * limits.MIB
         for start in range(0, total, size):
             yield self.read(start, min(start + size, total))
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        """The file itself, or a temporary copy of a remote one."""
+        if path := self.local_path:
+            yield path
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            with (path := Path(folder, "copy")).open("wb") as copy:
+                copy.writelines(self.chunks())
+            yield path
 
     def sha256(self) -> str:
         digest = hashlib.sha256()

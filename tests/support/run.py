@@ -3,6 +3,7 @@
 import hashlib
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import datasets
@@ -67,3 +68,13 @@ def hashes(folder, hidden=False):
         for name, path in files.items()
         if hidden or not name.startswith(".gbc-webmix/")
     }
+
+
+def members(file):
+    with tarfile.open(file) as archive:
+        return {member.name: archive.extractfile(member).read() for member in archive}
+
+
+def run_snippet(code):
+    exec(code, names := {})
+    return names["dataset"]

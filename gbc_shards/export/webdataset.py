@@ -1,0 +1,92 @@
+"""WebDataset tars, with the indexes that open_clip and wids read."""
+
+import json
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from gbc_shards.export.features import card_features
+from gbc_shards.export.manifest import FileEntry, Manifest
+from gbc_shards.export.samples import TarFiles, encoded_sidecars, sidecars, texts
+from gbc_shards.front_matter import Entry
+from gbc_shards.rows.batch import Batch
+from gbc_shards.rows.fit import fit
+from gbc_shards.rows.schema import DESC, GRAPH, IMAGE, INTEGER, META, OPTIONAL_META, TEXT, VERTEX
+
+_SIDECAR = pa.struct([*META, ("width", INTEGER), ("height", INTEGER)])
+_WHOLE_DESC = pa.struct(
+    [
+        *DESC,
+        ("statistics", pa.null()),
+        ("clip_scores", pa.struct({"scores": pa.null(), "truncation": pa.bool_()})),
+        ("toxicity_scores", pa.null()),
+    ]
+)
+
+
+def _replaced(struct: pa.StructType, name: str, kind: pa.DataType) -> pa.StructType:
+    return pa.struct([(field.name, kind if field.name == name else field.type) for field in struct])
+
+
+_WHOLE_GRAPH = _replaced(GRAPH, "vertices", pa.list_(_replaced(VERTEX, "descs", pa.list_(_WHOLE_DESC))))
+
+
+class WebDataset(TarFiles):
+    options = ("shard_size", "caption")
+
+    def file_name(self, split: str, number: int, count: int) -> str:
+        return f"{split}/{split}-{number:06d}.tar"
+
+    def pattern(self, split: str, count: int) -> str:
+        return f"{split}/{split}-*.tar"
+
+    def members(self, batch: Batch, entry: FileEntry) -> dict[str, Sequence[bytes]]:
+        values = sidecars(batch)
+        untyped = set(entry.untyped_members)
+        if "json" not in untyped and fit(values, _SIDECAR, OPTIONAL_META)[1]:
+            untyped.add("json")
+        if any(graph and (graph.has_extras or graph.raw is not None) for graph in batch.graphs):
+            untyped.add("graph.json")
+        entry.untyped_members = sorted(untyped)
+        return {
+            "json": encoded_sidecars(batch, values),
+            "graph.json": batch.graph_texts,
+            "prompt.txt": texts(batch.prompts),
+        }
+
+    def features(self, manifest: Manifest) -> list[Entry]:
+        """Left to guess from a few samples, `datasets` loses the graph and breaks on leading nulls."""
+        untyped = {member: pa.json_() for file in manifest.data_files() for member in file.untyped_members}
+        members = {"txt": TEXT, "json": _SIDECAR, "graph.json": _WHOLE_GRAPH, "prompt.txt": TEXT} | untyped
+        return card_features(
+            pa.schema(dict.fromkeys(manifest.image_types, IMAGE) | members | {"__key__": TEXT, "__url__": TEXT})
+        )
+
+    def finish(self, manifest: Manifest) -> dict[str, bytes]:
+        indexes: dict[str, object] = {}
+        for name, split in manifest.splits.items():
+            sizes = {file.path.rpartition("/")[2]: file for file in split.files}
+            shards = [{"url": url, "nsamples": file.rows, "filesize": file.bytes} for url, file in sizes.items()]
+            indexes[f"{name}/sizes.json"] = {url: file.rows for url, file in sizes.items()}
+            indexes[f"{name}/wids.json"] = {
+                "wids_version": 1,
+                "name": f"{self.config_name}-{name}",
+                "shardlist": shards,
+            }
+        return {path: f"{json.dumps(index, indent=1)}\n".encode() for path, index in indexes.items()}
+
+    def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
+        name, split = next(iter(manifest.splits.items()))
+        numbers = f"{{000000..{len(split.files) - 1:06d}}}" if len(split.files) > 1 else "000000"
+        return webdataset_snippet(repr(f"{out}/{self.folder}/{name}/{name}-{numbers}.tar"), manifest)
+
+
+def webdataset_snippet(urls: str, manifest: Manifest) -> str:
+    images = manifest.image_types
+    own_decoder = not {"jpg", "png", "webp"}.issuperset(images)
+    members = [";".join(images)] * bool(images) + ["txt", "json"]
+    decoder = "gbc_webmix.decode_image" if own_decoder else "'pil'"
+    return (
+        "import gbc_webmix\n" * own_decoder + f"import webdataset as wds\nurls = {urls}\n"
+        f"dataset = wds.WebDataset(urls, shardshuffle=100).decode({decoder}).to_tuple({', '.join(map(repr, members))})"
+    )

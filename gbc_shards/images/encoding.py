@@ -1,0 +1,78 @@
+"""Re-encode an image as `[<short edge>-]<codec>-q<quality>`."""
+
+import io
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import ExifTags, Image
+
+from gbc_shards.errors import DataError, GbcError
+from gbc_shards.images.pixels import decode_rgb, explained, open_image
+
+AVIF_SPEED = 6
+_SPEC = re.compile(r"(?:(\d{1,5})-)?(avif|webp|jpe?g)-q(\d{1,3})")
+# Rough, at quality 100, and only for deciding how many files to make.
+_BYTES_PER_PIXEL = {"avif": 0.25, "webp": 0.25, "jpeg": 0.4}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    codec: str
+    quality: int
+    short_edge: int | None = None
+    speed: int = AVIF_SPEED
+
+    @classmethod
+    def parse(cls, text: str, what: str) -> "Encoding":
+        match = _SPEC.fullmatch(text.strip().lower())
+        if not match or int(match[3]) > 100 or (match[1] and not int(match[1])):
+            raise GbcError(
+                f"{what} is {text!r}. Write [<short edge>-]<codec>-q<quality>, such as 384-webp-q80, "
+                "with avif, webp or jpeg and a quality from 0 to 100."
+            )
+        return cls(match[2].replace("jpg", "jpeg"), int(match[3]), int(match[1]) if match[1] else None)
+
+    def __str__(self) -> str:
+        return f"{self.short_edge}-" * bool(self.short_edge) + f"{self.codec}-q{self.quality}"
+
+    def size_of(self, width: int, height: int) -> tuple[int, int]:
+        """Never enlarged, never cropped."""
+        if not self.short_edge or min(width, height) <= self.short_edge:
+            return width, height
+        scale = self.short_edge / min(width, height)
+        return round(width * scale), round(height * scale)
+
+    def expected_bytes(self, pixels: float) -> float:
+        pixels = min(pixels, 1.5 * self.short_edge**2) if self.short_edge else pixels
+        return pixels * _BYTES_PER_PIXEL[self.codec] * max(self.quality / 100, 0.5) ** 2
+
+    def recode(self, data: Any, codec: str, width: int, height: int) -> Any:
+        if self == TRAINER_JPEG and codec == "jpeg" and _is_plain_jpeg(data, (width, height)):
+            return data
+        return self.encode(self.resized(decode_rgb(data, codec, (width, height))))
+
+    def resized(self, image: Image.Image) -> Image.Image:
+        size = self.size_of(*image.size)
+        return image if size == image.size else image.resize(size, Image.Resampling.LANCZOS)
+
+    def encode(self, image: Image.Image) -> bytes:
+        # AVIF's bytes depend on the number of threads.
+        options: dict[str, Any] = {"speed": self.speed, "max_threads": 1} if self.codec == "avif" else {}
+        try:
+            image.save(buffer := io.BytesIO(), self.codec, quality=self.quality, **options)
+        except (OSError, ValueError, RuntimeError) as error:
+            problem = f"the {image.width}x{image.height} image cannot be written as {self.codec} ({error})"
+            raise DataError(problem, "Choose another codec, or a short edge.") from None
+        return buffer.getvalue()
+
+
+TRAINER_JPEG = Encoding("jpeg", 95)
+
+
+def _is_plain_jpeg(data: Any, size: tuple[int, int]) -> bool:
+    """Some readers turn a JPEG by its EXIF, away from its boxes, and some cannot read CMYK."""
+    with explained():
+        image = open_image(data)
+        upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        return image.format == "JPEG" and image.mode in ("RGB", "L") and image.size == size and upright

@@ -1,0 +1,38 @@
+"""Which rows to read, and in what order, decided without opening an image."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gbc_shards.errors import GbcError
+from gbc_shards.native.dataset import Dataset
+from gbc_shards.native.reader import Rows, as_array
+from gbc_shards.rows.schema import Columns
+from gbc_shards.subset.keys import KeyList
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Applied in this order: the filters, the shuffle, then the limit."""
+
+    where: str | None = None
+    keys: KeyList | None = None
+    shuffle: int | None = None
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.limit is not None and self.limit < 1:
+            raise GbcError(f"--limit is {self.limit}. Give 1 or more.")
+        if self.shuffle is not None and not 0 <= self.shuffle < 2**32:
+            raise GbcError(f"--shuffle is {self.shuffle}. Give a seed from 0 to {2**32 - 1}.")
+
+    def rows(self, dataset: Dataset, columns: Columns, workers: int | None = None) -> Rows:
+        rows: Rows = self.keys.rows(dataset) if self.keys else range(dataset.samples)
+        if self.where is not None:
+            from gbc_shards.subset.where import rows_where  # DuckDB is slow to import
+
+            rows = rows_where(self.where, dataset, rows, columns, workers)
+        if self.shuffle is not None:
+            # NumPy promises that RandomState's sequences never change, and does not for Generator's.
+            rows = as_array(rows)[np.random.RandomState(self.shuffle).permutation(len(rows))]
+        return rows[: self.limit]

@@ -1,0 +1,87 @@
+"""`--where`: a SQL condition over a row's scalar columns and `meta`, with no access to anything else."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from gbc_shards.errors import GbcError
+from gbc_shards.native.dataset import Dataset
+from gbc_shards.native.reader import Reader, Rows, as_array
+from gbc_shards.rows.batch import Batch
+from gbc_shards.rows.schema import Columns
+from gbc_shards.sandbox import sandboxed_duckdb
+from gbc_shards.workers import run_tasks
+
+_TASK_ROWS = 25_000
+_POSITION = "position in the source"
+
+
+def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: int | None) -> Rows:
+    usable = columns.select(
+        [name for name, kind in columns.types.items() if name == "meta" or not pa.types.is_nested(kind)]
+    )
+    # A column that the text does not mention is not computed.
+    named = [name for name in usable.names if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", condition, re.IGNORECASE)]
+    needed = usable.select(named or ["key"])
+    with _explained(condition, usable), sandboxed_duckdb() as db:
+        empty, expression = db.from_arrow(needed.schema.empty_table()), _expression(condition)
+        empty.filter(expression).fetchall()
+        if (kind := str(empty.select(expression).types[0])) != "BOOLEAN":
+            raise GbcError(f"--where {condition!r} is a {kind}, not a condition. Compare it with something.")
+    tasks = [_Filter(condition, dataset, rows[at : at + _TASK_ROWS], needed) for at in range(0, len(rows), _TASK_ROWS)]
+    return np.concatenate([np.zeros(0, np.int64), *run_tasks(tasks, workers)])
+
+
+@dataclass(frozen=True)
+class _Filter:
+    condition: str
+    dataset: Dataset
+    rows: Rows
+    columns: Columns
+
+    @property
+    def size(self) -> int:
+        return len(self.rows)
+
+    def __str__(self) -> str:
+        return str(self.dataset.folder)
+
+    def __call__(self) -> np.ndarray:
+        batches = Reader().batches(self.dataset, self.rows, self.columns.parts)
+        table = pa.concat_tables(Batch(samples, self.columns).table() for samples in batches)
+        with _explained(self.condition, self.columns), sandboxed_duckdb() as db:
+            numbered = db.from_arrow(table.append_column(_POSITION, pa.array(as_array(self.rows))))
+            kept = numbered.filter(_expression(self.condition)).project(f'"{_POSITION}"')
+            return np.sort(kept.fetchnumpy()[_POSITION])
+
+
+def _expression(condition: str) -> Any:
+    """Parsed as one expression, so that the text cannot end the statement or add a clause."""
+    return duckdb.SQLExpression(condition)
+
+
+@contextmanager
+def _explained(condition: str, columns: Columns) -> Iterator[None]:
+    try:
+        yield
+    except duckdb.Error as error:
+        cause = str(error).splitlines()[0].rstrip(".!")
+        names = ", ".join(name for field in columns.schema for name in _dotted(field))
+        remedy = (
+            f"The columns are: {names}."
+            if isinstance(error, duckdb.BinderException)
+            else "Write a SQL condition such as \"n_relations >= 5 AND set = 'coyo'\"."
+        )
+        raise GbcError(f"--where {condition!r} failed ({cause}). {remedy}") from None
+
+
+def _dotted(field: pa.Field) -> list[str]:
+    if not pa.types.is_struct(field.type):
+        return [field.name]
+    return [f"{field.name}.{name}" for child in field.type for name in _dotted(child)]

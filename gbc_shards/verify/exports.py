@@ -1,0 +1,123 @@
+"""Check the exports in a folder against their manifests, and the card against both."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import pyarrow as pa
+
+from gbc_shards.export import configs
+from gbc_shards.export.find import export_folders
+from gbc_shards.export.formats import FORMATS
+from gbc_shards.export.manifest import MANIFEST, Manifest, read_manifest
+from gbc_shards.front_matter import README, Card
+from gbc_shards.storage.location import Location
+from gbc_shards.verify.context import Context
+from gbc_shards.verify.files import FileCheck, SamplesCheck
+from gbc_shards.verify.keys import SplitKeys
+
+
+@dataclass
+class ExportsCheck:
+    root: Location
+    context: Context
+    exports: dict[Location, Manifest] = field(default_factory=dict)
+
+    def find(self) -> bool:
+        """Read the manifests and learn which splits are held out. False if there is no export."""
+        folders, faults = export_folders(self.root), self.context.faults
+        for folder in folders:
+            with faults.noting("file", folder / MANIFEST):
+                if not (manifest := read_manifest(folder / MANIFEST)):
+                    faults.add("file", folder / MANIFEST, "the file is missing, so the export is unfinished")
+                elif manifest.settings.to not in FORMATS:
+                    faults.add("file", folder / MANIFEST, f"its format {manifest.settings.to!r} is unknown")
+                else:
+                    self.exports[folder] = manifest
+                    self.context.held_out |= {name for name, split in manifest.splits.items() if split.held_out}
+        return bool(folders)
+
+    def check(self) -> None:
+        context = self.context
+        checks = [
+            FileCheck(folder / entry.path, entry, manifest)
+            for folder, manifest in self.exports.items()
+            for entry in manifest.all_files()
+        ]
+        results = context.run(checks)
+        context.faults += [fault for faults, _ in results for fault in faults]
+        keys = {check.file: file_keys for check, (_, file_keys) in zip(checks, results, strict=True)}
+        tasks = []
+        for folder, manifest in self.exports.items():
+            self._check_manifest(folder, manifest)
+            for split in manifest.splits:
+                tasks += self._sample_checks(folder, manifest, split, keys)
+        context.faults += [fault for faults in context.run(tasks) for fault in faults]
+        with context.faults.noting("card", self.root / README):
+            self._check_card(Card.read(self.root))
+
+    def _check_manifest(self, folder: Location, manifest: Manifest) -> None:
+        faults = self.context.faults
+        own = "buckets/" if manifest.settings.to == "buckets" else ""
+        self.context.checked[str(folder / own)] = sum(split.rows for split in manifest.splits.values())
+        listed = {MANIFEST, *(entry.path for entry in manifest.all_files())}
+        for path in (folder / own).files():
+            if own + path not in listed:
+                faults.add(
+                    "stray", folder / own / path, "the manifest does not list this file, and a glob may pick it up"
+                )
+        for name, split in manifest.splits.items():
+            if split.total("rows") != split.rows:
+                faults.add(
+                    "count",
+                    folder / MANIFEST,
+                    f"split {name} has {split.rows:,} rows, but its files {split.total('rows'):,}",
+                )
+
+    def _sample_checks(
+        self, folder: Location, manifest: Manifest, split: str, keys: dict[Location, pa.ChunkedArray | None]
+    ) -> list[SamplesCheck]:
+        context, settings = self.context, manifest.settings
+        files = [folder / entry.path for entry in manifest.splits[split].files]
+        readable = {file: found for file in files if (found := keys[file]) is not None}
+        whole = pa.chunked_array([chunk for found in readable.values() for chunk in found.chunks], pa.string())
+        name = f"{folder / MANIFEST} ({split})"
+        selection = (settings.keys, settings.shuffle, settings.limit)
+        # Buckets and conditions can rightly choose other rows in each variant.
+        unique = settings.where or settings.to == "buckets" or len(readable) < len(files)
+        context.key_lists.append(
+            SplitKeys(
+                name, str(folder), split, whole, name if unique else None if selection == (None,) * 3 else selection
+            )
+        )
+        original, source_rows = (
+            context.source.of_export(manifest, split, whole, name, context.faults) if context.source else (None, None)
+        )
+        held_out, tasks, at = split in context.held_out, [], 0
+        for file, found in readable.items() if held_out or context.deep or original else ():
+            rows = None if source_rows is None else source_rows[at : at + len(found)]
+            tasks.append(SamplesCheck(file, manifest, len(found), held_out, context.deep, original, rows))
+            at += len(found)
+        return tasks
+
+    def _check_card(self, card: Card) -> None:
+        """Its globs must find each split's files and no others, and its counts must be right."""
+        for name, config in card.entries("configs").items():
+            if not (path := configs.export_folder(config)):
+                continue
+            folder, present = self.root / path, [f"{path}/{file}" for file in (self.root / path).files()]
+            if not present:
+                self.context.faults.add("card", card.file, f"config {name} lists {path}, which is not here")
+            if not (manifest := self.exports.get(folder)):
+                continue
+            counts = configs.row_counts(card, name)
+            for split, patterns in configs.split_patterns(config).items():
+                entry = manifest.splits.get(split)
+                matched = {file for file in present if any(fnmatchcase(file, pattern) for pattern in patterns)}
+                if not entry or matched != {f"{path}/{file.path}" for file in entry.files}:
+                    self.context.faults.add(
+                        "card", card.file, f"config {name} matches other files for {split} than the manifest lists"
+                    )
+                elif counts.get(split, entry.rows) != entry.rows:
+                    self.context.faults.add(
+                        "card", card.file, f"config {name} counts {counts[split]} rows in {split}, not {entry.rows}"
+                    )

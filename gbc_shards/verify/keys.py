@@ -1,0 +1,67 @@
+"""Checks across lists of keys: each is unique, in one split only, and in the same order everywhere."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gbc_shards.verify.faults import Faults
+
+
+@dataclass
+class SplitKeys:
+    file: str
+    owner: str  # the variant or export whose split this is
+    split: str
+    keys: pa.ChunkedArray
+    selection: Hashable = None  # lists of one split with equal selections must be equal
+
+
+def check_keys(lists: list[SplitKeys], faults: Faults) -> None:
+    first_of: dict[Hashable, SplitKeys] = {}
+    by_owner: dict[str, list[SplitKeys]] = defaultdict(list)
+    for found in lists:
+        by_owner[found.owner].append(found)
+        first = first_of.setdefault((found.split, found.selection), found)
+        if first is not found and (problem := difference(found.keys, first.keys, first.file)):
+            faults.add("order", found.file, problem)
+    clean: list[list[pa.ChunkedArray]] = []
+    for owned in by_owner.values():
+        if (keys := [found.keys for found in owned]) not in clean and not _check_unique(owned, faults):
+            clean.append(keys)
+
+
+def difference(keys: pa.ChunkedArray, wanted: pa.ChunkedArray, other: str) -> str | None:
+    if keys.equals(wanted):
+        return None
+    lacking, extra = (a.filter(pc.invert(pc.is_in(a, b.combine_chunks()))) for a, b in ((wanted, keys), (keys, wanted)))
+    parts = [
+        f"{verb} {len(some):,}, first {some[0].as_py()!r}"
+        for verb, some in (("lacks", lacking), ("adds", extra))
+        if len(some)
+    ]
+    if parts:
+        return f"its keys differ from those of {other}: it {' and '.join(parts)}"
+    shared = min(len(keys), len(wanted))
+    row = pc.index(pc.not_equal(keys[:shared], wanted[:shared]), True).as_py()
+    return f"its keys are in another order than those of {other}, from row {row if row >= 0 else shared:,}"
+
+
+def _check_unique(owned: list[SplitKeys], faults: Faults) -> bool:
+    """Whether any key came twice."""
+    keys = pa.chunked_array([chunk for found in owned for chunk in found.keys.chunks], pa.string()).combine_chunks()
+    encoded = keys.dictionary_encode()
+    if len(encoded.dictionary) == len(keys):
+        return False
+    numbers, holders = encoded.indices.to_numpy(), np.repeat(np.arange(len(owned)), [len(f.keys) for f in owned])
+    firsts = np.unique(numbers, return_index=True)[1][numbers]
+    for row in np.flatnonzero(firsts != np.arange(len(keys))):
+        here, before = owned[holders[row]], owned[holders[firsts[row]]]
+        if here is before:
+            faults.add("duplicate", here.file, "the key comes more than once", keys[row].as_py())
+        else:
+            faults.add("overlap", here.file, f"the key is in split {before.split} too", keys[row].as_py())
+    return True

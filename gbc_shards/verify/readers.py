@@ -1,0 +1,156 @@
+"""Read exported files back: quickly for their keys, or whole. A damaged file raises one of `DAMAGE`."""
+
+import json
+import mmap
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gbc_shards import limits
+from gbc_shards.export import tar
+from gbc_shards.export.buckets import SIDECAR_FIELDS
+from gbc_shards.export.manifest import Manifest
+from gbc_shards.export.samples import STORED_META
+from gbc_shards.graph.model import GRAPH_FIELDS
+from gbc_shards.native.reader import BATCH_ROWS
+from gbc_shards.rows.restore import graph_of, meta_of
+from gbc_shards.rows.schema import COUNT_COLUMNS
+from gbc_shards.verify.samples import ABSENT, Found
+
+DAMAGE = (
+    ValueError,
+    OSError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    RecursionError,
+    pa.ArrowException,
+    msgspec.DecodeError,
+)
+_CODECS = {"obu": "av1"}
+
+
+def read_keys(path: Path, manifest: Manifest) -> pa.ChunkedArray:
+    """Also checks the file's structure, its end marker included."""
+    to = manifest.settings.to
+    if to in ("parquet", "arrow"):
+        chunks = [pa.concat_arrays([batch["key"]]) for batch in _batches(path, manifest, ["key"])]
+    elif to == "jsonl":
+        chunks = [[msgspec.json.decode(line, type=_Keyed).key for line in _lines(path)]]
+    else:
+        with _mapped(path) as archive:
+            chunks = [[key for key, _ in _tar_samples(archive, manifest)]]
+    return pa.chunked_array(chunks, pa.string())
+
+
+def read_samples(path: Path, manifest: Manifest) -> Iterator[Found]:
+    to = manifest.settings.to
+    if to in ("parquet", "arrow"):
+        for batch in _batches(path, manifest, None):
+            batch.validate(full=True)
+            yield from map(_of_row, batch.to_pylist())
+    elif to == "jsonl":
+        yield from (Found(line["key"], graph=line["graph"]) for line in map(json.loads, _lines(path)))
+    else:
+        with _mapped(path) as archive:
+            for key, members in _tar_samples(archive, manifest):
+                yield _of_members(key, {ending: archive[at : at + size] for ending, (at, size) in members.items()})
+
+
+def holds_graph(sample: Found) -> bool:
+    """Or anything that is derived from one."""
+    columns = {} if sample.columns is ABSENT else sample.columns
+    derived = [
+        sample.graph,
+        sample.prompt,
+        sample.caption,
+        *(columns.get(name) for name in (*GRAPH_FIELDS, *COUNT_COLUMNS)),
+    ]
+    if isinstance(sample.meta, dict):
+        derived.append(sample.meta.get("graph"))
+    return any(value and value is not ABSENT for value in derived)
+
+
+class _Keyed(msgspec.Struct):
+    key: str
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    with path.open("rb", limits.MIB) as file:
+        while line := file.readline(4 * limits.VALUE_BYTES):
+            if not line.endswith(b"\n"):
+                raise ValueError("its last line is cut short")
+            yield line
+
+
+def _batches(path: Path, manifest: Manifest, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
+    with pa.memory_map(str(path)) as file:
+        if manifest.settings.to == "parquet":
+            parquet = pq.ParquetFile(file, pre_buffer=False)
+            schema, batches = (
+                parquet.schema_arrow,
+                parquet.iter_batches(65536 if columns else BATCH_ROWS, columns=columns, use_threads=False),
+            )
+        else:
+            if file.read_at(8, max(0, file.size() - 8)) != b"\xff\xff\xff\xff\0\0\0\0":
+                raise ValueError("it does not close with an Arrow stream's end marker")
+            batches = pa.ipc.open_stream(file)
+            schema = batches.schema
+        if schema.names != list(manifest.columns):
+            raise ValueError("its columns are not those of the manifest")
+        yield from batches
+
+
+def _of_row(row: dict[str, Any]) -> Found:
+    counts = {name: row[column] for column, name in COUNT_COLUMNS.items()}
+    found = Found(
+        row["key"],
+        size=(row["width"], row["height"]),
+        graph=graph_of(row),
+        meta=meta_of(row),
+        prompt=row["prompt"],
+        counts=counts,
+        columns=row,
+    )
+    if "image" in row:
+        ending = row["image"]["path"].rpartition(".")[2]
+        found.image, found.codec = row["image"]["bytes"], _CODECS.get(ending, ending)
+    return found
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _tar_samples(archive: mmap.mmap, manifest: Manifest) -> Iterator[tuple[str, dict[str, tuple[int, int]]]]:
+    texts = ["txt", "json"] if manifest.settings.to == "buckets" else ["txt", "json", "graph.json", "prompt.txt"]
+    layouts = [[ending, *texts] for ending in manifest.image_types] or [texts]
+    named = ((*name.partition("."), at, size) for name, at, size in tar.scan(archive))
+    for key, group in groupby(named, lambda member: member[0]):
+        members = list(group)
+        if (endings := [member[2] for member in members]) not in layouts:
+            raise ValueError(f"sample {key!r} has the members {', '.join(endings)}")
+        yield tar.unescape_key(key), {member[2]: member[3:] for member in members}
+
+
+def _of_members(key: str, members: dict[str, bytes]) -> Found:
+    meta = json.loads(members["json"])
+    if meta["key"] != key:
+        raise ValueError(f"sample {key!r} has the key {meta['key']!r} in its .json")
+    found = Found(key, size=(meta["width"], meta["height"]), caption=members["txt"].decode())
+    if "graph.json" in members:
+        found.graph, found.prompt = json.loads(members["graph.json"]), members["prompt.txt"].decode()
+    else:
+        found.graph, found.prompt = meta["gbc_graph"], meta["gbc_prompt"]
+    found.meta = meta.get(STORED_META, meta)
+    if STORED_META not in meta:
+        found.added = tuple(name for name in ("key", "width", "height", *SIDECAR_FIELDS) if name in meta)
+    if (ending := next(iter(members))) != "txt":
+        found.image, found.codec = members[ending], _CODECS.get(ending, ending)
+    return found

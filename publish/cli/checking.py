@@ -1,0 +1,33 @@
+"""The commands that judge data."""
+
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from publish.cli.options import AsJson, Revision, Workers
+from publish.cli.terminal import counted, say, say_json
+
+
+def verify(
+    path: Annotated[str, Argument(help="A release, an export or a Hub id.")],
+    against: Annotated[str | None, Option(help="Compare every sample with this source.", metavar="SOURCE")] = None,
+    deep: Annotated[bool, Option("--deep", help="Also decode every image and graph.")] = False,
+    as_json: AsJson = False,
+    workers: Workers = None,
+    revision: Revision = None,
+) -> None:
+    """List every fault in a release or an export. Exits 1 if there is one."""
+    from gbc_shards.verify import verify
+
+    result = verify(path, against=against, deep=deep, workers=workers, progress=True, revision=revision)
+    if as_json:
+        say_json(result)
+    else:
+        for line in (*result.faults, *result.notes):
+            say(str(line))
+        verdict = counted(len(result.faults), "fault") if result.faults else "no faults"
+        samples, folders = counted(sum(result.checked.values()), "sample"), counted(len(result.checked), "folder")
+        say(f"Checked {samples} in {folders}: {verdict}.")
+        if result.faults:
+            say("To mend an export, repeat its convert command. Download or copy a native file again.")
+    raise Exit(0 if result.ok else 1)
