@@ -20,19 +20,24 @@ from gbc_shards.images.buckets import crop_to_bucket
 from gbc_shards.images.pixels import decode_image
 from gbc_shards.info import info
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.reader import Reader, Rows
-from gbc_shards.native.release import open_release
-from gbc_shards.rows.batch import Batch
+from gbc_shards.native.reader import Rows
+from gbc_shards.native.release import DEFAULT_SOURCE, open_release
 from gbc_shards.rows.restore import graph_of, meta_of, prompt
-from gbc_shards.rows.survey import survey
+from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.source import Source, locate
-from gbc_shards.stream import NativeRows, NativeStream, stream_shards
+from gbc_shards.subset import Subset
+from gbc_shards.training.collate import collate
+from gbc_shards.training.indexed import GbcDataset
+from gbc_shards.training.order import stream_shards
+from gbc_shards.training.stream import NativeRows, NativeStream
 from gbc_shards.verify import verify
 
 __all__ = [
     "DEFAULT_SOURCE",
+    "GbcDataset",
     "GbcError",
     "GbcWebmix",
+    "collate",
     "convert",
     "crop_to_bucket",
     "decode_image",
@@ -43,8 +48,6 @@ __all__ = [
     "prompt",
     "verify",
 ]
-
-DEFAULT_SOURCE = "KBlueLeaf/GBC-1M-webmix"
 
 
 class GbcWebmix(datasets.ArrowBasedBuilder):
@@ -58,20 +61,27 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
         config_name: str | None = None,
         splits: Sequence[str] = (),
         columns: Sequence[str] | None = None,
+        *,
+        where: str | None = None,
+        shuffle: int | None = None,
         revision: str | None = None,
         **builder_options: Any,
     ) -> None:
         root = locate(source, revision, builder_options.get("token"), builder_options.get("storage_options"))
         release = open_release(root)
         variant = release.variant_named(config_name)
-        found = survey(release, variant, splits)
-        self.datasets = [split.dataset for split in found.splits if split.dataset.samples]
-        if not self.datasets:
-            raise GbcError(f"{root}: there are no samples to load. Check that its writer finished a shard.")
-        self.columns = found.columns if columns is None else found.columns.select(columns)
+        chosen = release.select(variant, splits)
+        all_columns, subset = variant_columns(release, variant, chosen), Subset(where)
+        self.columns, self.seed = all_columns.select(columns), Subset(shuffle=shuffle).shuffle
+        self.rows = {dataset: rows for dataset in chosen if len(rows := subset.rows(dataset, all_columns))}
+        if empty := [dataset.split for dataset in chosen if dataset not in self.rows and (splits or not self.rows)]:
+            cause = (
+                f"no row passes {where!r}. Loosen the condition" if where else "there are no samples. Check the source"
+            )
+            raise GbcError(f"{root}, split {empty[0]}: {cause}.")
         self.BUILDER_CONFIGS = [datasets.BuilderConfig(name, self.VERSION) for name in release.variants]
-        stamps = [(d.split, [shard.stamp() for shard in d.shards]) for d in self.datasets]
-        identity = (str(root), str(self.columns.schema.types), self.columns.names, stamps)
+        stamps = [(d.split, [shard.stamp() for shard in d.shards]) for d in self.rows]
+        identity = (str(root), str(self.columns.schema.types), self.columns.names, stamps, where, shuffle)
         builder_options["hash"] = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         super().__init__(config_name=variant, **builder_options)
 
@@ -81,24 +91,21 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
 
     def _info(self) -> datasets.DatasetInfo:
         splits = datasets.SplitDict()
-        for dataset in self.datasets:
-            splits.add(datasets.SplitInfo(dataset.split, num_examples=dataset.samples))
+        for dataset, rows in self.rows.items():
+            splits.add(datasets.SplitInfo(dataset.split, num_examples=len(rows)))
         return datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(self.columns.schema), splits=splits)
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         return [
-            datasets.SplitGenerator(d.split, {"dataset": d, "shards": stream_shards(range(d.samples))})
-            for d in self.datasets
+            datasets.SplitGenerator(d.split, {"dataset": d, "shards": stream_shards(rows, self.seed)})
+            for d, rows in self.rows.items()
         ]
 
     def _generate_tables(self, dataset: Dataset, shards: list[Rows]) -> Iterator[tuple[str, pa.Table]]:
-        reader = Reader()
-        for rows in shards:
-            for samples in reader.batches(dataset, rows, self.columns.parts):
-                yield samples.keys[0], Batch(samples, self.columns).table()
+        return NativeRows(dataset, shards, self.columns, self.info.features, self.seed).iter_arrow()
 
     def _as_streaming_dataset_single(self, split: datasets.SplitGenerator) -> datasets.IterableDataset:
-        rows = NativeRows(**split.gen_kwargs, columns=self.columns, row_features=self.info.features)
+        rows = NativeRows(**split.gen_kwargs, columns=self.columns, row_features=self.info.features, seed=self.seed)
         return NativeStream(rows, self.info, split.name)
 
 
@@ -109,6 +116,8 @@ def load(
     streaming: bool = False,
     columns: Sequence[str] | None = None,
     *,
+    where: str | None = None,
+    shuffle: int | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -118,13 +127,17 @@ def load(
     """What `datasets.load_dataset` returns, for a folder, a Hub id or a URL with native shards.
 
     `name` is the variant, by default the smallest. Only the files that `columns` need are read.
+    `where` is a SQL condition, applied before any image is read. `shuffle` is a seed, for an order that
+    changes with `set_epoch` and that `load_state_dict` resumes exactly.
     """
     builder = GbcWebmix(
         source,
         name,
         _named_splits(split),
-        [columns] if isinstance(columns, str) else columns,
-        revision,
+        columns,
+        where=where,
+        shuffle=shuffle,
+        revision=revision,
         token=token,
         storage_options=storage_options,
         cache_dir=cache_dir,

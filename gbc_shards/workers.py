@@ -44,6 +44,8 @@ def run_tasks(
     if workers is not None and workers < 1:
         raise GbcError(f"--workers is {workers}. Give 1 or more.")
     workers = min(workers or usable_cores(), len(tasks))
+    if multiprocessing.current_process().daemon:  # such as a DataLoader's worker, which may not have children
+        workers = min(workers, 1)
     results: dict[int, _R] = {}
     with _executor(workers) as executor, _progress_bar(sum(t.size for t in tasks), unit, progress) as bar:
         for number, result in _completed(executor, tasks, 2 * workers):

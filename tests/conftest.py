@@ -2,10 +2,14 @@ import atexit
 import os
 import shutil
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
 
+from tests.support.hub import LoopbackHub
+
+_hub = LoopbackHub().start()
 # Set before the clients are imported, and inherited by subprocesses: the suite never leaves loopback.
 _home = tempfile.mkdtemp(prefix="gbc-webmix-tests-")
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
@@ -13,14 +17,19 @@ for _name in [name for name in os.environ if name.startswith("HF_")]:
     del os.environ[_name]
 os.environ |= {
     "HF_HOME": _home,
-    "HF_ENDPOINT": "http://127.0.0.1:9",
+    "HF_ENDPOINT": _hub.url,
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_XET": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
 }
 
+import datasets  # noqa: E402
+
 from tests.support import data  # noqa: E402
+
+datasets.config.USE_PARQUET_EXPORT = False
 
 
 def pytest_runtest_setup(item):
@@ -37,6 +46,21 @@ def _release(tmp_path_factory):
 def release(_release, tmp_path) -> Path:
     """Two variants of `data.SPLITS`, in a copy that the test may change."""
     return shutil.copytree(_release, tmp_path / "release")
+
+
+@pytest.fixture
+def hub():
+    """The Hub that `HF_ENDPOINT` names."""
+    yield _hub
+    _hub.log, _hub.faults, _hub.hooks, _hub.latency, _hub.token = [], {}, {}, 0, None
+    _hub.repos, _hub.blobs = {}, {}
+    _hub.cas, _hub.xet_v2, _hub.page = None, False, 1000
+
+
+@pytest.fixture
+def repo() -> str:
+    """A new name for each test, since the clients cache by name."""
+    return f"owner/data-{uuid.uuid4().hex[:8]}"
 
 
 @pytest.fixture

@@ -82,8 +82,10 @@ def test_other_ways_to_write_a_card(release, out, text):
 def test_a_second_variant_is_added_and_the_smallest_is_the_default(release, out):
     convert(release, out, image="none")
     assert datasets.get_dataset_default_config_name(str(out)) == "graphs"
+    convert(release, out, variant=LARGE)
+    assert datasets.get_dataset_default_config_name(str(out)) == LARGE
     convert(release, out)
-    assert datasets.get_dataset_config_names(str(out)) == ["graphs", SMALL, LARGE]
+    assert datasets.get_dataset_config_names(str(out)) == ["graphs", LARGE, SMALL]
     assert datasets.get_dataset_default_config_name(str(out)) == SMALL
 
 
@@ -108,6 +110,11 @@ def test_someone_elses_config_of_our_name_stays(release, out):
     write_card(out, text := THEIRS.replace("config_name: extra", f"config_name: {SMALL}"))
     assert "lists other files" in convert(release, out, variant=SMALL).notes[0]
     assert (out / "README.md").read_text() == text
+
+
+def test_a_config_without_a_suffix_is_known_by_its_files(release, out):
+    write_card(out, "---\nconfigs:\n- config_name: extra\n  data_files: extra/*\n---\n")
+    assert "one format" in convert(release, out, "arrow", variant=SMALL).notes[0]
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60))

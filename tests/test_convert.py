@@ -208,3 +208,19 @@ def test_wrong_options(release, out, options, says):
     with pytest.raises(GbcError, match=says):
         convert(release, out, **options)
     assert not list(out.rglob("*.parquet"))
+
+
+def test_an_old_receipt_does_not_make_a_file_ours(release, out):
+    convert(release, out, "jsonl")
+    (out / "jsonl" / "manifest.json").unlink()
+    (out / "jsonl" / "val.jsonl").write_text("mine")
+    with pytest.raises(GbcError, match=r"val\.jsonl: this file is no part"):
+        convert(release, out, "jsonl")
+
+
+def test_a_split_whose_files_were_deleted_leaves_the_card(release, out):
+    convert(release, out, "webdataset", variant=SMALL)
+    shutil.rmtree(out / "webdataset" / SMALL / "test")
+    (out / "webdataset" / SMALL / "val" / "val-000000.tar.idx").write_text("Energon's")
+    assert "Split test" in convert(release, out, "webdataset", variant=SMALL, split="train").notes[-1]
+    assert list(datasets.load_dataset(str(out))) == ["train", "val"] and gbc_webmix.verify(out).ok

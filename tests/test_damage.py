@@ -194,7 +194,8 @@ def test_values_past_a_limit(source, out, store, value, says):
 
 def test_a_batch_of_large_records_is_refused(tmp_path):
     record = graph_record(simple_graph() | {"detail_caption": "x" * (60 * MIB)})
-    assert "256 MiB" in outcome(write_graphs(tmp_path, [record] * 20), ["key", "img_url"])
+    with pytest.raises(gbc_webmix.GbcError, match="256 MiB"):
+        gbc_webmix.convert(write_graphs(tmp_path, [record] * 20), tmp_path / "out")
 
 
 @pytest.mark.parametrize("field", [4, 5, 6, 7])

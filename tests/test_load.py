@@ -183,3 +183,21 @@ def test_fsspec_urls(release, tmp_path):
             archive.write(file, file.relative_to(tmp_path))
     for url in (f"memory://{tmp_path.name}", f"zip://release::{tmp_path}/release.zip", release.as_uri()):
         assert native_rows(url) == native_rows(release)
+
+
+def test_linked_folders_count_and_a_dangling_link_is_reported(release, tmp_path):
+    for folder in (release / SMALL / "train", release / LARGE):
+        folder.symlink_to(folder.rename(tmp_path / folder.name))
+    assert [list(splits) for splits in gbc_webmix.info(release).variants.values()] == [["train", "val", "test"]] * 2
+    assert gbc_webmix.verify(release).ok
+    shutil.rmtree(tmp_path / "train")
+    with pytest.raises(gbc_webmix.GbcError, match="train: the link leads nowhere"):
+        gbc_webmix.load(release)
+
+
+def test_graphs_that_another_variant_holds_out_never_leave(release, out):
+    shutil.rmtree(release / SMALL / "test")
+    data.write_graphs(release / SMALL / "test", [data.simple_graph()] * 4, keys=keys("test"))
+    for attempt in (lambda: gbc_webmix.load(release), lambda: gbc_webmix.convert(release, out)):
+        with pytest.raises(gbc_webmix.GbcError, match="holds out"):
+            attempt()

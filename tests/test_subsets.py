@@ -45,6 +45,8 @@ def test_where_decides_before_any_image_is_read(release, out, where, wanted):
         ("meta.selection.esthetic > 1", "meta.selection.aesthetic"),
         ("len(vertices) > 1", "The columns are"),
         ("n_edges", "not a condition"),
+        ("n_edges > 1 stray", "Parser Error"),
+        ("random() < 0.5", "other rows each time"),
         ("n_edges >", "Parser Error"),
         ("true; SELECT 1", "more than one statement"),
         ("key::INT > 0", "Conversion Error"),

@@ -330,3 +330,15 @@ def test_the_shared_datasets():
         assert found(folder, deep=True) == []
     for folder in (data.SHARED / "broken").iterdir():
         assert found(folder, deep=True), folder
+
+
+def test_a_card_that_lacks_a_split_or_is_gone(release, out):
+    export(release, out, "parquet")
+    assert found(out, against=release / LARGE) == []
+    card = out / "README.md"
+    card.write_text(card.read_text().replace(f"  - split: val\n    path: parquet/{SMALL}/val-*-of-00001.parquet\n", ""))
+    assert found(out) == [("card", "README.md", None)]
+    card.unlink()
+    assert found(out) == [("card", "README.md", None)]
+    next(out.rglob("manifest.json")).unlink()
+    assert found(out / "parquet") == [("file", "manifest.json", None)]

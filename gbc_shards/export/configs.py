@@ -1,21 +1,29 @@
 """An export's entries in the card, which are what makes a stock `load_dataset` work."""
 
 import re
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
 from typing import Any
 
 from gbc_shards.export.format import GRAPHS_ONLY, Format
 from gbc_shards.export.manifest import Manifest
 from gbc_shards.front_matter import Card, Entry
+from gbc_shards.storage.location import Location
 
 _EXPORT_PATH = re.compile(r"((?:parquet|arrow|webdataset)/[^/]+)/.+")
 
 
 def export_folder(config: Entry) -> str | None:
     """The export that a config lists, or None if the config is someone else's."""
-    matches = [_EXPORT_PATH.fullmatch(path) for path in _paths(config.get("data_files"))]
-    folders = {match and match[1] for match in matches}
+    found = [_EXPORT_PATH.fullmatch(path) for path in _paths(config.get("data_files"))]
+    folders = {match and match[1] for match in found}
     folder = folders.pop() if len(folders) == 1 else None
     return folder if folder and folder.partition("/")[2] == str(config.get("config_name")) else None
+
+
+def matches(path: str, pattern: str) -> bool:
+    """Errs towards yes: `*` crosses folders."""
+    return fnmatchcase(path, pattern.removeprefix("./").replace("**/", "*"))
 
 
 def split_patterns(config: Entry) -> dict[str, list[str]]:
@@ -30,7 +38,7 @@ def row_counts(card: Card, name: str) -> dict[str, int]:
     return {str(s.get("name")): s["num_examples"] for s in counted if isinstance(s.get("num_examples"), int)}
 
 
-def obstacle(card: Card, name: str, folder: str, suffix: str) -> str | None:
+def obstacle(card: Card, root: Location, name: str, folder: str, suffix: str) -> str | None:
     """Why the card cannot list this export, if it cannot."""
     configs = card.entries("configs")
     if name in configs and export_folder(configs[name]) is None:
@@ -39,7 +47,9 @@ def obstacle(card: Card, name: str, folder: str, suffix: str) -> str | None:
     for first, config in list(configs.items())[:1]:
         ours = export_folder(config)
         paths = _paths(config.get("data_files"))
-        other_suffix = any(re.search(r"\.\w+$", path) and not path.endswith(suffix) for path in paths)
+        if not ours and (open_ended := [path for path in paths if not PurePosixPath(path).suffix]):
+            paths += [file for file in root.files() if any(matches(file, pattern) for pattern in open_ended)]
+        other_suffix = any(PurePosixPath(path).suffix not in ("", suffix) for path in paths)
         if ours.partition("/")[0] != folder.partition("/")[0] if ours else other_suffix:
             return f"a card lists one format, and its config {first} has another"
     return None
@@ -63,6 +73,12 @@ def with_export(card: Card, format: Format, manifest: Manifest) -> Card:
 
 def with_config(card: Card, name: str, config: Entry, info: Entry) -> Card:
     """Keys that someone added to these entries stay."""
+    listed = card.entries("configs")
+    if len(listed) == 2 and GRAPHS_ONLY in listed and name not in listed and card.default_config != GRAPHS_ONLY:
+        # The only variant beside the graphs was the default for want of another, not by anyone's choice.
+        only = next(other for other in listed if other != GRAPHS_ONLY)
+        if export_folder(listed[only]):
+            card = card.with_entry("configs", only, {k: v for k, v in listed[only].items() if k != "default"})
     for key, entry in (("configs", config), ("dataset_info", info)):
         card = card.with_entry(key, name, {"config_name": name} | card.entries(key).get(name, {}) | entry)
     return card

@@ -24,6 +24,10 @@ _JPEG_NOTE = (
     "Images are JPEG at quality 95, since trainers drop AVIF; those that were JPEG already are untouched. "
     "--image keep keeps the stored bytes."
 )
+_UNTYPED_NOTE = (
+    "Some .json or .graph.json members are free-form, so the card declares them as plain JSON. "
+    "`load_dataset` rounds the floats in those to ten decimals; other readers, and Parquet, keep them exact."
+)
 
 
 @dataclass
@@ -82,12 +86,12 @@ def convert(
         if folders[0].format.in_card:
             Card.read(output.root)  # a card that cannot be edited should stop the run now, not at its end
         for folder in folders:
-            folder.begin()
+            folder.begin(summary.notes)
         files = _make_files(folders, workers, progress, summary)
         manifests = [folder.complete(files) for folder in folders]
         listed = _update_card(output, folders, manifests, summary.notes) if folders[0].format.in_card else set()
         for folder, manifest in zip(folders, manifests, strict=True):
-            folder.write_manifest()
+            folder.end()
             snippet = folder.format.snippet(
                 os.path.normpath(os.path.expanduser(out)), manifest, folder.format.folder in listed
             )
@@ -134,10 +138,12 @@ def _update_card(output: Output, folders: list[ExportFolder], manifests: list[Ma
         if ours and (output.root / RECEIPTS / ours).files() and not (output.root / ours).files():
             card = configs.without_config(card, name)
     for format, manifest in zip((folder.format for folder in folders), manifests, strict=True):
-        if obstacle := configs.obstacle(card, format.config_name, format.folder, format.suffix):
+        if obstacle := configs.obstacle(card, output.root, format.config_name, format.folder, format.suffix):
             notes.append(f"{README} does not list {format.folder}: {obstacle}.")
         else:
             card = configs.with_export(card, format, manifest)
+            if _UNTYPED_NOTE not in notes and any(file.untyped_members for file in manifest.data_files()):
+                notes.append(_UNTYPED_NOTE)
             listed.add(format.folder)
     output.write(README, configs.with_default(card).text.encode(), durable=True)
     return listed

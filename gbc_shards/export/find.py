@@ -9,12 +9,17 @@ from gbc_shards.storage.location import Location
 def export_folders(root: Location) -> list[Location]:
     """The folders that have a manifest or should have one. `root` is OUT, an export, or a format's folder."""
     folders = [root] if _has_manifest(root) or _holds(root / "buckets", ".tar") else []
-    for child in root.folders():
-        if child.name in FORMATS and FORMATS[child.name].in_card:
-            folders += [f for f in child.folders() if (f / MANIFEST).exists() or _holds(f, FORMATS[child.name].suffix)]
-        elif _has_manifest(child) or (child.name == "jsonl" and _holds(child, ".jsonl")):
-            folders.append(child)
-    return folders
+    for parent in (root, *root.folders()):
+        if (format := FORMATS.get(parent.name)) and format.in_card:
+            folders += [f for f in parent.folders() if (f / MANIFEST).exists() or _holds(f, format.suffix)]
+        elif _has_manifest(parent) or (parent.name == "jsonl" and _holds(parent, ".jsonl")):
+            folders.append(parent)
+    return list(dict.fromkeys(folders))
+
+
+def files_in(folder: Location) -> list[str]:
+    """Apart from the indexes that Energon puts beside tars, which no glob for data picks up."""
+    return [path for path in folder.files() if not path.endswith(".tar.idx")]
 
 
 def _has_manifest(folder: Location) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 
 from gbc_shards.errors import GbcError
+from gbc_shards.export.find import files_in
 from gbc_shards.export.format import Format
 from gbc_shards.export.manifest import (
     FORMAT,
@@ -32,25 +33,36 @@ class ExportFolder:
     def tasks(self) -> list[FileTask]:
         return [task for plan in self.plans for task in plan.tasks]
 
-    def begin(self) -> None:
+    def begin(self, notes: list[str]) -> None:
         """Refuse a folder that holds anything but parts of this same export."""
         root, own = self.output.root, self.format.own_folder
-        present = {f"{own}/{name}" for name in (root / own).files()}
+        present = {f"{own}/{name}" for name in files_in(root / own)}
         known = {self.format.path(MANIFEST)}
         manifest = read_manifest(root / self.format.path(MANIFEST))
         if manifest and present - known:  # without files it is only what a deleted export left behind
+            asked = {plan.origin.split for plan in self.plans}
             for name, split in manifest.splits.items():
-                self._check_same(
-                    Origin(VERSION, manifest.variant, manifest.settings, manifest.columns, name, split.source_sha256)
-                )
-            self.finished = dict(manifest.splits)
+                if name in asked or all(self.format.path(file.path) in present for file in split.files):
+                    self.finished[name] = split
+                else:
+                    notes.append(f"Split {name} of {own} is no longer listed: some of its files are gone.")
+                shared = (VERSION, manifest.variant, manifest.settings, manifest.columns)
+                self._check_same(Origin(*shared, name, split.source_sha256))
             known |= {self.format.path(file.path) for file in manifest.all_files()}
+        interrupted = (root / self._unfinished_mark).exists()
         for path in sorted(present - known):
-            if receipt := read_receipt(self.output, path):
+            # Receipts outlive a deleted export, so after a finished run the content must agree too.
+            if (receipt := read_receipt(self.output, path)) and (
+                interrupted or (root / path).sha256() == receipt.file.sha256
+            ):
                 self._check_same(receipt.origin)
             elif not (root / RECEIPTS / f"{path}.index").exists():
                 remedy = "Move it away, or choose another output folder."
                 raise GbcError(f"{root / path}: this file is no part of the export. {remedy}")
+
+    @property
+    def _unfinished_mark(self) -> str:
+        return f"{RECEIPTS}/{self.format.own_folder}/unfinished"
 
     def _check_same(self, found: Origin) -> None:
         asked = next((plan.origin for plan in self.plans if plan.origin.split == found.split), None)
@@ -73,9 +85,10 @@ class ExportFolder:
 
     def withdraw(self, splits: set[str]) -> None:
         """Take the splits that are about to be written out of the manifest."""
+        self.output.write(self._unfinished_mark, b"")
         self.finished = {name: split for name, split in self.finished.items() if name not in splits}
         if self.finished:
-            self.write_manifest()
+            self._write_manifest()
         else:
             self.output.remove(self.format.path(MANIFEST))
 
@@ -87,7 +100,11 @@ class ExportFolder:
                 self.finished[plan.origin.split] = split
         return self._manifest()[0]
 
-    def write_manifest(self) -> None:
+    def end(self) -> None:
+        self._write_manifest()
+        self.output.remove(self._unfinished_mark)
+
+    def _write_manifest(self) -> None:
         manifest, indexes = self._manifest()
         for name, content in indexes.items():
             self.output.write(f"{RECEIPTS}/{self.format.path(name)}.index", b"")  # marks it as ours

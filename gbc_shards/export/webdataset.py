@@ -10,10 +10,12 @@ from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.export.samples import TarFiles, encoded_sidecars, sidecars, texts
 from gbc_shards.front_matter import Entry
 from gbc_shards.rows.batch import Batch
-from gbc_shards.rows.fit import fit
+from gbc_shards.rows.fit import fitter
 from gbc_shards.rows.schema import DESC, GRAPH, IMAGE, INTEGER, META, OPTIONAL_META, TEXT, VERTEX
+from gbc_shards.rows.survey import SplitSurvey
 
 _SIDECAR = pa.struct([*META, ("width", INTEGER), ("height", INTEGER)])
+_fit_sidecar = fitter(_SIDECAR, OPTIONAL_META)
 _WHOLE_DESC = pa.struct(
     [
         *DESC,
@@ -40,10 +42,14 @@ class WebDataset(TarFiles):
     def pattern(self, split: str, count: int) -> str:
         return f"{split}/{split}-*.tar"
 
+    def fewest_files(self, split: SplitSurvey, rows: int) -> int:
+        """By default, webdataset fails with fewer tars than workers."""
+        return max(super().fewest_files(split, rows), min(8, rows // 15))
+
     def members(self, batch: Batch, entry: FileEntry) -> dict[str, Sequence[bytes]]:
         values = sidecars(batch)
         untyped = set(entry.untyped_members)
-        if "json" not in untyped and fit(values, _SIDECAR, OPTIONAL_META)[1]:
+        if "json" not in untyped and not all(exact for _, exact in map(_fit_sidecar, values)):
             untyped.add("json")
         if any(graph and (graph.has_extras or graph.raw is not None) for graph in batch.graphs):
             untyped.add("graph.json")
@@ -88,5 +94,6 @@ def webdataset_snippet(urls: str, manifest: Manifest) -> str:
     decoder = "gbc_webmix.decode_image" if own_decoder else "'pil'"
     return (
         "import gbc_webmix\n" * own_decoder + f"import webdataset as wds\nurls = {urls}\n"
-        f"dataset = wds.WebDataset(urls, shardshuffle=100).decode({decoder}).to_tuple({', '.join(map(repr, members))})"
+        f"dataset = wds.WebDataset(urls, shardshuffle=100, empty_check=False)\n"
+        f"dataset = dataset.decode({decoder}).to_tuple({', '.join(map(repr, members))})"
     )

@@ -1,5 +1,6 @@
 """The stored graph record: positional msgpack, normally inside a zstd frame."""
 
+import threading
 from typing import Any
 
 import msgspec
@@ -52,13 +53,22 @@ class _OutlineRecord(_Record):
     graph: _Outline | None
 
 
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.zstd = zstandard.ZstdDecompressor()
+
+
+_per_thread = _PerThread()
+_decode_whole, _decode_outline = (msgspec.msgpack.Decoder(kind).decode for kind in (_Record, _OutlineRecord))
+
+
 class RecordDecoder:
     """Decodes the records of one batch. With `vertices=False` it skips them, for the captions alone."""
 
     def __init__(self, vertices: bool = True) -> None:
         self._vertices = vertices
-        self._decode = msgspec.msgpack.Decoder(_Record if vertices else _OutlineRecord).decode
-        self._zstd = zstandard.ZstdDecompressor()
+        self._decode = _decode_whole if vertices else _decode_outline
+        self._zstd = _per_thread.zstd
         self._inflated = 0
 
     def __call__(self, stored: bytes) -> StoredGraph | None:

@@ -16,7 +16,7 @@ from gbc_shards.errors import OVER_LIMIT, DataError
 
 # Left to itself Pillow tries dozens of formats on untrusted bytes, one of them through Ghostscript.
 _FORMATS = ("AVIF", "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
-_UNDECODABLE = ("jxl", "av1")
+UNDECODABLE = ("jxl", "av1")
 _opening = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
@@ -27,7 +27,7 @@ def explained(codec: str = "") -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SyntaxError, RuntimeError, EOFError, Image.DecompressionBombError) as error:
-        if codec in _UNDECODABLE:
+        if codec in UNDECODABLE:
             raise DataError(f"Pillow cannot decode {codec} images", "Use --image keep for this dataset.") from None
         cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(f"the image does not decode ({cause})") from None

@@ -12,7 +12,7 @@ from zlib_ng.zlib_ng import crc32  # several times faster than zlib's
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError
-from gbc_shards.storage.location import Location
+from gbc_shards.storage.location import Location, Span
 
 ENTRY = np.dtype(
     [("offset", "<u8"), ("size", "<u4"), ("w", "<u4"), ("h", "<u4"), ("codec", "u1"), ("colour", "u1"), ("", "V2")]
@@ -38,33 +38,32 @@ class Archive:
             self.entries, index_at = _read_index(file, samples)
             if samples and self.entries["offset"].max() > index_at:
                 raise DataError("the image index points outside the archive")
-            self._stops = self.entries["offset"].astype(np.int64) + self.entries["size"]
-            self._starts = np.concatenate([[0], self._stops[:-1]])  # where each local header begins
-            headers = self.entries["offset"].astype(np.int64) - self._starts
-            if ((headers < _LOCAL.size) | (headers > _LARGEST_HEADER) | (self._stops > index_at)).any():
+            stops = self.entries["offset"].astype(np.int64) + self.entries["size"]
+            starts = np.concatenate([[0], stops[:-1]])  # where each local header begins
+            headers = self.entries["offset"].astype(np.int64) - starts
+            if ((headers < _LOCAL.size) | (headers > _LARGEST_HEADER) | (stops > index_at)).any():
                 raise DataError("the image index does not match the archive's members")
             if (self.entries["size"] > limits.IMAGE_BYTES).any():
                 raise limits.too_large("an image", limits.IMAGE_BYTES)
         except DataError as error:
             raise error.at(file) from None
+        self._members = np.stack([starts, stops, self.entries["size"]], axis=1)
 
-    def read(self, numbers: np.ndarray, keys: Sequence[str]) -> list[memoryview]:
+    def read(self, numbers: Sequence[int], keys: Sequence[str]) -> list[memoryview]:
         """The images with these numbers, each checked against its name and CRC. Neighbours share a read."""
-        starts, stops = self._starts[numbers], self._stops[numbers]
-        firsts = np.flatnonzero(np.concatenate([[True], starts[1:] != stops[:-1]]))
-        lasts = np.append(firsts[1:], len(numbers)) - 1
-        runs = iter(self.file.read_spans(list(zip(starts[firsts].tolist(), stops[lasts].tolist(), strict=True))))
-        sizes = self.entries["size"][numbers].tolist()
-        images = []
+        members = self._members.take(numbers, axis=0).tolist()
+        spans: list[Span] = []
+        for start, stop, _ in members:
+            spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, stop))
+        runs, images = iter(self.file.read_spans(spans)), []
         run, at = memoryview(b""), 0
-        for key, length, size in zip(keys, (stops - starts).tolist(), sizes, strict=True):
+        for key, (start, stop, size) in zip(keys, members, strict=True):
             if at == len(run):
                 run, at = memoryview(next(runs)), 0
             try:
-                images.append(_content(run[at : at + length], size, f"{key}.".encode()))
+                images.append(_content(run[at : (at := at + stop - start)], size, f"{key}.".encode()))
             except DataError as error:
                 raise error.at(self.file, key) from None
-            at += length
         return images
 
 

@@ -18,6 +18,7 @@ INFO = "dataset.json"
 IMAGES, GRAPHS, META, MANIFEST = SHARD_FILES = ("images.zip", "graphs.db", "meta.db", "manifest.parquet")
 FORMAT, VERSION = "kohakugbc-dataset", 1
 IMAGES_CODEC, GRAPHS_CODEC, META_CODEC = "kohakuclip-zip", "gbc-msgpack", "kohakuvault-autopack"
+VARIANT_NAME = re.compile(r"(\d{1,9})-[a-z0-9]+-q(\d{1,3})")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -47,6 +48,13 @@ class DatasetInfo(_Version):
     header: Any = None
 
 
+class StatedEncoding(msgspec.Struct, frozen=True):
+    """What a variant's name, or else its header, says about the images."""
+
+    quality: int | None = None
+    short_edge: int | None = None
+
+
 @dataclass(frozen=True)
 class Shard:
     folder: Location
@@ -70,6 +78,7 @@ class Dataset:
     split: str
     shards: tuple[Shard, ...]
     downloaded: bool
+    encoding: StatedEncoding | None
 
     @cached_property
     def starts(self) -> list[int]:
@@ -129,4 +138,13 @@ def dataset_at(folder: Location, info: DatasetInfo, variant: str, split: str) ->
     tables = (info.graphs.table if info.graphs else "graphs", info.meta.table if info.meta else "meta")
     shards = tuple(Shard(folder / "shards" / s.name, s.samples, s.bytes, *tables) for s in info.shards if s.samples)
     downloaded = not shards or (shards[0].folder / MANIFEST).exists() or bool((folder / "shards").folders())
-    return Dataset(folder, variant, split, shards, downloaded)
+    return Dataset(folder, variant, split, shards, downloaded, _stated_encoding(info, variant))
+
+
+def _stated_encoding(info: DatasetInfo, variant: str) -> StatedEncoding | None:
+    if name := VARIANT_NAME.fullmatch(variant):
+        return StatedEncoding(int(name[2]), int(name[1]))
+    try:
+        return msgspec.convert(info.header["encoding"], StatedEncoding)
+    except (LookupError, TypeError, msgspec.ValidationError):
+        return None

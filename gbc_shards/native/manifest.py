@@ -1,8 +1,9 @@
 """A shard's `manifest.parquet`: one row per sample, in image order."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,9 @@ import pyarrow.parquet as pq
 from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.native.dataset import INFO, MANIFEST, Dataset, Shard
+from gbc_shards.storage.location import Location, Stat
 
+_FOOTER_BYTES = 16384
 FORMAT_COLUMNS = pa.schema(
     {
         "key": pa.string(),
@@ -28,7 +31,6 @@ FORMAT_COLUMNS = pa.schema(
 
 
 class ManifestSummary(NamedTuple):
-    columns: pa.Schema
     sha256: str
     graphs: int
     image_bytes: int
@@ -36,26 +38,49 @@ class ManifestSummary(NamedTuple):
     pixels: float
 
 
-def read_manifest(shard: Shard) -> pa.Table:
+def read_manifest(shard: Shard, columns: list[str] | None = None) -> pa.Table:
     """The manifest, with the format's columns checked and in their usual types."""
-    return _parse(shard, _content(shard), None)[0]
+    return _parse(shard, _content(shard), columns)
 
 
 def read_keys(dataset: Dataset) -> pa.ChunkedArray:
-    tables = (_parse(shard, _content(shard), ["key"])[0] for shard in dataset.shards)
+    tables = (read_manifest(shard, ["key"]) for shard in dataset.shards)
     return pa.chunked_array([chunk for table in tables for chunk in table["key"].chunks], pa.string())
 
 
+def read_graph_table(file: Location, wanted: Callable[[str], bool]) -> pa.Table:
+    """Some columns of a release's `graphs/graphs.parquet`, which is a manifest of all its graphs."""
+    with _explained(file):
+        parquet = pq.ParquetFile(pa.BufferReader(file.read_all(limits.MANIFEST_BYTES)))
+        return _read(parquet, list(filter(wanted, parquet.schema_arrow.names)))
+
+
+def read_columns(shard: Shard) -> pa.Schema:
+    """From the file's footer alone."""
+    file = shard.folder / MANIFEST
+    size = file.data_size()
+    tail = file.read(max(0, size - _FOOTER_BYTES), size)
+    if int.from_bytes(tail[-8:-4], "little") + 8 > len(tail):
+        tail = _content(shard)
+    with _explained(file):
+        return _checked_columns(pq.ParquetFile(pa.BufferReader(tail)), shard)
+
+
 def _content(shard: Shard) -> bytes:
-    return (shard.folder / MANIFEST).read_all(limits.MANIFEST_BYTES)
+    file = shard.folder / MANIFEST
+    return file.read_all(limits.MANIFEST_BYTES) if file.tree.is_local else _fetched(file, file.stat())
+
+
+@lru_cache(maxsize=64)
+def _fetched(file: Location, _stat: Stat) -> bytes:
+    return file.read_all(limits.MANIFEST_BYTES)
 
 
 def summarize_manifest(shard: Shard) -> ManifestSummary:
     data = _content(shard)
-    table, columns = _parse(shard, data, ["w", "h", "image_bytes", "graph_bytes"])
+    table = _parse(shard, data, ["w", "h", "image_bytes", "graph_bytes"])
     graph_bytes = table["graph_bytes"].to_numpy()
     return ManifestSummary(
-        columns,
         hashlib.sha256(data).hexdigest(),
         int(np.count_nonzero(graph_bytes)),
         int(table["image_bytes"].to_numpy().sum()),
@@ -64,19 +89,10 @@ def summarize_manifest(shard: Shard) -> ManifestSummary:
     )
 
 
-def _parse(shard: Shard, data: bytes, columns: list[str] | None) -> tuple[pa.Table, pa.Schema]:
-    with _explained(shard):
+def _parse(shard: Shard, data: bytes, columns: list[str] | None) -> pa.Table:
+    with _explained(shard.folder / MANIFEST):
         file = pq.ParquetFile(pa.BufferReader(data))
-        schema, metadata = file.schema_arrow.remove_metadata(), file.metadata
-        if metadata.num_rows != shard.samples:
-            raise DataError(f"it has {metadata.num_rows:,} rows, but {INFO} lists {shard.samples:,} samples")
-        groups = range(metadata.num_row_groups)
-        if sum(metadata.row_group(n).total_byte_size for n in groups) > limits.MANIFEST_BYTES:
-            raise limits.too_large("the inflated manifest", limits.MANIFEST_BYTES)
-        if len(set(schema.names)) < len(schema):
-            raise DataError("two of its columns have the same name")
-        if missing := [name for name in FORMAT_COLUMNS.names[:-1] if name not in schema.names]:
-            raise DataError(f"it has no column {missing[0]!r}")
+        _checked_columns(file, shard)
         table = _read(file, columns)
         if "graph_bytes" not in table.column_names:  # a held-out split
             table = table.append_column("graph_bytes", pa.nulls(len(table), pa.int64()))
@@ -84,18 +100,33 @@ def _parse(shard: Shard, data: bytes, columns: list[str] | None) -> tuple[pa.Tab
             if field.name in table.column_names:
                 position = table.column_names.index(field.name)
                 table = table.set_column(position, field, _format_column(table, field, shard.samples))
-        return table, schema
+        return table
+
+
+def _checked_columns(file: pq.ParquetFile, shard: Shard) -> pa.Schema:
+    schema, metadata = file.schema_arrow.remove_metadata(), file.metadata
+    if metadata.num_rows != shard.samples:
+        raise DataError(f"it has {metadata.num_rows:,} rows, but {INFO} lists {shard.samples:,} samples")
+    if sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)) > limits.MANIFEST_BYTES:
+        raise limits.too_large("the inflated manifest", limits.MANIFEST_BYTES)
+    if len(set(schema.names)) < len(schema):
+        raise DataError("two of its columns have the same name")
+    if missing := [name for name in FORMAT_COLUMNS.names[:-1] if name not in schema.names]:
+        raise DataError(f"it has no column {missing[0]!r}")
+    return schema
 
 
 def _read(file: pq.ParquetFile, columns: list[str] | None) -> pa.Table:
     """In pieces, since a dictionary can repeat one long value far past the size that the file states."""
     batches, size = [], 0
-    for batch in file.iter_batches(8192, columns=columns, use_threads=False):
+    for batch in file.iter_batches(16384, columns=columns, use_threads=False):
         batch.validate(full=True)
         batches.append(batch)
         if (size := size + batch.get_total_buffer_size()) > limits.MANIFEST_BYTES:
             raise limits.too_large("the inflated manifest", limits.MANIFEST_BYTES)
-    return pa.Table.from_batches(batches).replace_schema_metadata().combine_chunks()
+    return (
+        (pa.Table.from_batches(batches) if batches else file.read(columns)).replace_schema_metadata().combine_chunks()
+    )
 
 
 def _format_column(table: pa.Table, field: pa.Field, samples: int) -> pa.ChunkedArray:
@@ -116,8 +147,7 @@ def _format_column(table: pa.Table, field: pa.Field, samples: int) -> pa.Chunked
 
 
 @contextmanager
-def _explained(shard: Shard) -> Iterator[None]:
-    file = shard.folder / MANIFEST
+def _explained(file: Location) -> Iterator[None]:
     try:
         yield
     except DataError as error:

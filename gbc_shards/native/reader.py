@@ -3,15 +3,15 @@
 import enum
 import os
 import threading
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from gbc_shards.ahead import map_ahead
 from gbc_shards.errors import DataError
 from gbc_shards.limits import MIB
 from gbc_shards.native.archive import Archive
@@ -22,7 +22,11 @@ from gbc_shards.native.store import Store
 Rows = range | np.ndarray  # row numbers in a dataset, in the order wanted
 BATCH_ROWS = 64
 _BATCH_BYTES = 16 * MIB
-_SCATTERED_BYTES = 128 * MIB
+_USUAL_GRAPH_BYTES = 4096
+# Remote reads start small, for a quick first row, and grow to what is worth a request.
+_FIRST_WINDOW_BYTES, _WINDOW_BYTES, _WINDOWS_AHEAD = MIB, 24 * MIB, 3
+_SHUFFLED_WINDOW_BYTES = 256 * MIB  # each shard is visited once for many batches
+_T = TypeVar("_T")
 
 
 class Part(enum.Flag):
@@ -67,47 +71,53 @@ class Samples:
 
 
 class OpenShard:
+    """Opens each file when it is first needed. Threads take turns with the stores, and read images at once."""
+
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         self.manifest = read_manifest(shard)
+        self._numbers, self._graph_bytes = (self.manifest[name].to_numpy() for name in ("index", "graph_bytes"))
+        self._archive: Archive | None = None
+        self._stores: dict[str, Store] = {}
+        self._locks = {name: threading.Lock() for name in (IMAGES, GRAPHS, META)}
 
-    @cached_property
-    def archive(self) -> Archive:
+    def store(self, name: str) -> Store:
+        if name not in self._stores:
+            table = self.shard.graphs_table if name == GRAPHS else self.shard.meta_table
+            self._stores[name] = Store(self.shard.folder / name, table)
+        return self._stores[name]
+
+    def read(self, rows: Rows, parts: Part) -> Samples:
+        """`rows` ascend, and count from the start of the shard."""
+        chosen: Any = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+        manifest = self.manifest.slice(rows.start, len(rows)) if isinstance(rows, range) else self.manifest.take(rows)
+        keys, numbers = manifest.column("key").to_pylist(), self._numbers[chosen].tolist()
+        absent: list[Any] = [None] * len(keys)
+        samples = Samples(manifest, keys, [self.shard] * len(keys), absent, absent.copy(), absent)
+        # The manifest alone says who has a graph, so a stray store cannot leak held-out ones.
+        if Part.GRAPH in parts and (wanted := self._graph_bytes[chosen].nonzero()[0].tolist()):
+            with self._locks[GRAPHS]:
+                records = self.store(GRAPHS).read([numbers[n] for n in wanted], [keys[n] for n in wanted])
+            for position, record in zip(wanted, records, strict=True):
+                samples.records[position] = record
+        if Part.META in parts:
+            with self._locks[META]:
+                samples.metas = self.store(META).read(numbers, keys)
+        if Part.IMAGE in parts:
+            with self._locks[IMAGES]:
+                self._archive = self._archive or self._open_archive()
+            samples.images = self._archive.read(numbers, keys)
+        return samples
+
+    def _open_archive(self) -> Archive:
         archive = Archive(self.shard.folder / IMAGES, self.shard.samples)
-        entries = archive.entries[self.manifest["index"].to_numpy()]
+        entries = archive.entries[self._numbers]
         for column, field in (("image_bytes", "size"), ("w", "w"), ("h", "h")):
             listed = self.manifest[column].to_numpy()
             for row in np.flatnonzero(listed != entries[field])[:1]:
                 problem = f"the manifest has {column} {listed[row]}, but the archive {entries[field][row]}"
                 raise DataError(problem, file=archive.file, key=self.manifest["key"][row].as_py())
         return archive
-
-    @cached_property
-    def graphs(self) -> Store:
-        return Store(self.shard.folder / GRAPHS, self.shard.graphs_table)
-
-    @cached_property
-    def meta(self) -> Store:
-        return Store(self.shard.folder / META, self.shard.meta_table)
-
-    def read(self, rows: np.ndarray, parts: Part) -> Samples:
-        """`rows` ascend, and count from the start of the shard."""
-        first, last = int(rows[0]), int(rows[-1])
-        unbroken = last - first == len(rows) - 1 and (np.diff(rows) == 1).all()
-        manifest = self.manifest[first : last + 1] if unbroken else self.manifest.take(rows)
-        keys, numbers = manifest["key"].to_pylist(), manifest["index"].to_numpy()
-        absent: list[Any] = [None] * len(keys)
-        samples = Samples(manifest, keys, [self.shard] * len(keys), absent, absent.copy(), absent)
-        if Part.IMAGE in parts:
-            samples.images = self.archive.read(numbers, keys)
-        # The manifest alone says who has a graph, so a stray store cannot leak held-out ones.
-        if Part.GRAPH in parts and (wanted := np.flatnonzero(manifest["graph_bytes"].to_numpy()).tolist()):
-            records = self.graphs.read(numbers[wanted].tolist(), [keys[n] for n in wanted])
-            for position, record in zip(wanted, records, strict=True):
-                samples.records[position] = record
-        if Part.META in parts:
-            samples.metas = self.meta.read(numbers.tolist(), keys)
-        return samples
 
 
 class Reader:
@@ -120,43 +130,64 @@ class Reader:
     def _reset(self) -> None:
         self._process = os.getpid()
         self._lock = threading.Lock()
-        self._open: OrderedDict[Shard, OpenShard] = OrderedDict()
+        self._open: dict[Shard, OpenShard] = {}
+
+    def __deepcopy__(self, memo: object) -> "Reader":
+        return self  # `datasets` copies a stream at every step of a pipeline
 
     def __reduce__(self) -> tuple[type["Reader"], tuple[int]]:
         return Reader, (self._capacity,)
 
     def read(self, dataset: Dataset, rows: Rows, parts: Part) -> Samples:
-        numbers = as_array(rows)
-        if not _ascends(numbers):
-            order = np.argsort(numbers, kind="stable")
-            return self.read(dataset, numbers[order], parts).take(np.argsort(order))
-        if self._process != os.getpid():
-            self._reset()
-        bounds = np.searchsorted(numbers, dataset.starts)
-        with self._lock:
-            pieces = [
-                self._shard(dataset.shards[n]).read(numbers[bounds[n] : bounds[n + 1]] - dataset.starts[n], parts)
-                for n in np.flatnonzero(np.diff(bounds))
-            ]
+        if not _ascends(rows):
+            order = np.argsort(rows, kind="stable")
+            return self.read(dataset, as_array(rows)[order], parts).take(np.argsort(order))
+        pieces = []
+        while len(rows):
+            number = bisect_right(dataset.starts, rows[0]) - 1
+            start, count = dataset.starts[number], bisect_left(rows, dataset.starts[number + 1])
+            within = (
+                range(rows[0] - start, rows[0] - start + count) if isinstance(rows, range) else rows[:count] - start
+            )
+            pieces.append(self._shard(dataset.shards[number]).read(within, parts))
+            rows = rows[count:]
         return Samples.joined(pieces)
 
     def batches(self, dataset: Dataset, rows: Rows, parts: Part) -> Iterator[Samples]:
-        """Shuffled rows are read in large windows, so that each shard is visited once for many batches."""
-        sample_bytes = max(shard.bytes // shard.samples for shard in dataset.shards) + 1024
-        batch = min(BATCH_ROWS, _BATCH_BYTES // sample_bytes + 1)
-        window = batch if _ascends(rows) else max(batch, _SCATTERED_BYTES // sample_bytes)
-        for start in range(0, len(rows), window):
-            samples = self.read(dataset, rows[start : start + window], parts)
+        return (samples for _, samples in self.labelled_batches(dataset, [(None, rows)], parts))
+
+    def labelled_batches(
+        self, dataset: Dataset, runs: Iterable[tuple[_T, Rows]], parts: Part
+    ) -> Iterator[tuple[_T, Samples]]:
+        """The batches of each run of rows, with the run's label. A remote source is fetched ahead, across runs."""
+        is_local = dataset.folder.tree.is_local
+        stored = max(shard.bytes // shard.samples for shard in dataset.shards)
+        row_bytes = (stored if Part.IMAGE in parts else min(stored, _USUAL_GRAPH_BYTES)) + 1024
+        batch = 1 << (min(BATCH_ROWS, _BATCH_BYTES // row_bytes + 1).bit_length() - 1)
+
+        def windows() -> Iterator[tuple[_T, Rows]]:
+            """What is read in one go: whole batches, so that they are the same however a read resumes."""
+            size = 1 if is_local else _FIRST_WINDOW_BYTES
+            for label, rows in runs:
+                ascends = _ascends(rows)
+                while len(rows):
+                    count = batch * ((size if ascends else _SHUFFLED_WINDOW_BYTES) // row_bytes // batch or 1)
+                    yield label, rows[:count]
+                    rows, size = rows[count:], size if is_local else min(2 * size, _WINDOW_BYTES)
+
+        threads = 0 if is_local else _WINDOWS_AHEAD
+        for label, samples in map_ahead(lambda w: (w[0], self.read(dataset, w[1], parts)), windows(), threads, threads):
             for at in range(0, len(samples), batch):
-                yield samples.slice(at, at + batch)
+                yield label, samples.slice(at, at + batch)
 
     def _shard(self, shard: Shard) -> OpenShard:
-        if shard not in self._open:
-            if len(self._open) >= self._capacity:
-                self._open.popitem(last=False)
-            self._open[shard] = OpenShard(shard)
-        self._open.move_to_end(shard)
-        return self._open[shard]
+        if self._process != os.getpid():
+            self._reset()
+        with self._lock:
+            self._open[shard] = opened = self._open.pop(shard, None) or OpenShard(shard)
+            if len(self._open) > self._capacity:
+                del self._open[next(iter(self._open))]
+            return opened
 
 
 def as_array(rows: Rows) -> np.ndarray:

@@ -8,13 +8,13 @@ from typing import Any
 
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.front_matter import Card
-from gbc_shards.native.dataset import INFO, MANIFEST, Dataset, DatasetInfo, dataset_at, read_info
+from gbc_shards.native.dataset import INFO, MANIFEST, VARIANT_NAME, Dataset, DatasetInfo, dataset_at, read_info
 from gbc_shards.storage.location import Location
 
+DEFAULT_SOURCE = "KBlueLeaf/GBC-1M-webmix"
 DEFAULT_VARIANT, DEFAULT_SPLIT = "default", "train"
 SPLITS, ALL_GRAPHS, GRAPH_TABLE = "splits", "graphs/graphs.kvault", "graphs/graphs.parquet"
 _USUAL_SPLITS = ("train", "val", "validation", "test")
-_VARIANT_NAME = re.compile(r"\d+-[a-z0-9]+-q\d+")
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def open_dataset(root: Location, folder: Location) -> Dataset:
     info, levels = read_info(folder), len(folder.path.split("/")) if folder != root else 0
     parent = str(folder).replace(os.sep, "/").split("/")[-2]
     is_variant = (
-        levels == 2 or _is_listed(folder) or _VARIANT_NAME.fullmatch(parent) or _header(info, "variant") == parent
+        levels == 2 or _is_listed(folder) or VARIANT_NAME.fullmatch(parent) or _header(info, "variant") == parent
     )
     is_split = levels > 0 or is_variant or _header(info, "split") == folder.name
     variant = _variant_name(parent) if is_variant else DEFAULT_VARIANT

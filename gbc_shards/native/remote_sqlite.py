@@ -1,7 +1,6 @@
 """SQLite over range requests, through a read-only virtual file system."""
 
 import itertools
-from collections import OrderedDict
 from typing import Any
 
 import apsw
@@ -10,35 +9,40 @@ from gbc_shards.limits import MIB
 from gbc_shards.storage.location import Location
 
 _BLOCK = MIB // 4
-_MOST_AHEAD = 32  # blocks in one request
-_KEPT = 48
+_MOST_AHEAD = 16  # blocks in one request
+_KEPT = 384
+_NAMES = itertools.count()
+# Shared by all open stores, oldest first, so that memory does not grow with their number. No lock:
+# each step on it is atomic, and a lock could be held across a fork.
+_blocks: dict[tuple[int, int], bytes] = {}
 
 
 class _RemoteFile:
-    """Reads ahead, further each time that a request carries on from the one before."""
+    """Reads ahead, further each time that a request carries on from an earlier one."""
 
     def __init__(self, file: Location, size: int) -> None:
-        self._file, self._size = file, size
-        self._blocks: OrderedDict[int, bytes] = OrderedDict()
-        self._next, self._ahead = -1, 1
+        self._file, self._size, self.name = file, size, next(_NAMES)
+        self._ahead_from: dict[int, int] = {}
 
     def xRead(self, amount: int, offset: int) -> bytes:
-        number, at = divmod(offset, _BLOCK)  # a page never straddles two blocks
         if offset >= self._size:
             return b""
-        if number not in self._blocks:
-            self._fetch(number)
-        self._blocks.move_to_end(number)
-        return self._blocks[number][at : at + amount]
+        number, at = divmod(offset, _BLOCK)  # a page never straddles two blocks
+        block = _blocks.pop((self.name, number), None) or self._fetch(number)
+        _blocks[self.name, number] = block
+        return block[at : at + amount]
 
-    def _fetch(self, first: int) -> None:
-        self._ahead = min(self._ahead * 4, _MOST_AHEAD) if first == self._next else 4 * (first > 0) or 1
-        self._next = first + self._ahead
-        data = self._file.read(first * _BLOCK, min(self._next * _BLOCK, self._size))
+    def _fetch(self, wanted: int) -> bytes:
+        # Threads can arrive slightly out of order, so a near miss still carries on.
+        first = max((n for n, ahead in self._ahead_from.items() if n <= wanted < n + ahead), default=wanted)
+        ahead = self._ahead_from.pop(first, 1)
+        self._ahead_from[first + ahead] = min(4 * ahead, _MOST_AHEAD)
+        data = self._file.read(first * _BLOCK, min((first + ahead) * _BLOCK, self._size))
         for number, at in enumerate(range(0, len(data), _BLOCK), first):
-            self._blocks[number] = data[at : at + _BLOCK]
-        while len(self._blocks) > _KEPT:
-            self._blocks.popitem(last=False)
+            _blocks[self.name, number] = data[at : at + _BLOCK]
+        for key in list(_blocks)[:-_KEPT]:
+            _blocks.pop(key, None)
+        return data[(wanted - first) * _BLOCK :][:_BLOCK]
 
     def xFileSize(self) -> int:
         return self._size
@@ -56,7 +60,7 @@ class _RemoteFile:
         pass
 
     def xClose(self) -> None:
-        self._blocks.clear()
+        pass
 
 
 class _RemoteFiles(apsw.VFS):
@@ -72,10 +76,9 @@ class _RemoteFiles(apsw.VFS):
 
 
 _VFS = _RemoteFiles()
-_NAMES = map(str, itertools.count())
 
 
 def connect_remote(file: Location, size: int) -> apsw.Connection:
-    name = next(_NAMES)
-    _VFS.opening[name] = _RemoteFile(file, size)
-    return apsw.Connection(name, apsw.SQLITE_OPEN_READONLY, vfs="gbc-webmix")
+    remote = _RemoteFile(file, size)
+    _VFS.opening[str(remote.name)] = remote
+    return apsw.Connection(str(remote.name), apsw.SQLITE_OPEN_READONLY, vfs="gbc-webmix")

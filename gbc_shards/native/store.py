@@ -1,6 +1,5 @@
 """The SQLite stores in KohakuVault's layout: one table of blob keys and blob values."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,13 +39,13 @@ class Store:
             if size % self._db.pragma("page_size"):
                 raise DataError("the store is cut short")
 
-    def read(self, numbers: Sequence[int], keys: Sequence[str]) -> list[bytes]:
+    def read(self, numbers: list[int], keys: Sequence[str]) -> list[bytes]:
         """The values of `keys`. Rows usually stand in sample order, which is far cheaper to read."""
         in_order = f"SELECT key, value FROM {self._table} WHERE rowid IN (SELECT value + 1 FROM json_each(?))"
         by_key = f"SELECT value FROM {self._table} WHERE key = ?"
         found, size = {}, 0
         try:
-            for key, value in self._db.execute(in_order, (json.dumps(numbers),)):
+            for key, value in self._db.execute(in_order, (str(numbers),)):
                 found[key] = value
                 if type(value) is bytes and (size := size + len(value)) > limits.BATCH_BYTES:
                     raise limits.too_large("a batch of values", limits.BATCH_BYTES).at(self.file)
@@ -55,10 +54,15 @@ class Store:
         values = []
         for key in keys:
             if type(value := found.get(key.encode())) is not bytes:
-                with self._explained(key):
+                try:
                     value = self._db.execute(by_key, (key.encode(),)).get
-                    if type(value) is not bytes:
-                        raise DataError("the manifest lists this sample, but the store has no value for it")
+                except (apsw.Error, UnicodeDecodeError):
+                    with self._explained(key):
+                        raise
+                if type(value) is not bytes:
+                    raise DataError(
+                        "the manifest lists this sample, but the store has no value for it", file=self.file, key=key
+                    )
             values.append(value)
         return values
 

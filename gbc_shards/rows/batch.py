@@ -1,11 +1,10 @@
 """Stored samples as rows. Each column is computed when it is first asked for, and only then."""
 
 import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -21,13 +20,14 @@ from gbc_shards.native.metadata import decode_meta
 from gbc_shards.native.reader import Samples
 from gbc_shards.rows import schema
 from gbc_shards.rows.arrays import binary_array
-from gbc_shards.rows.fit import fit
+from gbc_shards.rows.fit import fitter
 from gbc_shards.rows.restore import graph_from_columns
 from gbc_shards.rows.schema import COUNT_COLUMNS, Columns
 from gbc_shards.rows.vertices import vertices_array, vertices_list
 from gbc_shards.values import check_nesting, exact_json, identical, standard_json
 
 _T = TypeVar("_T")
+_fit_meta, _fit_graph = fitter(schema.META, schema.OPTIONAL_META), fitter(schema.GRAPH, widen=True)
 
 
 class Batch:
@@ -61,14 +61,15 @@ class Batch:
         if name in self.columns.stored_as:
             return self.array(name).to_pylist()
         if name == "meta":
-            return self._meta[0]
+            return [meta for meta, _ in self._meta]
         if name == "image":
             pairs = zip(self.samples.images, self._image_names, strict=True)
             return ({"bytes": bytes(image), "path": path} for image, path in pairs)
         if name == "prompt":
             return self.prompts
         if name == "meta_json":
-            return self.collect(META, (_json(m) if n in self._meta[1] else None for n, m in enumerate(self.metas)))
+            fitted = zip(self.metas, self._meta, strict=True)
+            return self.collect(META, (None if exact else _json(meta) for meta, (_, exact) in fitted))
         if name == "graph_json":
             return self.collect(GRAPHS, map(self._graph_json, range(len(self)), self.graphs))
         if name in COUNT_COLUMNS:
@@ -141,13 +142,13 @@ class Batch:
         column = manifest[stored_name]
         if column.type != kind:
             column = pa.array(column.to_pylist(), kind)
-        if name in COUNT_COLUMNS and not self._has_graph.all():
+        if name in COUNT_COLUMNS and not all(self._has_graph):
             column = pc.if_else(self._has_graph, column, None)
         return column
 
     @cached_property
-    def _has_graph(self) -> np.ndarray:
-        return self.samples.manifest["graph_bytes"].to_numpy() > 0
+    def _has_graph(self) -> list[bool]:
+        return list(map(bool, self.samples.manifest["graph_bytes"].to_pylist()))
 
     @cached_property
     def _image_names(self) -> list[str]:
@@ -165,17 +166,14 @@ class Batch:
         return [manifest_counts(graph) if graph else None for graph in self._linked]
 
     @cached_property
-    def _meta(self) -> tuple[Sequence[Any], set[int]]:
-        return fit(self.metas, schema.META, schema.OPTIONAL_META)
+    def _meta(self) -> list[tuple[Any, bool]]:
+        return list(map(_fit_meta, self.metas))
 
     @cached_property
     def _untyped(self) -> dict[int, dict[str, Any]]:
         """By position, the columns of the graphs that are stored as plain maps."""
         raws = {n: graph.raw for n, graph in enumerate(self.graphs) if graph and graph.raw is not None}
-        if not raws:
-            return {}
-        rows = fit(list(raws.values()), schema.GRAPH, widen=True)[0]
-        return {n: row or dict.fromkeys(schema.GRAPH.names) for n, row in zip(raws, rows, strict=True)}
+        return {n: _fit_graph(raw)[0] or dict.fromkeys(schema.GRAPH.names) for n, raw in raws.items()}
 
     def _graph_field(self, name: str) -> Iterator[Any]:
         untyped = self._untyped

@@ -1,86 +1,73 @@
-"""Fit free-form Python values to a declared Arrow type, a column at a time."""
+"""Fit free-form Python values to a declared Arrow type."""
 
-from collections.abc import Sequence, Set
-from itertools import accumulate, chain, pairwise
-from operator import is_not, itemgetter
+from collections.abc import Callable, Set
 from typing import Any
 
 import pyarrow as pa
 
-_PYTHON_TYPES = {  # by id, since hashing a type prints it
-    pa.string().id: str,
-    pa.int64().id: int,
-    pa.float64().id: float,
-    pa.struct([]).id: dict,
-    pa.list_(pa.null()).id: list,
-}
-_NONE = type(None)
+# Takes a value. Gives it as Arrow would give it back, and whether that is still exactly the value.
+Fit = Callable[[Any], tuple[Any, bool]]
+_SCALARS = {pa.string(): str, pa.int64(): int, pa.float64(): float}
 _INT64 = range(-(2**63), 2**63)
 
 
-def fit(
-    values: Sequence[Any], kind: pa.DataType, optional: Set[str] = frozenset(), widen: bool = False
-) -> tuple[Sequence[Any], set[int]]:
-    """The values as Arrow would give them back, and the positions of those that this changes.
+def fitter(kind: pa.DataType, optional: Set[str] = frozenset(), widen: bool = False) -> Fit:
+    """What has another type becomes None, except that `widen` lets an integer stand for a float.
 
-    What has another type becomes None, except that `widen` lets an integer stand for a float.
     A struct field named in `optional` may be missing, and None then stands for its absence.
     """
-    wanted = _PYTHON_TYPES[kind.id]
-    changed: set[int] = set()
-    if not set(map(type, values)) <= {wanted, _NONE}:
-        changed = {n for n, value in enumerate(values) if type(value) not in (wanted, _NONE)}
-        widened = int if widen and wanted is float else None
-        values = [v if type(v) is wanted else float(v) if type(v) is widened else None for v in values]
+    if pa.types.is_struct(kind):
+        return _struct_fitter(kind, optional, widen)
+    if pa.types.is_list(kind):
+        return _list_fitter(fitter(kind.value_type, optional, widen))
+    wanted = _SCALARS[kind]
 
-    if wanted is int and max(map(abs, filter(None, values)), default=0) not in _INT64:
-        changed |= {n for n, value in enumerate(values) if value and value not in _INT64}
-        values = [None if n in changed else value for n, value in enumerate(values)]
-    elif wanted is list:
-        given = list(chain.from_iterable(filter(None, values)))
-        items, odd = fit(given, kind.value_type, optional, widen)
-        if any(map(is_not, items, given)) or odd:
-            spans = list(pairwise(accumulate((len(value or ()) for value in values), initial=0)))
-            changed |= {n for n, span in enumerate(spans) if not odd.isdisjoint(range(*span))}
-            values = [value and items[start:stop] for value, (start, stop) in zip(values, spans, strict=True)]
-    elif wanted is dict and values:
-        names = kind.names
-        columns, reshaped = _by_field(values, names, optional, changed)
-        copies = list(values)
-        for position in reshaped:
-            copies[position] = {name: values[position].get(name) for name in names}
-        for field, column in zip(kind, columns, strict=True):
-            fitted, odd = fit(column, field.type, optional, widen)
-            changed |= odd
-            if fitted is not column:
-                for position, value in enumerate(fitted):
-                    if value is not column[position]:
-                        copies[position] = copies[position] | {field.name: value}
-        values = copies
-    return values, changed
+    def fit(value: Any) -> tuple[Any, bool]:
+        if value is None or (type(value) is wanted and (wanted is not int or value in _INT64)):
+            return value, True
+        return float(value) if widen and wanted is float and type(value) is int else None, False
+
+    return fit
 
 
-def _by_field(
-    dicts: Sequence[Any], names: list[str], optional: Set[str], changed: set[int]
-) -> tuple[list[Any], list[int]]:
-    """One column per name, and the positions of the dicts that have other keys."""
-    nothing, get = (None,) * len(names), itemgetter(*names)
-    may_lack = optional & set(names)
-    rows, reshaped = [], []
-    for position, item in enumerate(dicts):
-        if item is None:
-            rows.append(nothing)
-            continue
-        try:
-            rows.append(get(item))
-            if not (exact := len(item) == len(names)):
-                reshaped.append(position)
-        except KeyError:
-            rows.append(tuple(map(item.get, names)))
-            reshaped.append(position)
-            exact = item.keys() ^ names <= may_lack
-        for name in may_lack:
-            exact = exact and item.get(name, 0) is not None
-        if not exact:
-            changed.add(position)
-    return list(zip(*rows, strict=True)), reshaped
+def _list_fitter(fit_item: Fit) -> Fit:
+    def fit(value: Any) -> tuple[Any, bool]:
+        if type(value) is not list:
+            return None, value is None
+        items, exact = [], True
+        for item in value:
+            item, item_exact = fit_item(item)
+            items.append(item)
+            exact &= item_exact
+        return items, exact
+
+    return fit
+
+
+def _struct_fitter(kind: pa.StructType, optional: Set[str], widen: bool) -> Fit:
+    fields = {field.name: fitter(field.type, optional, widen) for field in kind}
+    nested = {field.name: fields[field.name] for field in kind if pa.types.is_nested(field.type)}
+    integers = [field.name for field in kind if field.type == pa.int64()]
+    blank = dict.fromkeys(fields)
+    # Keys and value types that have fitted exactly before. Real dicts come in a handful of such shapes.
+    known: set[tuple[Any, ...]] = set()
+
+    def fit(value: Any) -> tuple[Any, bool]:
+        if type(value) is not dict:
+            return None, value is None
+        shape = (*value, *map(type, value.values()))
+        if shape in known and max(map(abs, filter(None, map(value.get, integers))), default=0) in _INT64:
+            result, exact, unchecked = blank | value, True, nested
+        else:
+            result, unchecked = {}, fields
+            exact = value.keys() <= fields.keys() and all(
+                value.get(name, 0) is not None if name in optional else name in value for name in fields
+            )
+        for name, fit_field in unchecked.items():
+            result[name], field_exact = fit_field(value.get(name))
+            exact &= field_exact
+        if exact and unchecked is fields and len(known) < 256:
+            known.add(shape)
+        return result, exact
+
+    return fit

@@ -109,7 +109,10 @@ class Columns:
         """The manifests' own columns."""
         return [name for name in self.names if name not in _LEADING and name not in _TRAILING]
 
-    def select(self, names: Sequence[str]) -> "Columns":
+    def select(self, names: Sequence[str] | None) -> "Columns":
+        if names is None:
+            return self
+        names = [names] if isinstance(names, str) else names
         for name in names or [""]:
             if name not in self.names:
                 raise GbcError(f"There is no column {name!r}. Choose from: {', '.join(self.names)}.")

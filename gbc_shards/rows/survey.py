@@ -1,15 +1,22 @@
 """What a variant's manifests say about it, learnt without opening an image or a store."""
 
 import hashlib
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
-from gbc_shards.errors import NotDownloaded
-from gbc_shards.native.dataset import Dataset, Shard
-from gbc_shards.native.manifest import ManifestSummary, summarize_manifest
+import pyarrow as pa
+
+from gbc_shards.ahead import map_ahead
+from gbc_shards.errors import DataError, NotDownloaded
+from gbc_shards.native.dataset import GRAPHS, Dataset, Shard
+from gbc_shards.native.manifest import read_columns, summarize_manifest
 from gbc_shards.native.release import Release
 from gbc_shards.rows.schema import Columns
+
+_T = TypeVar("_T")
+_REQUESTS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -33,31 +40,53 @@ class Survey:
 
 
 def survey(release: Release, variant: str, splits: Sequence[str] = ()) -> Survey:
-    """The columns are those of every split that is here, so that they do not depend on the choice."""
     chosen = release.select(variant, splits)
-    needed = {shard for dataset in chosen for shard in dataset.shards}
-    shards = [shard for dataset in release.of(variant) for shard in dataset.shards]
+    return Survey(variant_columns(release, variant, chosen), list(map(_survey_split, chosen)))
 
-    def summarize(shard: Shard) -> ManifestSummary | None:
+
+def variant_columns(release: Release, variant: str, needed: Sequence[Dataset]) -> Columns:
+    """The columns of every split that is here, so that they do not depend on the choice of splits."""
+    for dataset in needed:
+        _check_not_held_out(release, dataset)
+    needed_shards = {shard for dataset in needed for shard in dataset.shards}
+
+    def columns(shard: Shard) -> pa.Schema:
         try:
-            return summarize_manifest(shard)
+            return read_columns(shard)
         except NotDownloaded:
-            if shard in needed:
+            if shard in needed_shards:
                 raise
-            return None
+            return pa.schema([])
 
-    with ThreadPoolExecutor(1 if release.root.tree.is_local else 16) as pool:
-        found = {shard: summary for shard, summary in zip(shards, pool.map(summarize, shards), strict=True) if summary}
+    return Columns.of_manifests(_each(columns, [shard for dataset in release.of(variant) for shard in dataset.shards]))
 
-    def of_split(dataset: Dataset) -> SplitSurvey:
-        summaries = [found[shard] for shard in dataset.shards]
-        return SplitSurvey(
-            dataset,
-            sum(summary.graphs for summary in summaries),
-            sum(summary.image_bytes for summary in summaries),
-            sum(summary.graph_bytes for summary in summaries),
-            sum(summary.pixels for summary in summaries),
-            hashlib.sha256("".join(summary.sha256 for summary in summaries).encode()).hexdigest(),
-        )
 
-    return Survey(Columns.of_manifests(s.columns for s in found.values()), list(map(of_split, chosen)))
+def _check_not_held_out(release: Release, dataset: Dataset) -> None:
+    """Graphs that another variant holds out were left in this one by mistake."""
+    for other in release.datasets:
+        if other.split == dataset.split and _has_store(dataset) and other.shards and not _has_store(other):
+            with suppress(NotDownloaded):
+                if not _survey_split(other).graphs and _survey_split(dataset).graphs:
+                    problem = f"it has graphs that {other.folder} holds out"
+                    raise DataError(problem, "Remove them, or read this split's folder on its own.", dataset.folder)
+
+
+def _has_store(dataset: Dataset) -> bool:
+    return any((shard.folder / GRAPHS).exists() for shard in dataset.shards)
+
+
+def _survey_split(dataset: Dataset) -> SplitSurvey:
+    summaries = _each(summarize_manifest, dataset.shards)
+    return SplitSurvey(
+        dataset,
+        sum(summary.graphs for summary in summaries),
+        sum(summary.image_bytes for summary in summaries),
+        sum(summary.graph_bytes for summary in summaries),
+        sum(summary.pixels for summary in summaries),
+        hashlib.sha256("".join(summary.sha256 for summary in summaries).encode()).hexdigest(),
+    )
+
+
+def _each(read: Callable[[Shard], _T], shards: Sequence[Shard]) -> list[_T]:
+    is_local = all(shard.folder.tree.is_local for shard in shards)
+    return list(map_ahead(read, shards, 0 if is_local else _REQUESTS_AT_ONCE, _REQUESTS_AT_ONCE))

@@ -13,6 +13,7 @@ from gbc_shards.errors import DataError, GbcError
 from gbc_shards.storage.location import Span, Stat
 
 _T = TypeVar("_T")
+_DEEPEST = 6  # levels of folders: more than any layout has, and an end to a loop of links
 _RETRY_WAITS = (0.5, 1, 2, 4)
 # What filesystems call the properties that change with a file's content.
 _STAMP_KEYS = ("mtime", "created", "ETag", "etag", "LastModified", "last_modified", "generation", "CRC")
@@ -41,32 +42,41 @@ class FilesystemTree:
         return Stat(info["size"], " ".join(changes) or None)
 
     def folders(self, path: str) -> list[str]:
-        def names(fs: Any, full: str) -> list[str]:
-            entries = fs.ls(full, detail=True)
-            return [
-                entry["name"].rstrip("/").rpartition("/")[2]
-                for entry in entries
-                if entry["type"] == "directory" and entry["name"].rstrip("/") != full
-            ]
+        return self._entries(path)[0]
+
+    def files(self, path: str, depth: int = _DEEPEST) -> list[str]:
+        folders, files = self._entries(path)
+        for folder in (folder for folder in folders if depth and not folder.startswith(".")):
+            files += [f"{folder}/{name}" for name in self.files(f"{path}/{folder}".lstrip("/"), depth - 1)]
+        return files
+
+    def _entries(self, path: str) -> tuple[list[str], list[str]]:
+        """The folders and the files in a folder. A link counts as what it points to."""
+
+        def entries(fs: Any, full: str) -> tuple[list[str], list[str]]:
+            folders: list[str] = []
+            files: list[str] = []
+            for entry in (entry for entry in fs.ls(full, detail=True) if entry["name"].rstrip("/") != full):
+                name = entry["name"].rstrip("/").rpartition("/")[2]
+                is_link = self.is_local and entry.get("islink")
+                if is_link and "." not in name and not os.path.exists(entry["name"]):
+                    raise DataError("the link leads nowhere", "Mend it or remove it.", entry["name"])
+                is_folder = os.path.isdir(entry["name"]) if is_link else entry["type"] == "directory"
+                (folders if is_folder else files).append(name)
+            return folders, files
 
         try:
-            return self._call(path, names, missing=[])
-        except _Forbidden:  # such as lost+found
-            if path:
-                return []
+            return self._call(path, entries, missing=([], []))
+        except _Forbidden:
+            if path == "lost+found":
+                return [], []
             raise
-
-    def files(self, path: str) -> list[str]:
-        def below(fs: Any, full: str) -> list[str]:
-            return [name[len(full) :].lstrip("/") for name in fs.find(full) if name != full]
-
-        return self._call(path, below, missing=[])
 
     def read(self, path: str, spans: Sequence[Span]) -> list[bytes]:
         def parts(fs: Any, full: str) -> list[bytes]:
             if not self.is_local:
                 return [fs.cat_file(full, start, stop) for start, stop in spans]
-            with open(full, "rb") as file:  # one open for many spans
+            with open(full, "rb", buffering=0) as file:  # one open for many spans
                 return [(file.seek(start), file.read(stop - start))[1] for start, stop in spans]
 
         if (result := self._call(path, parts, missing=None)) is None:
@@ -79,6 +89,8 @@ class FilesystemTree:
         while True:
             try:
                 return action(fs, f"{base}/{path}" if base and path else base or path)
+            except GbcError:
+                raise
             except PermissionError as error:
                 raise _Forbidden(f"{self.root}/{path}: {error}. Check your permissions.") from None
             except Exception as error:  # each filesystem raises its own client's errors

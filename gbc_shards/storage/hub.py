@@ -1,13 +1,14 @@
 """One commit of a dataset repo on the Hugging Face Hub, read with range requests."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 from urllib.parse import quote
 
 import httpx2
-from huggingface_hub import constants, hf_hub_url
+from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
 from gbc_shards.errors import GbcError
@@ -15,6 +16,19 @@ from gbc_shards.storage.location import Span, Stat
 
 Token = str | bool | None
 _TIMEOUT_SECONDS = 60
+_SHORT_READ_TRIES = 3
+_signed_urls: dict[str, str] = {}
+
+
+class NotOnHub(GbcError):
+    """The Hub answers alike for what is absent and for what is private."""
+
+
+class HubFile(NamedTuple):
+    size: int
+    oid: str  # git's
+    sha256: str | None
+    xet_hash: str | None
 
 
 @dataclass(frozen=True)
@@ -36,21 +50,25 @@ class HubTree:
     def root(self) -> str:
         return f"hf://datasets/{self.repo}/{self.folder}".rstrip("/")
 
+    @property
+    def listing(self) -> dict[str, HubFile]:
+        return _listing(self.repo, self.commit, self.token)
+
     def stat(self, path: str) -> Stat | None:
-        return _listing(self.repo, self.commit, self.token).get(self._in_repo(path))
+        file = self.listing.get(self._in_repo(path))
+        return Stat(file.size, file.oid) if file else None
 
     def folders(self, path: str) -> list[str]:
         return list({name.partition("/")[0] for name in self.files(path) if "/" in name})
 
     def files(self, path: str) -> list[str]:
         prefix = f"{self._in_repo(path)}/".lstrip("/")
-        listing = _listing(self.repo, self.commit, self.token)
-        return [name[len(prefix) :] for name in listing if name.startswith(prefix)]
+        return [name[len(prefix) :] for name in self.listing if name.startswith(prefix)]
 
     def read(self, path: str, spans: Sequence[Span]) -> list[bytes]:
         url = hf_hub_url(self.repo, self._in_repo(path), repo_type="dataset", revision=self.commit)
         with _explained(f"{self.root}/{path}"):
-            return [_get(url, self.token, range=f"bytes={start}-{stop - 1}").content for start, stop in spans]
+            return [_get_range(url, self.token, *span) for span in spans]
 
     def _in_repo(self, path: str) -> str:
         return f"{self.folder}/{path}".strip("/")
@@ -68,14 +86,34 @@ def _get(url: str, token: Token, **headers: str) -> httpx2.Response:
     return response
 
 
+def _get_range(url: str, token: Token, start: int, stop: int) -> bytes:
+    """Large files redirect to signed URLs. Reusing one saves a round trip, and a count against the rate limit."""
+    wanted = {"range": f"bytes={start}-{stop - 1}"}
+    for _ in range(_SHORT_READ_TRIES):
+        if signed := _signed_urls.get(url):
+            with suppress(httpx2.HTTPError):
+                response = get_session().get(signed, headers=wanted, timeout=_TIMEOUT_SECONDS)
+                if response.status_code == 206 and len(response.content) == stop - start:
+                    return response.content
+        response = _get(url, token, **wanted)
+        # One that is on the Hub itself would need the token.
+        if response.history and not response.url.path.startswith(("/api/", "/datasets/")):
+            _signed_urls[url] = str(response.url)
+        if len(response.content) == stop - start:
+            break
+    return response.content
+
+
 @lru_cache(maxsize=8)
-def _listing(repo: str, commit: str, token: Token) -> dict[str, Stat]:
-    files: dict[str, Stat] = {}
+def _listing(repo: str, commit: str, token: Token) -> dict[str, HubFile]:
+    files: dict[str, HubFile] = {}
     url: str | None = f"{_api(repo)}/tree/{commit}?recursive=true"
     with _explained(f"the Hub dataset {repo}"):
         while url:
             page = _get(url, token)
-            files |= {e["path"]: Stat(e["size"], e["oid"]) for e in page.json() if e["type"] == "file"}
+            for entry in (entry for entry in page.json() if entry["type"] == "file"):
+                sha256 = (entry.get("lfs") or {}).get("oid")
+                files[entry["path"]] = HubFile(entry["size"], entry["oid"], sha256, entry.get("xetHash"))
             url = page.links.get("next", {}).get("url")
     return files
 
@@ -88,6 +126,6 @@ def _explained(what: str) -> Iterator[None]:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403, 404):
             remedy = "Check the name; if the dataset is private or gated, run `hf auth login`."
-            raise GbcError(f"Cannot find or open {what} (HTTP {status}). {remedy}") from None
+            raise NotOnHub(f"Cannot find or open {what} (HTTP {status}). {remedy}") from None
         cause = f"HTTP {status}" if status else f"{type(error).__name__}: {error}"
         raise GbcError(f"Cannot read {what} ({cause}). Check the connection and try again.") from None

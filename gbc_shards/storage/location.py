@@ -13,6 +13,7 @@ from gbc_shards import limits
 from gbc_shards.errors import DataError, NotDownloaded
 
 Span = tuple[int, int]
+_GAP_BYTES, _REQUEST_BYTES = 2 * limits.MIB, 32 * limits.MIB
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -91,6 +92,15 @@ class Location:
         return self.read(0, size)
 
     def read_spans(self, spans: Sequence[Span]) -> list[bytes]:
+        if self.tree.is_local or len(spans) == 1:
+            return self._read_whole(spans)
+        parts = []
+        for group in _neighbours(spans):
+            (data,) = self._read_whole([(first := group[0][0], group[-1][1])])
+            parts += [data[start - first : stop - first] for start, stop in group]
+        return parts
+
+    def _read_whole(self, spans: Sequence[Span]) -> list[bytes]:
         parts = self.tree.read(self.path, spans)
         for (start, stop), part in zip(spans, parts, strict=True):
             if len(part) != stop - start:
@@ -99,7 +109,7 @@ class Location:
 
     def chunks(self) -> Iterator[bytes]:
         """The whole file, in pieces that stay in the processor's cache or are worth a request."""
-        total, size = self.stat().size, (1 if self.tree.is_local else 32) * limits.MIB
+        total, size = self.stat().size, limits.MIB if self.tree.is_local else _REQUEST_BYTES
         for start in range(0, total, size):
             yield self.read(start, min(start + size, total))
 
@@ -119,3 +129,14 @@ class Location:
         for chunk in self.chunks():
             digest.update(chunk)
         return digest.hexdigest()
+
+
+def _neighbours(spans: Sequence[Span]) -> list[list[Span]]:
+    """Spans that are cheaper to fetch together, gaps and all, than with a request each."""
+    groups: list[list[Span]] = []
+    for start, stop in spans:
+        if groups and 0 <= start - groups[-1][-1][1] <= _GAP_BYTES and stop - groups[-1][0][0] <= _REQUEST_BYTES:
+            groups[-1].append((start, stop))
+        else:
+            groups.append([(start, stop)])
+    return groups

@@ -55,9 +55,11 @@ class Output:
     root: Location
 
     @classmethod
-    def at(cls, out: Source) -> "Output":
+    def at(cls, out: Source, must_exist: bool = False) -> "Output":
         if "://" in os.fspath(out):
             raise GbcError(f"{out}: the output must be a local folder. Convert to one, then upload it.")
+        if must_exist and not os.path.isdir(os.path.expanduser(out)):
+            raise GbcError(f"{out}: there is no such folder. Give a local one.")
         return cls(Location(FilesystemTree(os.path.abspath(os.path.expanduser(out)), True)))
 
     def _local(self, path: str) -> Path:

@@ -10,8 +10,8 @@ from gbc_shards.storage.filesystem import FilesystemTree
 from gbc_shards.storage.location import Location
 
 Source = str | os.PathLike[str]
-_REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
-_HUB_URL = re.compile(rf"hf://datasets/{_REPO}(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<folder>.*))?")
+REPO_ID = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+_HUB_URL = re.compile(rf"hf://datasets/{REPO_ID}(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<folder>.*))?")
 
 
 def locate(
@@ -46,7 +46,7 @@ def locate(
 
 def _is_hub_id(text: str) -> bool:
     """`data/typo` is a wrong path where a folder `data` exists."""
-    return bool(re.fullmatch(_REPO, text)) and not os.path.exists(text.partition("/")[0])
+    return bool(re.fullmatch(REPO_ID, text)) and not os.path.exists(text.partition("/")[0])
 
 
 def _on_hub(repo: str, revision: str | None, folder: str, token: str | bool | None) -> Location:

@@ -19,10 +19,15 @@ from gbc_shards.sandbox import sandboxed_duckdb
 from gbc_shards.workers import run_tasks
 
 _TASK_ROWS = 25_000
+_UNREPEATABLE = re.compile(r"\b(random|\w*uuid\w*|now|today)\s*\(|\bcurrent_(date|time)", re.IGNORECASE)
 _POSITION = "position in the source"
 
 
 def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: int | None) -> Rows:
+    if _UNREPEATABLE.search(re.sub(r"'[^']*'", "", condition)):
+        raise GbcError(
+            f"--where {condition!r} would choose other rows each time. Use --shuffle and --limit, or hash(key)."
+        )
     usable = columns.select(
         [name for name, kind in columns.types.items() if name == "meta" or not pa.types.is_nested(kind)]
     )
@@ -35,7 +40,7 @@ def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, w
         if (kind := str(empty.select(expression).types[0])) != "BOOLEAN":
             raise GbcError(f"--where {condition!r} is a {kind}, not a condition. Compare it with something.")
     tasks = [_Filter(condition, dataset, rows[at : at + _TASK_ROWS], needed) for at in range(0, len(rows), _TASK_ROWS)]
-    return np.concatenate([np.zeros(0, np.int64), *run_tasks(tasks, workers)])
+    return np.concatenate([np.zeros(0, np.int64), *run_tasks(tasks, workers if needed.parts else 1)])
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,8 @@ class _Filter:
 
 def _expression(condition: str) -> Any:
     """Parsed as one expression, so that the text cannot end the statement or add a clause."""
-    return duckdb.SQLExpression(condition)
+    duckdb.SQLExpression(condition)
+    return duckdb.SQLExpression(f"({condition}\n)")  # without brackets, a stray last word passes for an alias
 
 
 @contextmanager

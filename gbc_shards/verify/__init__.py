@@ -36,5 +36,7 @@ def verify(
     for part in found:
         part.check()
     check_keys(context.key_lists, context.faults)
+    if not deep and not source:
+        context.notes.append("Images, graphs and metadata were not decoded: --deep does that.")
     faults = list(dict.fromkeys(context.faults))
     return Verification(FORMAT, VERSION, not faults, context.checked, faults, context.notes)

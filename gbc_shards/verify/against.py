@@ -13,7 +13,7 @@ from gbc_shards.export.manifest import Manifest
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_keys
 from gbc_shards.native.reader import as_array
-from gbc_shards.native.release import Release
+from gbc_shards.native.release import DEFAULT_VARIANT, Release
 from gbc_shards.rows.survey import Survey, survey
 from gbc_shards.subset import Subset
 from gbc_shards.verify.faults import Faults
@@ -66,9 +66,9 @@ class SourceRelease:
         if problem := difference(keys, wanted, str(source.folder)):
             faults.add("source", file, problem)
         is_text = settings.to not in ("parquet", "arrow")
-        return Original(
-            source, found.columns, settings.encoding, not settings.encoding, settings.caption or "short", is_text
-        ), rows
+        exact = source.variant == manifest.variant or DEFAULT_VARIANT in (source.variant, manifest.variant)
+        encoding, same_bytes = settings.encoding if exact else None, exact and not settings.encoding
+        return Original(source, found.columns, encoding, same_bytes, settings.caption or "short", is_text), rows
 
     def _split(self, variant: str, split: str, file: object, faults: Faults) -> Survey | None:
         """From the variant of the same name, else from the largest."""

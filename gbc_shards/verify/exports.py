@@ -1,12 +1,11 @@
 """Check the exports in a folder against their manifests, and the card against both."""
 
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
 import pyarrow as pa
 
 from gbc_shards.export import configs
-from gbc_shards.export.find import export_folders
+from gbc_shards.export.find import export_folders, files_in
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import MANIFEST, Manifest, read_manifest
 from gbc_shards.front_matter import README, Card
@@ -60,7 +59,7 @@ class ExportsCheck:
         own = "buckets/" if manifest.settings.to == "buckets" else ""
         self.context.checked[str(folder / own)] = sum(split.rows for split in manifest.splits.values())
         listed = {MANIFEST, *(entry.path for entry in manifest.all_files())}
-        for path in (folder / own).files():
+        for path in files_in(folder / own):
             if own + path not in listed:
                 faults.add(
                     "stray", folder / own / path, "the manifest does not list this file, and a glob may pick it up"
@@ -101,6 +100,8 @@ class ExportsCheck:
 
     def _check_card(self, card: Card) -> None:
         """Its globs must find each split's files and no others, and its counts must be right."""
+        if not (self.root / README).exists() and any(folder.path.count("/") == 1 for folder in self.exports):
+            self.context.faults.add("card", card.file, "the file is missing, and `load_dataset` needs it")
         for name, config in card.entries("configs").items():
             if not (path := configs.export_folder(config)):
                 continue
@@ -110,9 +111,9 @@ class ExportsCheck:
             if not (manifest := self.exports.get(folder)):
                 continue
             counts = configs.row_counts(card, name)
-            for split, patterns in configs.split_patterns(config).items():
+            for split, patterns in ({split: [] for split in manifest.splits} | configs.split_patterns(config)).items():
                 entry = manifest.splits.get(split)
-                matched = {file for file in present if any(fnmatchcase(file, pattern) for pattern in patterns)}
+                matched = {file for file in present if any(configs.matches(file, pattern) for pattern in patterns)}
                 if not entry or matched != {f"{path}/{file.path}" for file in entry.files}:
                     self.context.faults.add(
                         "card", card.file, f"config {name} matches other files for {split} than the manifest lists"

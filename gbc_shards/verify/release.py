@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.native.dataset import INFO, SHARD_FILES, Dataset
-from gbc_shards.native.manifest import summarize_manifest
+from gbc_shards.native.manifest import read_graph_table, summarize_manifest
 from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, dataset_folders, open_dataset, split_name
 from gbc_shards.native.store import Store
 from gbc_shards.storage.location import Location
@@ -138,8 +137,7 @@ class ReleaseCheck:
 def _graph_keys(file: Location) -> pa.Array:
     if file.name.endswith(".kvault"):
         return pa.array(Store(file, "graphs").keys(), pa.string())
-    try:
-        table = pq.ParquetFile(pa.BufferReader(file.read_all(limits.MANIFEST_BYTES))).read(["key"], use_threads=False)
-        return table["key"].cast(pa.string()).combine_chunks()
-    except (pa.ArrowException, OSError, KeyError) as error:
-        raise DataError(f"its keys cannot be read ({error})", file=file) from None
+    table = read_graph_table(file, "key".__eq__)
+    if not table.num_columns:
+        raise DataError("it has no column 'key'", file=file)
+    return table["key"].cast(pa.string()).combine_chunks()

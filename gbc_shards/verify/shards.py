@@ -53,7 +53,7 @@ class ShardCheck:
                 "size", folder / MANIFEST, f"it adds up to {size:,} bytes, but {INFO} lists {self.shard.bytes:,}"
             )
         with faults.noting("file", folder / META):
-            for key in sorted(set(opened.meta.keys()) - set(keys)):
+            for key in sorted(set(opened.store(META).keys()) - set(keys)):
                 faults.add("count", folder / META, "the manifest does not list this sample", key)
         if self.held_out:
             for name in set(COUNT_NAMES) & set(manifest.column_names):
@@ -67,7 +67,7 @@ class ShardCheck:
                     if self.held_out
                     else ("count", "the manifest lists no such graph")
                 )
-                for key in sorted(set(opened.graphs.keys()) - allowed):
+                for key in sorted(set(opened.store(GRAPHS).keys()) - allowed):
                     faults.add(check, folder / GRAPHS, problem, key)
         if self.deep and (path := (folder / IMAGES).local_path) and path.is_file():
             try:

@@ -9,7 +9,7 @@ from importlib.abc import MetaPathFinder
 import typer
 
 from gbc_shards.errors import GbcError
-from publish.cli import checking, reading
+from publish.cli import checking, maintaining, reading
 from publish.cli.terminal import say
 
 app = typer.Typer(
@@ -19,7 +19,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (reading.demo, reading.info, reading.show, reading.convert, checking.verify):
+for command in (
+    *(reading.demo, reading.info, reading.show, reading.convert, checking.verify),
+    *(maintaining.report, maintaining.card, maintaining.publish),
+):
     app.command()(command)
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 Source = Annotated[str, Argument(help="A folder, a Hub id such as owner/name, or an fsspec URL.")]
+Release = Annotated[str, Argument(help="A local release.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of a Hub source.")]
 Workers = Annotated[int | None, Option(help="Processes to use.", show_default="one per core")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -9,18 +9,19 @@ import datasets
 import numpy as np
 import pyarrow as pa
 from datasets.iterable_dataset import _BaseExamplesIterable
+from PIL import AvifImagePlugin
 
+from gbc_shards.ahead import map_ahead
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import Reader, Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
-from gbc_shards.rows.sharding import cut, shard_count
+from gbc_shards.rows.sharding import cut
+from gbc_shards.training.decoding import decode_row, decoding_threads, in_loader_worker
+from gbc_shards.training.order import runs
 
-_SHARD_ROWS = 4096
-
-
-def stream_shards(rows: Rows) -> list[Rows]:
-    return cut(rows, shard_count(len(rows), -(-len(rows) // _SHARD_ROWS)))
+_OPEN_SHARDS = 32
+_Place = tuple[int, int]  # a shard, and the rows of it that are done
 
 
 @dataclass(eq=False)
@@ -34,7 +35,10 @@ class NativeRows(_BaseExamplesIterable):
     shards: list[Rows]
     columns: Columns
     row_features: datasets.Features
-    reader: Reader = field(default_factory=Reader)
+    seed: int | None = None
+    reader: Reader = field(default_factory=lambda: Reader(_OPEN_SHARDS))
+
+    _state_dict: Any = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -56,35 +60,53 @@ class NativeRows(_BaseExamplesIterable):
         self._state_dict = {"shard_idx": 0, "shard_example_idx": 0, "type": type(self).__name__}
         return self._state_dict
 
-    def _batches(self, state: dict[str, Any]) -> Iterator[Batch]:
-        """From where `state` stands. The caller counts the rows that it hands on."""
-        for rows in self.shards[state["shard_idx"] :]:
-            for samples in self.reader.batches(self.dataset, rows[state["shard_example_idx"] :], self.columns.parts):
-                yield Batch(samples, self.columns)
-            state["shard_idx"] += 1
-            state["shard_example_idx"] = 0
+    def batches(self) -> Iterator[tuple[_Place, Batch]]:
+        """From where the state stands, each with the place before it. Nothing that is skipped is read."""
+        state = self._state_dict or {}
+        first, done = state.get("shard_idx", 0), state.get("shard_example_idx", 0)
+        labelled = (
+            (number, rows)
+            for number in range(first, self.num_shards)
+            for rows in runs(self.shards[number], self.seed, done if number == first else 0)
+        )
+        shard, position = first, done
+        for number, samples in self.reader.labelled_batches(self.dataset, labelled, self.columns.parts):
+            shard, position = number, position if number == shard else 0
+            yield (shard, position), Batch(samples, self.columns)
+            position += len(samples)
 
-    def _state(self) -> dict[str, Any]:
-        return self._state_dict or {"shard_idx": 0, "shard_example_idx": 0}
+    def _reached(self, shard: int, position: int) -> None:
+        """Called as rows are handed on, and not as they are read, which happens ahead."""
+        if self._state_dict:
+            self._state_dict["shard_idx"], self._state_dict["shard_example_idx"] = shard, position
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        state, image = self._state(), self.row_features.get("image")
-        for batch in self._batches(state):
-            for key, row in zip(batch.samples.keys, batch.rows(), strict=True):
-                if image and image.decode:
-                    row["image"] = image.decode_example(row["image"])
-                state["shard_example_idx"] += 1
-                yield key, row
+        rows: Iterator[tuple[_Place, Batch, int, dict[str, Any]]] = (
+            (place, batch, n, row) for place, batch in self.batches() for n, row in enumerate(batch.rows())
+        )
+        if (image := self.row_features.get("image")) and image.decode:
+            threads = decoding_threads()
+            rows = map_ahead(lambda r: (*r[:3], decode_row(r[3], r[1], r[2], image.mode)), rows, threads, 8 * threads)
+        for (shard, position), batch, number, row in rows:
+            self._reached(shard, position + number + 1)
+            yield batch.samples.keys[number], row
+        self._reached(self.num_shards, 0)
 
     def _iter_arrow(self) -> Iterator[tuple[str, pa.Table]]:
-        state = self._state()
-        for batch in self._batches(state):
+        if in_loader_worker():  # `datasets` will decode, and Pillow would give each worker every core
+            AvifImagePlugin.DEFAULT_MAX_THREADS = AvifImagePlugin.DEFAULT_MAX_THREADS or 1
+        for (shard, position), batch in self.batches():
             table = batch.table()
-            state["shard_example_idx"] += len(table)
+            self._reached(shard, position + len(table))
             yield batch.samples.keys[0], table
+        self._reached(self.num_shards, 0)
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "NativeRows":
-        return replace(self, shards=[self.shards[n] for n in deepcopy(generator).permutation(self.num_shards)])
+        """Also what `set_epoch` calls. It leaves the seed out of the generator, so that is mixed in here."""
+        drawn = int(deepcopy(generator).integers(2**32))
+        seed = None if self.seed is None else drawn ^ self.seed
+        order = np.random.RandomState(drawn if seed is None else seed).permutation(self.num_shards)
+        return replace(self, shards=[self.shards[n] for n in order], seed=seed)
 
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "NativeRows":
         numbers = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)

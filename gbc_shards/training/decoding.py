@@ -1,0 +1,39 @@
+"""Decode a row's image as `datasets` would, on the cores that this process may use."""
+
+import os
+import sys
+from typing import Any
+
+from PIL import ImageOps
+
+from gbc_shards.errors import DataError
+from gbc_shards.images.pixels import explained, open_image
+from gbc_shards.native.dataset import IMAGES
+from gbc_shards.rows.batch import Batch
+from gbc_shards.workers import usable_cores
+
+_MOST_THREADS = 8  # past this, the Python that builds the rows is the limit
+
+
+def in_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return bool(data and data.get_worker_info())
+
+
+def decoding_threads() -> int:
+    """None inside a DataLoader's worker, since the workers already share the cores."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    cores = usable_cores() // (int(ranks) or 1 if ranks.isdigit() else 1)
+    return 0 if in_loader_worker() or cores < 2 else min(cores, _MOST_THREADS)
+
+
+def decode_row(row: dict[str, Any], batch: Batch, position: int, mode: str | None = None) -> dict[str, Any]:
+    try:
+        with explained(batch.codecs[position]):
+            image = open_image(row["image"]["bytes"])
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+    except DataError as error:
+        raise error.at(batch.samples.shards[position].folder / IMAGES, batch.samples.keys[position]) from None
+    row["image"] = image.convert(mode) if mode and mode != image.mode else image
+    return row

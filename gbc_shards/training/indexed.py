@@ -1,0 +1,109 @@
+"""Random access to one split."""
+
+import operator
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gbc_shards.ahead import map_ahead
+from gbc_shards.errors import GbcError
+from gbc_shards.native.dataset import GRAPHS
+from gbc_shards.native.manifest import read_keys, read_manifest
+from gbc_shards.native.reader import Reader
+from gbc_shards.native.release import DEFAULT_SOURCE, DEFAULT_SPLIT, open_release
+from gbc_shards.rows.batch import Batch
+from gbc_shards.rows.survey import variant_columns
+from gbc_shards.storage.source import Source, locate
+from gbc_shards.training.decoding import decode_row, decoding_threads
+
+
+class GbcDataset:
+    """A map-style dataset of the rows that `load` gives, by position or by key.
+
+    `shards` keeps only the native shards with those names or numbers. With `decode=False` an image is
+    `{"bytes", "path"}`. `transform` is applied to each row.
+    """
+
+    def __init__(
+        self,
+        source: Source = DEFAULT_SOURCE,
+        name: str | None = None,
+        split: str | None = None,
+        *,
+        columns: Sequence[str] | None = None,
+        shards: Sequence[str | int] | None = None,
+        decode: bool = True,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        release = open_release(locate(source, revision, token, storage_options))
+        variant = release.variant_named(name)
+        only = release.of(variant)[0].split if len(release.of(variant)) == 1 else DEFAULT_SPLIT
+        (dataset,) = release.select(variant, [split or only])
+        if shards is not None:
+            named = {key: shard for n, shard in enumerate(dataset.shards) for key in (n, shard.folder.name)}
+            for unknown in (shard for shard in shards if shard not in named):
+                raise GbcError(
+                    f"{dataset.folder} has no shard {unknown!r}. Give a name or a number below {len(dataset.shards)}."
+                )
+            dataset = replace(dataset, shards=tuple(dict.fromkeys(named[shard] for shard in shards)))
+        self._dataset, self._reader = dataset, Reader(open_shards=len(dataset.shards))
+        self._columns = variant_columns(release, variant, [dataset]).select(columns)
+        self._decode, self.transform = decode and "image" in self._columns.names, transform
+
+    @property
+    def shards(self) -> list[str]:
+        return [shard.folder.name for shard in self._dataset.shards]
+
+    @cached_property
+    def manifest(self) -> pa.Table:
+        """The stored manifests, one row for each of the dataset's."""
+        return pa.concat_tables(map(read_manifest, self._dataset.shards), promote_options="permissive")
+
+    def __len__(self) -> int:
+        return self._dataset.samples
+
+    def __getitem__(self, item: int | str) -> Any:
+        return self.__getitems__([item])[0]
+
+    def __getitems__(self, items: Sequence[int | str]) -> list[Any]:
+        """A DataLoader calls this for a whole batch, which visits each shard once."""
+        if not len(items):
+            return []
+        numbers = [self._row_number(item) for item in items]
+        wanted = range(numbers[0], numbers[0] + 1) if len(numbers) == 1 else np.array(numbers)
+        batch = Batch(self._reader.read(self._dataset, wanted, self._columns.parts), self._columns)
+        rows = batch.collect(GRAPHS, batch.rows())
+        if self._decode:
+            threads = decoding_threads() if len(rows) > 1 else 0
+            rows = list(map_ahead(lambda n: decode_row(rows[n], batch, n), range(len(rows)), threads, len(rows)))
+        return list(map(self.transform, rows)) if self.transform else rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("manifest", "_by_key")}
+
+    def _row_number(self, item: int | str) -> int:
+        if not isinstance(item, str):
+            if not -len(self) <= (number := operator.index(item)) < len(self):
+                raise IndexError(f"row {number} is outside a dataset of {len(self):,} rows")
+            return number % len(self)
+        keys, order = self._by_key
+        place = bisect_left(keys, item, key=pa.StringScalar.as_py)
+        if place == len(keys) or keys[place].as_py() != item:
+            raise KeyError(item)
+        return int(order[place])
+
+    @cached_property
+    def _by_key(self) -> tuple[pa.Array, np.ndarray]:
+        """The sorted keys and their rows. Arrow holds them, so forked workers share the memory."""
+        keys = read_keys(self._dataset).combine_chunks()
+        order = pc.sort_indices(keys)
+        return keys.take(order), order.to_numpy()

@@ -1,0 +1,75 @@
+"""`card`: write a release's README and figures from its report."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from card import figures
+from card.render import FIGURES, SUPPLIED_BY, rendered, sections
+from card.report import REPORT, Report, ReportFile
+from gbc_shards.errors import GbcError
+from gbc_shards.front_matter import README, Card
+from gbc_shards.images.pixels import UNDECODABLE
+from gbc_shards.native.reader import Part, Reader
+from gbc_shards.native.release import Release, dataset_folders, open_release
+from gbc_shards.rows.batch import Batch
+from gbc_shards.rows.schema import Columns
+from gbc_shards.storage.output import Output
+from gbc_shards.storage.source import Source
+from publish.show import pictures
+
+_SAMPLES, _CANDIDATES, _LEGIBLE_VERTICES = 3, 32, 12
+
+
+def card(release: Source, report: Source | None = None) -> dict[str, str]:
+    """Returns the sections that were left out, each with what would supply it."""
+    output = Output.at(release, must_exist=True)
+    file = output.root / REPORT if report is None else Output.at(Path(report).parent).root / Path(report).name
+    if not (figures_of := ReportFile(file).report) or not figures_of.splits:
+        raise GbcError(f"{file}: there is no report of ours in it. Run `gbc-webmix report` on the release first.")
+    figures_of.check(file)
+    data = open_release(output.root) if dataset_folders(output.root) else None
+    for dataset in data.datasets if data else ():
+        split = figures_of.splits.get(dataset.split)
+        if (
+            not split
+            or split.samples != dataset.samples
+            or (dataset.downloaded and dataset.variant not in figures_of.variants)
+        ):
+            raise GbcError(
+                f"{file} does not describe {dataset.folder}: it is stale or another release's. Run `report`."
+            )
+    drawn = _draw(figures_of, data)
+    with output.locked():
+        old = Card.read(output.root)
+        blocks = sections(old, figures_of, drawn)
+        new = rendered(old, figures_of, blocks)
+        for path in FIGURES.values():
+            output.write(path, drawn[path]) if path in drawn else output.remove(path)
+        output.write(README, new.text.encode(), durable=True)
+    return {name: SUPPLIED_BY[name] for name, text in blocks.items() if not text}
+
+
+def _draw(report: Report, data: Release | None) -> dict[str, bytes]:
+    drawn = {}
+    if report.selection and report.selection[0].kept:
+        drawn["selection"] = figures.selection_chart(report.selection)
+    if report.graphs and report.graphs.distributions:
+        drawn["graphs"] = figures.graphs_chart(report.graphs)
+    if data and (samples := _samples(data)):
+        drawn["samples"] = figures.sample_sheet(samples)
+    return {FIGURES[name]: content for name, content in drawn.items()}
+
+
+def _samples(data: Release) -> list[Image.Image]:
+    """From the first split that has graphs, those whose size leaves the names legible."""
+    for dataset in (d for d in data.of(data.variants[0]) if d.downloaded and d.samples):
+        rows = range(min(dataset.samples, _CANDIDATES))
+        batch = Batch(Reader().read(dataset, rows, Part.GRAPH | Part.IMAGE), Columns.of_manifests([]))
+        sizes = {
+            n: len(g.linked.vertices) for n, g in enumerate(batch.graphs) if g and batch.codecs[n] not in UNDECODABLE
+        }
+        if chosen := sorted(sizes, key=lambda n: abs(sizes[n] - _LEGIBLE_VERTICES))[:_SAMPLES]:
+            return pictures(Batch(batch.samples.take(np.array(chosen)), batch.columns))
+    return []

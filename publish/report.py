@@ -1,0 +1,149 @@
+"""`report`: a release's figures, computed from its manifests."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from card.report import KEY, REPORT, VERSION, Graphs, Psnr, Repair, Report, ReportFile, Split, Step, Variant
+from gbc_shards.errors import GbcError
+from gbc_shards.graph.counts import COUNT_NAMES
+from gbc_shards.native.dataset import Dataset, read_info
+from gbc_shards.native.manifest import read_graph_table, read_manifest
+from gbc_shards.native.release import GRAPH_TABLE, Release, open_release
+from gbc_shards.rows.schema import IMAGE, Columns
+from gbc_shards.storage.output import Output
+from gbc_shards.storage.source import Source
+
+_REPAIR_WORDS = ("remov", "cycle", "dangling", "drop", "repair")  # the published file's names are not known
+
+
+def report(release: Source, selection: Source | None = None) -> Report:
+    """Update `export_report.json` in a local release. Facts, and the file's other keys, stay as they are."""
+    output = Output.at(release, must_exist=True)
+    opened = open_release(output.root)
+    with output.locked():
+        return write_report(opened, output, selection)
+
+
+def write_report(release: Release, output: Output, selection: Source | None = None, **fields: Any) -> Report:
+    file, new = ReportFile(release.root / REPORT), compute_report(release)
+    if old := file.report:
+        new.facts, new.selection, new.skipped = old.facts, old.selection, old.skipped
+        for name in new.variants.keys() & old.variants.keys():
+            if new.variants[name].image_bytes == old.variants[name].image_bytes:
+                new.variants[name].psnr = new.variants[name].psnr or old.variants[name].psnr
+    if selection is not None:
+        from publish.selection.table import read_selection
+
+        new.selection = [Step(step.name, step.kept) for step in read_selection(selection).steps]
+    new = msgspec.structs.replace(new, **fields)
+    new.check(file.file)
+    output.write(REPORT, file.with_values({KEY: new}), durable=True)
+    return new
+
+
+def compute_report(release: Release) -> Report:
+    splits: dict[str, Split] = {}
+    variants, schemas = {}, []
+    histograms: dict[str, Counter[int]] = defaultdict(Counter)
+    for name in release.variants:
+        datasets, image_bytes, codecs = release.select(name), 0, set()
+        for dataset in datasets:
+            known = splits.get(dataset.split)
+            if known and known.samples != dataset.samples:
+                raise GbcError(
+                    f"{dataset.folder}: the split has {known.samples:,} samples in another variant. Run `verify`."
+                )
+            split = splits.setdefault(dataset.split, Split(dataset.samples, len(dataset.shards), 0))
+            for shard in dataset.shards:
+                manifest = read_manifest(shard, ["codec", "image_bytes"] if known else None)
+                image_bytes += pc.sum(manifest["image_bytes"]).as_py()
+                codecs |= set(manifest["codec"].unique().to_pylist())
+                if not known:
+                    schemas.append(manifest.schema)
+                    _add_shard(manifest, split, histograms)
+        variants[name] = _variant(datasets, image_bytes, sorted(codecs))
+    for split in splits.values():
+        split.by_set = dict(sorted(split.by_set.items())) if sum(split.by_set.values()) == split.samples else {}
+    columns = {name: _type_name(kind) for name, kind in Columns.of_manifests(schemas).types.items()}
+    computed = Report(VERSION, sum(split.samples for split in splits.values()), splits, variants, columns)
+    computed.graphs, computed.repairs = (
+        _graphs(histograms, computed.graph_count),
+        _repairs(release, computed.graph_count),
+    )
+    return computed
+
+
+def _add_shard(manifest: pa.Table, split: Split, histograms: dict[str, Counter[int]]) -> None:
+    has_graph = manifest["graph_bytes"].to_numpy() > 0
+    split.graphs += int(has_graph.sum())
+    if "set" in manifest.column_names:
+        sets = {str(item["values"]): item["counts"] for item in manifest["set"].value_counts().to_pylist()}
+        split.by_set = dict(Counter(split.by_set) + Counter(sets))
+    for name in COUNT_NAMES:
+        if name in manifest.column_names and pa.types.is_integer(manifest[name].type):
+            counted = pc.value_counts(manifest[name].filter(has_graph).drop_null())
+            values, counts = (field.to_pylist() for field in counted.flatten())
+            histograms[name].update({max(value, 0): count for value, count in zip(values, counts, strict=True)})
+
+
+def _graphs(histograms: dict[str, Counter[int]], graphs: int) -> Graphs | None:
+    """A count that some graphs lack would give a mean of the others only, so it is left out."""
+    whole = {name: dict(sorted(counts.items())) for name, counts in histograms.items() if 0 < graphs == counts.total()}
+    means = {name: sum(value * n for value, n in counts.items()) / graphs for name, counts in whole.items()}
+    related = 1 - whole["relations"].get(0, 0) / graphs if "relations" in whole else None
+    return Graphs(means, related, whole) if whole else None
+
+
+def _variant(datasets: list[Dataset], image_bytes: int, codecs: list[str]) -> Variant:
+    variant = Variant(sum(dataset.samples for dataset in datasets), image_bytes, codecs)
+    if encoding := datasets[0].encoding:
+        variant.quality, variant.short_edge = encoding.quality, encoding.short_edge
+    made = [made for dataset in datasets if (made := _made(dataset))]
+    if made:
+        variant.made_from = made[0].made_from
+        if values := [value for part in made for value in part.psnr]:
+            variant.psnr = Psnr(len(values), *(round(float(v), 2) for v in np.percentile(values, [50, 5, 0])))
+    return variant
+
+
+class _Made(msgspec.Struct):
+    made_from: str
+    psnr: list[float] = []
+
+
+def _made(dataset: Dataset) -> _Made | None:
+    """What `variant` recorded in the header."""
+    try:
+        return msgspec.convert(read_info(dataset.folder).header[KEY], _Made)
+    except (LookupError, TypeError, msgspec.ValidationError):
+        return None
+
+
+def _repairs(release: Release, graphs: int) -> dict[str, Repair]:
+    if not (file := release.root / GRAPH_TABLE).exists():
+        return {}
+    table = read_graph_table(file, lambda name: any(word in name.lower() for word in _REPAIR_WORDS))
+    if table.num_columns and len(table) != graphs:
+        raise GbcError(
+            f"{file}: it has {len(table):,} rows, but the splits hold {graphs:,} graphs. "
+            "Download every split, or run `verify`."
+        )
+    columns = {
+        name: table[name].fill_null(0).to_numpy()
+        for name in table.column_names
+        if pa.types.is_integer(table[name].type)
+    }
+    return {name: Repair(int(column.sum()), int(np.count_nonzero(column))) for name, column in columns.items()}
+
+
+def _type_name(kind: pa.DataType) -> str:
+    if pa.types.is_list(kind):
+        return f"list of {_type_name(kind.value_type)}"
+    return (
+        "image" if kind == IMAGE else "struct" if pa.types.is_struct(kind) else str(kind).replace("double", "float64")
+    )

@@ -1,0 +1,140 @@
+"""What a folder has to publish: only the files that a manifest or the release layout names."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from huggingface_hub.utils.sha import git_hash
+
+from card.render import FIGURES
+from card.report import REPORT
+from gbc_shards.errors import GbcError
+from gbc_shards.export.find import export_folders
+from gbc_shards.export.formats import FORMATS
+from gbc_shards.export.manifest import MANIFEST, Manifest, read_manifest
+from gbc_shards.front_matter import README
+from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, Dataset
+from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
+from gbc_shards.native.release import (
+    ALL_GRAPHS,
+    DEFAULT_VARIANT,
+    GRAPH_TABLE,
+    SPLITS,
+    Release,
+    dataset_folders,
+    open_release,
+)
+from gbc_shards.rows.schema import Columns
+from gbc_shards.storage.hub import HubFile
+from gbc_shards.storage.location import Location, Stat
+
+DATA, LAST_DATA, INDEX = "data", "data that readers find by itself", "index"
+
+
+@dataclass
+class LocalFile:
+    source: Location
+    stat: Stat
+    role: str
+    listed_sha256: str | None = None
+
+    @property
+    def path(self) -> Path:
+        return Path(str(self.source))
+
+    def matches(self, remote: HubFile | None) -> bool:
+        """By whichever hash the Hub has for the file."""
+        if remote is None or remote.size != self.stat.size:
+            return False
+        if remote.sha256:
+            return remote.sha256 == self._sha256
+        return remote.xet_hash == self._xet_hash if remote.xet_hash else remote.oid in self._git_oids
+
+    @cached_property
+    def _sha256(self) -> str:
+        with self.path.open("rb") as file:
+            return self.listed_sha256 or hashlib.file_digest(file, "sha256").hexdigest()
+
+    @cached_property
+    def _xet_hash(self) -> str:
+        import hf_xet  # not built for every platform
+
+        return hf_xet.hash_files([str(self.path)])[0].hash
+
+    @cached_property
+    def _git_oids(self) -> tuple[str, str]:
+        return git_oids(self.path.read_bytes())
+
+
+def git_oids(content: bytes) -> tuple[str, str]:
+    return git_hash(content, "sha1"), git_hash(content, "sha256")
+
+
+@dataclass
+class Bundle:
+    root: Location
+    files: dict[str, LocalFile] = field(default_factory=dict)  # by path in the repo
+    exports: dict[str, Manifest] = field(default_factory=dict)  # by folder in the repo
+    datasets: dict[str, Dataset] = field(default_factory=dict)  # likewise
+    release: Release | None = None
+    splits_with_graphs: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, root: Location) -> "Bundle":
+        """`root` has passed `verify`."""
+        bundle = cls(root)
+        if dataset_folders(root):
+            bundle.release = open_release(root)
+            for dataset in (dataset for dataset in bundle.release.datasets if dataset.downloaded):
+                bundle._add_dataset(dataset)
+        for folder in export_folders(root):
+            bundle._add_export(folder)
+        lists = [f"{SPLITS}/{name}" for name in (root / SPLITS).files() if name.endswith(".txt") and "/" not in name]
+        # Without the lists, nothing has shown that graphs/ holds no graph of an absent split.
+        for path in [*lists, ALL_GRAPHS, GRAPH_TABLE] if lists and bundle.release else []:
+            bundle._add(path, root / path, LAST_DATA)
+        for path in FIGURES.values():
+            if (root / path).exists() and (root / path).read(0, min(4, (root / path).stat().size)) == b"\x89PNG":
+                bundle._add(path, root / path, INDEX)
+        return bundle
+
+    def left_behind(self) -> list[str]:
+        sent = {file.path for file in self.files.values()}
+        return [p for p in self.root.files() if (self.root / p).local_path not in sent and p not in (README, REPORT)]
+
+    def check_unchanged(self) -> None:
+        for file in self.files.values():
+            if file.source.stat() != file.stat:
+                raise GbcError(f"{file.path} changed after it was verified. Publish again once nothing writes to it.")
+
+    def _add(self, path: str, file: Location, role: str, sha256: str | None = None) -> None:
+        if file.exists():
+            self.files[path.lstrip("/")] = LocalFile(file, file.stat(), role, sha256)
+
+    def _add_dataset(self, dataset: Dataset) -> None:
+        """A variant or a split that is published alone goes to its place in the release."""
+        levels = (
+            2 if dataset.variant != DEFAULT_VARIANT else dataset.folder.path.count("/") + (dataset.folder != self.root)
+        )
+        folder = "/".join(Path(str(dataset.folder)).parts[-levels:]) if levels else ""
+        self.datasets[folder] = dataset
+        self._add(f"{folder}/{INFO}", dataset.folder / INFO, LAST_DATA)
+        for shard in dataset.shards:
+            for name in SHARD_FILES:
+                # A first manifest without its dataset.json reads as a broken dataset.
+                role = LAST_DATA if (shard.folder.name, name) == ("shard_00000", SHARD_MANIFEST) else DATA
+                self._add(f"{folder}/shards/{shard.folder.name}/{name}", shard.folder / name, role)
+            if (shard.folder / GRAPHS).exists():
+                self.splits_with_graphs.add(dataset.split)
+
+    def _add_export(self, folder: Location) -> None:
+        manifest = read_manifest(folder / MANIFEST)
+        assert manifest
+        format = FORMATS[manifest.settings.to](manifest.settings, manifest.variant, Columns.of_manifests([]))
+        self.exports[format.folder] = manifest
+        self.splits_with_graphs |= {name for name, split in manifest.splits.items() if split.total("graphs")}
+        self._add(format.path(MANIFEST), folder / MANIFEST, INDEX)
+        for role, entries in ((DATA, manifest.data_files()), (INDEX, manifest.indexes)):
+            for entry in entries:
+                self._add(format.path(entry.path), folder / entry.path, role, entry.sha256)

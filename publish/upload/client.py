@@ -1,0 +1,97 @@
+"""The calls that change a repo, with the timeouts and retries that the Hub's client lacks."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx2
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_session, get_token
+
+from gbc_shards.errors import GbcError
+from gbc_shards.storage.hub import HubTree, NotOnHub, Token
+from publish.upload.bundle import Bundle
+from publish.upload.plan import Commit
+
+_TRIES = 8
+_LONGEST_WAIT = 3600  # the Hub's limit on commits lifts by the hour
+
+
+@dataclass
+class Client:
+    repo_id: str
+    token: Token
+    timeout: float
+    failures: int = 0  # since the last success
+
+    def head(self, revision: str | None = None) -> HubTree | None:
+        try:
+            return HubTree.pinned(self.repo_id, revision, "", self.token)
+        except NotOnHub:
+            return None
+
+    def create(self, public: bool) -> None:
+        with self._attempt("create") as api:
+            api.create_repo(self.repo_id, repo_type="dataset", private=not public, exist_ok=True)
+
+    def tag(self, name: str, commit: str) -> None:
+        with self._attempt("tag") as api:
+            api.create_tag(self.repo_id, tag=name, revision=commit, repo_type="dataset")
+
+    def commit(self, commit: Commit, bundle: Bundle, parent: str) -> bool:
+        """Whether it is known to have landed. Operations are built anew: the client drops reused ones."""
+        with self._attempt("upload to") as api:
+            contents = {path: bundle.files[path].path for path in commit.uploads} | commit.contents
+            additions = [CommitOperationAdd(path, content) for path, content in contents.items()]
+            api.preupload_lfs_files(self.repo_id, additions, repo_type="dataset")
+            for addition in additions:
+                if addition._should_ignore:
+                    raise GbcError(f"{self.repo_id}: .gitignore drops {addition.path_in_repo}. Remove that rule.")
+            if commit.is_last:
+                bundle.check_unchanged()
+            api.create_commit(
+                self.repo_id,
+                [*additions, *(CommitOperationDelete(path, is_folder=False) for path in commit.deletions)],
+                commit_message="Publish with gbc-webmix" if commit.is_last else "Upload files for a coming publish",
+                repo_type="dataset",
+                parent_commit=parent,
+            )
+            return True
+        return False
+
+    @contextmanager
+    def _attempt(self, action: str) -> Iterator[HfApi]:
+        """Swallows a passing failure after a wait. The caller then looks at the repo, since the call may have landed."""
+        session = get_session()
+        before, session.timeout = session.timeout, httpx2.Timeout(self.timeout)
+        try:
+            yield HfApi(token=self.token)
+            self.failures = 0
+        except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
+            self.failures += 1
+            time.sleep(self._wait_or_raise(error, f"Cannot {action} {self.repo_id}"))
+        finally:
+            session.timeout = before
+
+    def _wait_or_raise(self, error: BaseException, failure: str) -> float:
+        chain = [error]
+        while chain[-1].__cause__:
+            chain.append(chain[-1].__cause__)
+        response = next((r for cause in chain if (r := getattr(cause, "response", None)) is not None), None)
+        status = response.status_code if response is not None else None
+        said = " ".join(str(getattr(error, "server_message", None) or chain[-1]).split())[:300]
+        said = said.replace(self.token if isinstance(self.token, str) else get_token() or "\0", "***")
+        cause = f"{failure} (HTTP {status}: {said})." if status else f"{failure} ({said})."
+        if status in (402, 413, 507) or (status != 429 and any(w in said.lower() for w in ("quota", "storage limit"))):
+            raise GbcError(f"{cause} Free storage on the Hub or raise your quota, then run this again.") from None
+        if status in (401, 403) or (not status and any(code in said for code in ("401 Unauth", "403 Forb"))):
+            raise GbcError(f"{cause} Run `hf auth login` with a token that may write to it.") from None
+        passing = status in (408, 409, 412, 429) or status >= 500 if status else type(error) is not ValueError
+        if not passing:
+            raise GbcError(f"{cause} Mend that, and run this again.") from None
+        if self.failures >= _TRIES:
+            raise GbcError(
+                f"{cause} Gave up after {_TRIES} tries; run this again later, and it goes on from here."
+            ) from None
+        asked = response.headers.get("Retry-After", "") if response is not None else ""
+        return min(int(asked), _LONGEST_WAIT) if asked.isdigit() else 0.25 * 2**self.failures

@@ -1,0 +1,298 @@
+"""`publish`, with the real clients against a loopback Hub."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import datasets
+import hf_xet
+import pytest
+
+import gbc_webmix
+from gbc_webmix import GbcError, convert, verify
+from publish.readme import card
+from publish.report import report
+from publish.upload.run import publish
+from tests.support import data
+from tests.support import reference_writer as native
+from tests.support.data import LARGE, SMALL, keys
+from tests.support.run import COMMAND, cli, hashes, native_rows, python, refusal, succeeds
+
+OWNERS_CARD = b"---\n# mine\nlicense: mit\nlanguage: [no]\n---\n# The owner's card\n"
+NOW = {"Retry-After": "0"}
+
+
+@pytest.fixture
+def owned(hub, repo, release):
+    """A repo as its owner left it: native shards and a card."""
+    hub.put_folder(repo, release)
+    hub.put(repo, {"README.md": OWNERS_CARD, "export_report.json": b'{"theirs": 1.10}', "eval/score.py": b"pass\n"})
+    return repo
+
+
+def stock_keys(repo, revision=None):
+    """What a reader gets, or None if the load fails."""
+    try:
+        stream = datasets.load_dataset(repo, split="train", streaming=True, revision=revision)
+        column = "key" if "key" in stream.column_names else "__key__"
+        return [row[column] for row in stream.decode(False)]
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+
+
+def many_files(tmp_path, name, count, to="webdataset"):
+    """An export with one file for each row, so that it takes several commits."""
+    row_keys = [f"{name}{n}" for n in range(count)]
+    source = data.write_graphs(tmp_path / name / "source", [data.simple_graph()] * count, keys=row_keys)
+    convert(source, tmp_path / name / "out", to, image="keep", shard_size="1B")
+    return tmp_path / name / "out", row_keys
+
+
+def sent(hub):
+    return sum(entry[0] == "put" for entry in hub.log)
+
+
+def test_the_one_liner_comes_true_and_nothing_of_the_owners_is_lost(hub, owned, out):
+    before = hub.files(owned)
+    assert stock_keys(owned) is None
+    succeeds("convert", owned, out)
+    (out / "notes.txt").write_text("mine")
+    printed = succeeds("publish", out, owned, "--tag", "v1")
+    assert f'load_dataset("{owned}", streaming=True)' in printed and "no manifest names it: notes.txt" in printed
+    after = hub.files(owned, "v1")
+    assert {path for path in before if after[path] != before[path]} == {"README.md"}
+    assert after.keys() - before.keys() == {path for path in hashes(out) if path.startswith("parquet/")}
+    assert after["README.md"].startswith(OWNERS_CARD.partition(b"\n---")[0]) and after["README.md"].endswith(
+        b"\n---\n# The owner's card\n"
+    )
+    code = (
+        "import sys, datasets; datasets.config.USE_PARQUET_EXPORT = False;"
+        "row = next(iter(datasets.load_dataset(sys.argv[1], streaming=True)['train']));"
+        "print(row['image'].size, row['vertices'][0]['label'])"
+    )
+    assert python(code, owned) == "(72, 48) image\n"
+    assert len(datasets.load_dataset(owned, LARGE, split="test")) == 4 and verify(owned, deep=True).faults == []
+    commits, hub.log = hub.commits(owned), []
+    assert publish(out, owned, tag="v1").commits == 0
+    assert hub.commits(owned) == commits and not [entry for entry in hub.log if entry[1] != "GET"]
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_a_whole_release_to_a_new_repo(hub, repo, release, public):
+    convert(release, release)
+    report(release)
+    card(release)
+    (release / SMALL / "secret.txt").write_text("x")
+    assert publish(release, repo, public=public).left_behind == [f"{SMALL}/secret.txt"]
+    files = hub.files(repo)
+    assert hub.repos[repo]["private"] != public and b"*.db filter=lfs" in files.pop(".gitattributes")
+    assert files.keys() == hashes(release).keys() - {f"{SMALL}/secret.txt"}
+    assert f'load_dataset("{repo}", "{SMALL}"'.encode() in files["README.md"]
+    assert stock_keys(repo) == keys("train") and native_rows(repo) == native_rows(release)
+    assert publish(release, repo).commits == 0
+
+
+def test_a_dry_run_changes_nothing(hub, owned, repo, release, out):
+    convert(release, out, variant=SMALL)
+    local = hashes(out, hidden=True)
+    printed = succeeds("publish", out, owned, "--dry-run", "--tag", "v1")
+    assert (
+        f"parquet/{SMALL}/val-00000-of-00001.parquet" in printed
+        and "\n+configs:" in printed
+        and "Would send 5 files" in printed
+    )
+    assert "Would create owner/new as a private repo" in succeeds("publish", out, "owner/new", "--dry-run")
+    assert {entry[1] for entry in hub.log} == {"GET"} and hashes(out, hidden=True) == local
+
+
+@pytest.mark.parametrize(("to", "counts"), [("webdataset", (105, 215, 102)), ("parquet", (103, 101))])
+def test_after_every_commit_readers_get_the_old_rows_or_the_new(hub, repo, tmp_path, to, counts):
+    old = None
+    for number, count in enumerate(counts):
+        folder, new = many_files(tmp_path, "abc"[number], count, to)
+        if old:
+            with pytest.raises(GbcError, match="--replace"):
+                publish(folder, repo)
+        known = len(hub.commits(repo)) if old else 0
+        publish(folder, repo, replace=True)
+        *before, last = hub.commits(repo)[known:]
+        assert [stock_keys(repo, commit) for commit in before] == [old] * len(before) and stock_keys(repo, last) == new
+        assert bool(before) == (not old or to == "parquet")  # new tars match the live glob, so they must wait
+        assert hub.files(repo).keys() == {".gitattributes", *hashes(folder)}
+        old = new
+
+
+def test_native_readers_never_see_half_a_variant(hub, owned, release):
+    source = data.write_graphs(
+        release.parent / "9-png-q1" / "train", [None if n else data.simple_graph() for n in range(40)], per_shard=1
+    )
+    known = len(hub.commits(owned))
+    publish(source.parent, owned)
+    seen = [list(gbc_webmix.info(owned, revision=commit).variants) for commit in hub.commits(owned)[known:]]
+    assert seen == [[SMALL, LARGE], ["9-png-q1", SMALL, LARGE]]
+
+
+@pytest.mark.parametrize("fault", [(503, NOW), (429, NOW), "drop"])
+@pytest.mark.parametrize("route", ["create", "info", "tree", "validate", "preupload", "batch", "put", "commit", "tag"])
+def test_a_fault_at_each_step(hub, repo, release, out, route, fault):
+    convert(release, out, variant=SMALL, split="train")
+    hub.faults = {route: [fault]}
+    publish(out, repo, tag="v1", workers=1)
+    assert not hub.faults[route] and len(hub.commits(repo)) == 2
+    assert hub.files(repo, "v1").keys() == {".gitattributes", *hashes(out)}
+
+
+def test_a_silent_hub_times_out(hub, repo, release, out):
+    convert(release, out, variant=SMALL, split="val")
+    hub.faults = {"validate": ["hang"], "commit": [(409, NOW)]}
+    publish(out, repo, timeout=0.5)
+    assert sum(entry[0] == "validate" for entry in hub.log) == 3 and verify(repo).ok
+
+
+def test_a_concurrent_commit_is_merged_and_not_overwritten(hub, owned, release, out):
+    convert(release, out, variant=SMALL)
+
+    def interfere():
+        hub.put(owned, {"README.md": OWNERS_CARD + b"Added meanwhile.\n", "theirs.txt": b"x"})
+        hub.hooks.clear()
+
+    hub.hooks["validate"] = interfere
+    publish(out, owned)
+    assert [entry[3] for entry in hub.log if entry[0] == "commit"] == [412, 200] and sent(hub) == 3
+    assert hub.files(owned)["README.md"].endswith(b"Added meanwhile.\n") and "theirs.txt" in hub.files(owned)
+    assert stock_keys(owned) == keys("train")
+
+
+@pytest.mark.parametrize(
+    ("fault", "says", "tries"),
+    [
+        ((403, {}), "hf auth login", 1),
+        ((403, {}, "Private storage limit reached"), "raise your quota", 1),
+        ((400, {}), "HTTP 400", 1),
+        ((500, NOW), "Gave up after 8 tries", 8),
+    ],
+)
+def test_lasting_refusals(hub, owned, release, out, fault, says, tries):
+    convert(release, out, variant=SMALL, split="val")
+    hub.faults = {"commit": [fault] * 20}
+    with pytest.raises(GbcError, match=says):
+        publish(out, owned)
+    assert len(hub.faults["commit"]) == 20 - tries
+
+
+def test_the_token_is_used_and_never_printed(hub, repo, release, out):
+    convert(release, out, variant=SMALL, split="val")
+    hub.token = "hf_right"
+    message = refusal("publish", out, repo, env=os.environ | {"HF_TOKEN": "hf_wrong"})
+    assert "HTTP 401" in message and "hf auth login" in message and "hf_wrong" not in message
+    result = cli("publish", out, repo, env=os.environ | {"HF_TOKEN": "hf_right"})
+    assert result.returncode == 0 and "hf_right" not in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("then", ["same", "fewer"])
+def test_after_kill_9_only_what_is_missing_is_sent(hub, repo, tmp_path, then):
+    folder, wanted = many_files(tmp_path, "a", 130)
+    process = subprocess.Popen([COMMAND, "publish", folder, repo], stderr=subprocess.DEVNULL)
+    hub.hooks["commit"] = process.kill
+    assert process.wait(60) == -signal.SIGKILL and stock_keys(repo) is None
+    hub.hooks, hub.log = {}, []
+    if then == "fewer":
+        folder, wanted = many_files(tmp_path, "b", 30)
+    publish(folder, repo)
+    assert (
+        sent(hub) == 30 and stock_keys(repo) == wanted and hub.files(repo).keys() == {".gitattributes", *hashes(folder)}
+    )
+
+
+def test_two_thousand_files(hub, repo, tmp_path):
+    source = native.write_dataset(
+        tmp_path / "source", [native.Sample(f"k{n}", b"x", 1, 1, "png", None, {}) for n in range(2000)]
+    )
+    convert(source, out := tmp_path / "out", "webdataset", image="keep", shard_size="1B")
+    hub.put(repo, {})
+    for path in out.rglob("*.tar"):  # as if another repo had them: no bytes need to move
+        hub.stored(path.name, path.read_bytes())
+    assert publish(out, repo).commits == 21
+    hub.log = []
+    assert publish(out, repo).commits == 0 and len(hub.log) < 15
+
+
+@pytest.mark.parametrize("only_xet_hashes", [False, True])
+def test_over_xet(hub, repo, release, tmp_path, only_xet_hashes):
+    hub.cas, hub.xet_v2 = f"local://{tmp_path}/cas", only_xet_hashes
+    convert(release, out := tmp_path / "out", variant=SMALL)
+    for path in out.rglob("*.parquet"):  # the Hub would serve these from Xet's own storage
+        hub.stored(path.name, content := path.read_bytes())
+        hub.blobs[hf_xet.hash_files([str(path)])[0].hash] = content
+    environment = os.environ | {"HF_HUB_DISABLE_XET": "0", "HF_XET_CACHE": str(tmp_path / "xet")}
+    succeeds("publish", out, repo, env=environment)
+    assert any(entry[0] == "xet_token" for entry in hub.log) and not sent(hub) and list((tmp_path / "cas").iterdir())
+    assert only_xet_hashes == any("xetHash" in file for file in hub.at(repo)[2].values())
+    assert "Sent 0 files" in succeeds("publish", out, repo, env=environment) and len(hub.commits(repo)) == 2
+    assert stock_keys(repo) == keys("train")
+
+
+def test_other_variants_and_configs_stay(hub, repo, release, tmp_path):
+    for variant in (LARGE, SMALL):
+        convert(release, tmp_path / variant, variant=variant, split="val")
+        publish(tmp_path / variant / "parquet" / variant, repo)
+    convert(release, tmp_path / SMALL, variant=SMALL)
+    publish(tmp_path / SMALL, repo)  # more splits change nothing that is published
+    convert(release, tmp_path / "tars", "webdataset", variant=SMALL)
+    assert "one format" in publish(tmp_path / "tars", repo).notes[0]
+    assert (
+        datasets.get_dataset_config_names(repo) == [LARGE, SMALL]
+        and stock_keys(repo) == keys("train")
+        and verify(repo).ok
+    )
+
+
+def test_a_variant_alone_joins_the_remote_report_and_card(hub, repo, release, tmp_path):
+    shutil.move(release / LARGE, tmp_path / LARGE)
+    (release / "export_report.json").write_text('{"theirs": 1, "gbc_webmix": {"facts": {"name": "Mine"}}}')
+    report(release)
+    card(release)
+    publish(release, repo)
+    publish(tmp_path / LARGE, repo)
+    files = hub.files(repo)
+    merged = json.loads(files["export_report.json"])
+    assert (merged["theirs"], merged["gbc_webmix"]["facts"]["name"], list(merged["gbc_webmix"]["variants"])) == (
+        1,
+        "Mine",
+        [SMALL, LARGE],
+    )
+    assert f"| `{LARGE}` | AVIF, quality 75".encode() in files["README.md"] and b"figures/" in files["README.md"]
+    assert publish(release, repo).commits == 0
+
+
+def test_held_out_graphs_are_refused(hub, owned, release, tmp_path):
+    leaky = data.write_graphs(tmp_path / "9-png-q1" / "test", [data.simple_graph()])
+    with pytest.raises(GbcError, match="holds out the graphs of split test"):
+        publish(leaky, owned, replace=True)
+    shutil.copy(data.shard(release / SMALL / "val") / "graphs.db", data.shard(release / SMALL / "test"))
+    with pytest.raises(GbcError, match="held-out graph is stored"):
+        publish(release, owned, replace=True)
+    assert {entry[1] for entry in hub.log} == {"GET"}
+
+
+def test_refusals_before_anything_changes(hub, owned, release, out):
+    convert(release, out, variant=SMALL, split="val")
+    hub.repos[owned]["tags"]["v1"] = hub.commits(owned)[1]
+    with pytest.raises(GbcError, match="tag v1 already marks another commit"):
+        publish(out, owned, tag="v1")
+    hub.put(owned, {(theirs := f"parquet/{SMALL}/val-extra-of-00001.parquet"): b"x"})
+    with pytest.raises(GbcError, match=r"val-extra-of-00001\.parquet is not ours"):
+        publish(out, owned, replace=True)
+    hub.put(owned, {theirs: None, ".gitignore": f"parquet/{SMALL}/manifest.json".encode()})
+    with pytest.raises(GbcError, match="gitignore"):
+        publish(out, owned)
+    hub.put(owned, {".gitignore": None})
+    hub.hooks["preupload"] = next(out.rglob("*.parquet")).touch
+    with pytest.raises(GbcError, match="changed after it was verified"):
+        publish(out, owned)
+    next(out.rglob("*.parquet")).write_bytes(b"cut")
+    with pytest.raises(GbcError, match="Nothing was published"):
+        publish(out, owned)
+    assert not [entry for entry in hub.log if entry[0] == "commit"]

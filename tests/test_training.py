@@ -1,0 +1,234 @@
+import io
+import itertools
+import json
+import pickle
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from datasets.distributed import split_dataset_by_node
+from PIL import Image
+from torch.utils.data import DataLoader
+
+import gbc_webmix
+from gbc_webmix import GbcDataset, GbcError, collate
+from tests.support import data
+from tests.support import reference_writer as native
+from tests.support.data import LARGE, keys
+from tests.support.run import native_rows
+
+ALL = [f"k{n}" for n in range(6000)]
+
+
+def stream_of(source, **options):
+    return gbc_webmix.load(source, split="train", streaming=True, **({"columns": ["key"]} | options))
+
+
+def keys_of(rows):
+    return [row["key"] for row in rows]
+
+
+@pytest.mark.parametrize("shuffle", [None, 3])
+@pytest.mark.parametrize("world", [2, 8, 3])
+def test_ranks_get_every_key_once_and_equal_rows(large, world, shuffle):
+    stream = stream_of(large, shuffle=shuffle)
+    assert stream.num_shards >= 64 and stream.reshard().num_shards > stream.num_shards
+    parts = [keys_of(split_dataset_by_node(stream, rank, world)) for rank in range(world)]
+    assert sorted(itertools.chain(*parts)) == sorted(ALL) and {len(part) for part in parts} == {6000 // world}
+
+
+def test_reshard_and_the_stock_shuffle(large):
+    assert keys_of(stream_of(large).reshard()) == ALL
+    first, again, other = (keys_of(stream_of(large).shuffle(seed=seed)) for seed in (1, 1, 2))
+    assert first == again != other and sorted(first) == sorted(ALL)
+
+
+def test_our_shuffle_is_seeded_mixes_shards_and_changes_with_the_epoch(large):
+    stream = stream_of(large, shuffle=1)
+    first = keys_of(stream)
+    assert (
+        first
+        == keys_of(stream_of(large, shuffle=1))
+        == keys_of(gbc_webmix.load(large, split="train", columns=["key"], shuffle=1))
+    )
+    assert first != keys_of(stream_of(large, shuffle=2))
+    numbers = np.array([int(key[1:]) for key in first])
+    assert np.mean(np.diff(numbers) == 1) < 0.05 and abs(np.corrcoef(numbers, range(6000))[0, 1]) < 0.4
+    stream.set_epoch(1)
+    assert keys_of(stream) != first and sorted(keys_of(stream)) == sorted(ALL)
+
+
+@pytest.mark.parametrize("shuffle", [None, 5])
+@pytest.mark.parametrize("way", ["rows", "decoded", "mapped", "rank"])
+def test_resume_is_exact(large, shuffle, way):
+    def make():
+        stream = stream_of(large, shuffle=shuffle, columns=["key", "image"] if way == "decoded" else ["key"])
+        stream = (
+            stream.map(lambda row: row)
+            if way == "mapped"
+            else split_dataset_by_node(stream, 1, 2)
+            if way == "rank"
+            else stream
+        )
+        stream.set_epoch(2)
+        return stream
+
+    whole, seen, state = keys_of(itertools.islice(make(), 700)), [], None
+    for count in (1, 63, 11, 75, 1, 249, 300):  # onto, and either side of, the ends of batches and shards
+        stream = make()
+        if state:
+            stream.load_state_dict(state)
+        seen += keys_of(itertools.islice(stream, count))
+        state = json.loads(json.dumps(stream.state_dict()))
+    assert seen == whole
+
+
+def test_resume_inside_a_long_shuffled_shard(tmp_path):
+    samples = [native.Sample(f"k{n}", b"", 1, 1, "png", None, {}) for n in range(10)]
+    source = native.write_dataset(tmp_path, samples)
+    stream = stream_of(source, shuffle=1)
+    stream._ex_iterable.shards = [np.arange(5000) % 10]  # only a split of 130,000 rows has shards this long
+    whole = keys_of(stream)
+    assert len(keys_of(itertools.islice(stream, 2100))) == 2100
+    stream.load_state_dict(stream.state_dict())
+    assert keys_of(stream) == whole[2100:]
+
+
+def test_where(release):
+    loaded = gbc_webmix.load(release, streaming=True, where="set = 'coyo'")
+    assert {split: keys_of(rows) for split, rows in loaded.items()} == {
+        "train": [key for key in keys("train") if "coyo" in key]
+    }
+    assert (
+        len(gbc_webmix.load(release, split="train", where="set = 'coyo'"))
+        + len(gbc_webmix.load(release, split="train", where="set = 'laion'"))
+        == 24
+    )
+    with pytest.raises(GbcError, match="split val: no row passes"):
+        gbc_webmix.load(release, split="val", where="set = 'coyo'")
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("place", ["local", "hub"])
+def test_workers_after_the_parent_has_read(release, hub, repo, context, place):
+    hub.put_folder(repo, release)
+    source = repo if place == "hub" else release
+    stream, indexed = gbc_webmix.load(source, split="val", streaming=True, shuffle=0), GbcDataset(source, split="val")
+    unfinished = iter(stream)
+    assert next(unfinished) and indexed[keys("val")[0]]
+    for dataset in (stream, indexed) if context == "fork" or place == "local" else (stream,):
+        batches = list(DataLoader(dataset, 3, num_workers=2, collate_fn=collate, multiprocessing_context=context))
+        assert sorted(key for batch in batches for key in batch["key"]) == keys("val") and len(batches) == 2
+
+
+def threads_in_use(rows):
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("gbc-webmix")]
+
+
+def test_a_worker_decodes_on_its_own_core(release):
+    stream = gbc_webmix.load(release, split="val", streaming=True)
+    assert list(DataLoader(stream, 2, num_workers=1, collate_fn=threads_in_use)) == [[]] * 3
+
+
+TWO_RANKS = """
+import json, sys, torch, torch.distributed as dist, gbc_webmix
+from datasets.distributed import split_dataset_by_node
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", init_method="file://" + sys.argv[2], rank=rank, world_size=2)
+stream = split_dataset_by_node(gbc_webmix.load(sys.argv[3], split="train", streaming=True, shuffle=7), rank, 2)
+keys = []
+for batch in torch.utils.data.DataLoader(stream, 3, num_workers=2, collate_fn=gbc_webmix.collate):
+    dist.all_reduce(batch["width"])  # hangs unless both ranks have as many batches
+    keys += batch["key"]
+dist.destroy_process_group()
+print(json.dumps(keys))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_real_ranks(release, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", TWO_RANKS, str(n), tmp_path / "store", release], stdout=subprocess.PIPE)
+        for n in (0, 1)
+    ]
+    first, second = (json.loads(rank.communicate(timeout=120)[0]) for rank in ranks)
+    assert sorted(first + second) == sorted(keys("train")) and len(first) == 12
+
+
+def test_decoded_pixels_are_those_of_stock_datasets(tmp_path, out):
+    exif, picture = Image.Exif(), Image.open(io.BytesIO(data.picture()))
+    exif[0x0112] = 6
+    contents = [
+        ("jpeg", picture, {"exif": exif}),
+        ("avif", picture, {}),
+        ("png", picture.convert("P"), {}),
+        ("webp", picture.convert("RGBA"), {}),
+    ]
+    samples = []
+    for codec, image, options in contents:
+        image.save(buffer := io.BytesIO(), codec, **options)
+        samples.append(native.Sample(codec, buffer.getvalue(), 24, 16, codec, None, {}))
+    gbc_webmix.convert(source := native.write_dataset(tmp_path / "source", samples), out)
+    ours, indexed, stock = (
+        [(row["image"].mode, row["image"].size, row["image"].tobytes()) for row in rows]
+        for rows in (
+            stream_of(source, columns=None),
+            GbcDataset(source),
+            datasets.load_dataset(str(out), split="train", streaming=True),
+        )
+    )
+    assert ours == indexed == stock
+
+
+def test_an_image_that_does_not_decode_names_its_key(tmp_path):
+    source = native.write_dataset(tmp_path, [native.Sample("bad", b"junk", 1, 1, "png", None, {})])
+    with pytest.raises(GbcError, match=r"images\.zip: key 'bad'"):
+        list(stream_of(source, columns=None))
+
+
+def test_collate(release):
+    rows = [
+        *itertools.islice(gbc_webmix.load(release, split="train", streaming=True), 2),
+        GbcDataset(release, split="test")[0],
+    ]
+    batch = collate([row | {"pixels": np.asarray(row["image"])} for row in rows])
+    assert (batch["pixels"].shape, batch["width"].tolist(), batch["n_edges"][2]) == ((3, 48, 72, 3), [72] * 3, None)
+    assert batch["box_mask"].sum(1).tolist() == [len(rows[0]["vertices"]), len(rows[1]["vertices"]), 0]
+    assert torch.allclose(
+        batch["boxes"][1, 1], torch.tensor([rows[1]["vertices"][1]["bbox"][side] for side in native.BOX[:4]])
+    )
+
+
+def test_random_access_gives_the_same_rows(release):
+    dataset, rows = GbcDataset(release, LARGE, decode=False), native_rows(release, name=LARGE)
+    assert list(dataset) == rows and len(dataset) == 24
+    assert [dataset[-1], dataset[np.int64(3)], dataset[keys("train")[17]]] == [rows[23], rows[3], rows[17]]
+    assert dataset.__getitems__([21, 0, 21, keys("train")[11], 2]) == [rows[n] for n in (21, 0, 21, 11, 2)]
+    assert dataset.manifest["key"].to_pylist() == keys("train")
+    assert pickle.loads(pickle.dumps(dataset))[keys("train")[5]] == rows[5] and len(pickle.dumps(dataset)) < 10_000
+    for wrong, error in ((24, IndexError), ("zzz", KeyError), ("coyo-1", KeyError)):
+        with pytest.raises(error):
+            dataset[wrong]
+
+
+def test_chosen_shards_and_a_transform(release):
+    dataset = GbcDataset(release, shards=["shard_00002", 0], columns=["key"], transform=lambda row: row["key"])
+    assert list(dataset) == keys("train")[20:] + keys("train")[:10] and dataset.shards == ["shard_00002", "shard_00000"]
+    with pytest.raises(GbcError, match="no shard 3"):
+        GbcDataset(release, shards=[3])
+
+
+def test_opening_builds_no_python_object_per_row(large):
+    assert GbcDataset(large, columns=["key"])["k5"]  # everything is imported by now
+    tracemalloc.start()
+    dataset = GbcDataset(large, columns=["key"])
+    assert dataset["k5999"] == {"key": "k5999"} and len(dataset.manifest) == 6000
+    objects = len(tracemalloc.take_snapshot().traces)
+    tracemalloc.stop()
+    assert objects < 1500
