@@ -9,6 +9,7 @@ import msgspec
 
 from gbc_shards import limits
 from gbc_shards.errors import UPGRADE, GbcError
+from gbc_shards.native.dataset import Psnr
 from gbc_shards.storage.location import Location
 
 REPORT, KEY, VERSION = "export_report.json", "gbc_webmix", 1
@@ -46,13 +47,6 @@ class Split(_Strict):
     shards: Count
     graphs: Count
     by_set: dict[str, Count] = {}
-
-
-class Psnr(_Strict):
-    samples: Count
-    median: float
-    p05: float
-    minimum: float
 
 
 class Variant(_Strict):

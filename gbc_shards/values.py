@@ -1,6 +1,7 @@
 """Free-form values (metadata, untyped graphs): their limits and their JSON text."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -53,4 +54,7 @@ def _no_json(error: Exception) -> DataError:
 
 def identical(a: Any, b: Any) -> bool:
     """Equality that tells 1 from 1.0 and from True, and finds NaN equal to itself."""
+    with suppress(TypeError, ValueError, OverflowError):  # the quick way needs string keys and small integers
+        if msgspec.msgpack.encode(a, order="sorted") == msgspec.msgpack.encode(b, order="sorted"):
+            return True
     return exact_json(a, sort_keys=True) == exact_json(b, sort_keys=True)

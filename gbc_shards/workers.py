@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import islice
 from multiprocessing.connection import Connection
 from typing import Any, Protocol, TypeVar
@@ -16,10 +16,13 @@ from typing import Any, Protocol, TypeVar
 import pyarrow as pa
 from tqdm import tqdm
 
+from gbc_shards.cluster import cluster_client, cluster_executor
 from gbc_shards.errors import GbcError
 
 _R = TypeVar("_R")
 _R_co = TypeVar("_R_co", covariant=True)
+Workers = int | str | None  # a number of local processes, or the address of a Dask scheduler
+_CLUSTER_AHEAD = 2048
 _in_task = threading.Event()
 
 
@@ -37,18 +40,30 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def run_tasks(
-    tasks: Sequence[Task[_R]], workers: int | None = None, progress: bool = False, unit: str = " rows"
-) -> list[_R]:
-    """The results in the tasks' order. The first failure stops everything."""
+def capacity(workers: Workers) -> int:
+    """How many tasks run at once."""
+    if isinstance(workers, str):
+        with cluster_client(workers) as client:
+            return max(1, sum(client.nthreads().values()))
     if workers is not None and workers < 1:
         raise GbcError(f"--workers is {workers}. Give 1 or more.")
-    workers = min(workers or usable_cores(), len(tasks))
-    if multiprocessing.current_process().daemon:  # such as a DataLoader's worker, which may not have children
-        workers = min(workers, 1)
+    # A daemon, such as a DataLoader's worker, may not have children.
+    return 1 if multiprocessing.current_process().daemon else workers or usable_cores()
+
+
+def run_tasks(
+    tasks: Sequence[Task[_R]], workers: Workers = None, progress: bool = False, unit: str = " rows"
+) -> list[_R]:
+    """The results in the tasks' order. The first failure stops everything."""
+    pool: AbstractContextManager[Executor | None]
+    if isinstance(workers, str):
+        pool, ahead = cluster_executor(workers) if tasks else nullcontext(None), _CLUSTER_AHEAD
+    else:
+        processes = min(capacity(workers), len(tasks))
+        pool, ahead = _executor(processes), 2 * processes
     results: dict[int, _R] = {}
-    with _executor(workers) as executor, _progress_bar(sum(t.size for t in tasks), unit, progress) as bar:
-        for number, result in _completed(executor, tasks, 2 * workers):
+    with pool as executor, _progress_bar(sum(task.size for task in tasks), unit, progress) as bar:
+        for number, result in _completed(executor, tasks, ahead):
             results[number] = result
             bar.update(tasks[number].size)
     return [results[number] for number in range(len(tasks))]

@@ -24,7 +24,7 @@ _SAMPLES, _CANDIDATES, _LEGIBLE_VERTICES = 3, 32, 12
 
 def card(release: Source, report: Source | None = None) -> dict[str, str]:
     """Returns the sections that were left out, each with what would supply it."""
-    output = Output.at(release, must_exist=True)
+    output = Output.existing(release)
     file = output.root / REPORT if report is None else Output.at(Path(report).parent).root / Path(report).name
     if not (figures_of := ReportFile(file).report) or not figures_of.splits:
         raise GbcError(f"{file}: there is no report of ours in it. Run `gbc-webmix report` on the release first.")

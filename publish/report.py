@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from card.report import KEY, REPORT, VERSION, Graphs, Psnr, Repair, Report, ReportFile, Split, Step, Variant
+from card.report import KEY, REPORT, VERSION, Graphs, Repair, Report, ReportFile, Split, Step, Variant
 from gbc_shards.errors import GbcError
 from gbc_shards.graph.counts import COUNT_NAMES
-from gbc_shards.native.dataset import Dataset, read_info
+from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_graph_table, read_manifest
 from gbc_shards.native.release import GRAPH_TABLE, Release, open_release
 from gbc_shards.rows.schema import IMAGE, Columns
@@ -23,7 +23,7 @@ _REPAIR_WORDS = ("remov", "cycle", "dangling", "drop", "repair")  # the publishe
 
 def report(release: Source, selection: Source | None = None) -> Report:
     """Update `export_report.json` in a local release. Facts, and the file's other keys, stay as they are."""
-    output = Output.at(release, must_exist=True)
+    output = Output.existing(release)
     opened = open_release(output.root)
     with output.locked():
         return write_report(opened, output, selection)
@@ -103,25 +103,9 @@ def _variant(datasets: list[Dataset], image_bytes: int, codecs: list[str]) -> Va
     variant = Variant(sum(dataset.samples for dataset in datasets), image_bytes, codecs)
     if encoding := datasets[0].encoding:
         variant.quality, variant.short_edge = encoding.quality, encoding.short_edge
-    made = [made for dataset in datasets if (made := _made(dataset))]
-    if made:
-        variant.made_from = made[0].made_from
-        if values := [value for part in made for value in part.psnr]:
-            variant.psnr = Psnr(len(values), *(round(float(v), 2) for v in np.percentile(values, [50, 5, 0])))
+    if made := datasets[0].made:
+        variant.made_from, variant.psnr = made.made_from, made.psnr
     return variant
-
-
-class _Made(msgspec.Struct):
-    made_from: str
-    psnr: list[float] = []
-
-
-def _made(dataset: Dataset) -> _Made | None:
-    """What `variant` recorded in the header."""
-    try:
-        return msgspec.convert(read_info(dataset.folder).header[KEY], _Made)
-    except (LookupError, TypeError, msgspec.ValidationError):
-        return None
 
 
 def _repairs(release: Release, graphs: int) -> dict[str, Repair]:

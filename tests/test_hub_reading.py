@@ -128,8 +128,8 @@ def test_shuffling_a_remote_export_is_refused(hub, repo, large, out):
 def test_an_early_exit_is_clean(hub, repo, large):
     hub.put_folder(repo, large)
     hub.latency = 0.05
-    code = "import sys, gbc_webmix; rows = iter(gbc_webmix.load(sys.argv[1], split='train', streaming=True));"
- "print(next(rows)['key'])"
+    code = "import sys, gbc_webmix; rows = iter(gbc_webmix.load(sys.argv[1], streaming=True)['train'])\n"
+    code += "print(next(rows)['key'])"
     assert python(code, repo) == "k0\n"
 
 

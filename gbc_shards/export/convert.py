@@ -18,7 +18,7 @@ from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.subset import Subset
 from gbc_shards.subset.keys import KeyList
-from gbc_shards.workers import run_tasks, usable_cores
+from gbc_shards.workers import Workers, capacity, run_tasks
 
 _JPEG_NOTE = (
     "Images are JPEG at quality 95, since trainers drop AVIF; those that were JPEG already are untouched. "
@@ -63,6 +63,7 @@ def convert(
     base: int | None = None,
     shard_size: str | int | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
     progress: bool = False,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -71,7 +72,8 @@ def convert(
     """Export native shards to the folder `out`. A second call finishes what the first left undone."""
     started, summary = time.monotonic(), Summary()
     release = open_release(locate(source, revision, token, storage_options))
-    output, variants = Output.at(out), _names(variant)
+    output, variants = Output.at(out, storage_options), _names(variant)
+    pool = scheduler or workers
     key_list = None
     if keys is not None:
         datasets = release.of(release.variant_named(variants[0] if variants else None))
@@ -80,20 +82,20 @@ def convert(
     settings = settings_for(to, image, subset, shard_size=shard_size, caption=caption, base=base)
     if settings.encoding and not image:
         summary.notes.append(_JPEG_NOTE)
-    planner = Planner(release, output, settings, subset, workers, summary.notes)
+    planner = Planner(release, output, settings, subset, pool, summary.notes)
     folders = [ExportFolder(output, *planner.plan(name, _names(split))) for name in planner.variants(variants)]
     with output.locked():
         if folders[0].format.in_card:
             Card.read(output.root)  # a card that cannot be edited should stop the run now, not at its end
         for folder in folders:
             folder.begin(summary.notes)
-        files = _make_files(folders, workers, progress, summary)
+        files = _make_files(folders, pool, progress, summary)
         manifests = [folder.complete(files) for folder in folders]
         listed = _update_card(output, folders, manifests, summary.notes) if folders[0].format.in_card else set()
         for folder, manifest in zip(folders, manifests, strict=True):
             folder.end()
             snippet = folder.format.snippet(
-                os.path.normpath(os.path.expanduser(out)), manifest, folder.format.folder in listed
+                os.path.expanduser(out).rstrip("/") or "/", manifest, folder.format.folder in listed
             )
             summary.exports.append(Exported(folder.format.own_folder, manifest, snippet))
     summary.seconds = time.monotonic() - started
@@ -106,7 +108,7 @@ def _names(given: str | Sequence[str] | None) -> list[str]:
 
 
 def _make_files(
-    folders: list[ExportFolder], workers: int | None, progress: bool, summary: Summary
+    folders: list[ExportFolder], workers: Workers, progress: bool, summary: Summary
 ) -> dict[str, FileEntry]:
     output, tasks = folders[0].output, [task for folder in folders for task in folder.tasks]
     checks = [StillIntact(task, entry) for task in tasks if (entry := task.finished())]
@@ -114,7 +116,8 @@ def _make_files(
     files = {check.task.path: check.entry for check, kept in zip(checks, intact, strict=True) if kept}
     missing = [task for task in tasks if task.path not in files]
     # With fewer files than workers, the spare cores encode images.
-    missing = [replace(task, threads=max(1, (workers or usable_cores()) // len(missing))) for task in missing]
+    if not isinstance(workers, str):
+        missing = [replace(task, threads=max(1, capacity(workers) // len(missing))) for task in missing]
     summary.files_kept, summary.files_written = len(files), len(missing)
     summary.rows_written = sum(task.size for task in missing)
     for folder in folders:

@@ -17,6 +17,7 @@ from gbc_shards.native.release import Release
 from gbc_shards.rows.survey import SplitSurvey, survey
 from gbc_shards.storage.output import Output
 from gbc_shards.subset import Subset
+from gbc_shards.workers import Workers
 
 _SHUFFLED_REMOTE_ROWS = 1000
 
@@ -35,7 +36,7 @@ class Planner:
     output: Output
     settings: Settings
     subset: Subset
-    workers: int | None
+    workers: Workers
     notes: list[str]
 
     def variants(self, names: list[str]) -> list[str]:

@@ -16,6 +16,7 @@ from gbc_shards.storage.output import Sink
 
 _ROW_GROUP_BYTES = 2000 * MIB  # Arrow cannot read a nested column of 2 GiB back
 _LONG_TEXT = ("short_caption", "detail_caption", "original_caption", "prompt", "graph_json", "meta_json")
+_BULK = ("image", "vertices", *_LONG_TEXT)
 _IMAGE = "image.bytes"
 
 
@@ -52,10 +53,11 @@ class Parquet(_TableFiles):
     suffix = ".parquet"
 
     def write(self, batches: Iterable[Batch], sink: Sink, entry: FileEntry) -> None:
-        tables, held_before = [], pa.total_allocated_bytes()
+        tables, size = [], 0
         for batch in batches:
             tables.append(batch.table())
-            if pa.total_allocated_bytes() - held_before > _ROW_GROUP_BYTES:
+            size += sum(tables[-1][name].get_total_buffer_size() for name in _BULK if name in self.columns.names)
+            if size > _ROW_GROUP_BYTES:
                 raise GbcError("The rows of one Parquet file pass 2 GB in memory. Lower --shard-size.")
         table = pa.concat_tables(tables)
         leaves = [path for field in table.schema for path in _leaves(field.name, field.type)]

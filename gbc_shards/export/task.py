@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 
 import msgspec
 
@@ -12,7 +11,7 @@ from gbc_shards.export.manifest import FileEntry
 from gbc_shards.export.settings import Settings
 from gbc_shards.images.recode import recoded
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.reader import Reader, Rows
+from gbc_shards.native.reader import Rows, shared_reader
 from gbc_shards.rows.batch import Batch
 from gbc_shards.storage.output import STATE, Output
 
@@ -42,12 +41,6 @@ def read_receipt(output: Output, path: str) -> Receipt | None:
         return msgspec.json.decode(file.read_all(limits.VALUE_BYTES), type=Receipt) if file.exists() else None
     except msgspec.DecodeError:
         return None
-
-
-@lru_cache(maxsize=1)
-def _reader(_stamp: str) -> Reader:
-    """A worker's next task is mostly in the same shard, whose index is then read already."""
-    return Reader()
 
 
 @dataclass(frozen=True)
@@ -91,7 +84,7 @@ class FileTask:
         return entry
 
     def _batches(self, counts: FileEntry) -> Iterator[Batch]:
-        columns, reader = self.format.columns, _reader(self.stamp)
+        columns, reader = self.format.columns, shared_reader(self.stamp)
         for samples in reader.batches(self.dataset, self.rows, columns.parts):
             batch = Batch(samples, columns)
             if encoding := self.format.settings.encoding:

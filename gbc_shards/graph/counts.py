@@ -26,7 +26,11 @@ def graph_counts(graph: Graph) -> dict[str, Any]:
 
 
 def manifest_counts(graph: Graph) -> dict[str, int]:
-    counts = graph_counts(graph)
+    return named_counts(graph_counts(graph))
+
+
+def named_counts(of_graph: dict[str, Any]) -> dict[str, int]:
+    counts = dict(of_graph)
     for name, label in (("entities", "entity"), ("relations", "relation"), ("compositions", "composition")):
         counts[name] = counts["labels"].get(label, 0)
     return {name: counts[name] for name in COUNT_NAMES}

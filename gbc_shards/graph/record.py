@@ -10,7 +10,7 @@ from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, UPGRADE, DataError
 from gbc_shards.graph.json_form import json_form
 from gbc_shards.graph.links import check_links
-from gbc_shards.graph.model import FULL, GRAPH_FIELDS, RAW, Graph
+from gbc_shards.graph.model import FULL, RAW, Graph
 from gbc_shards.graph.plain import Plain, link, unpack_raw_desc
 from gbc_shards.values import check_nesting, identical, too_deep
 
@@ -56,6 +56,7 @@ class _OutlineRecord(_Record):
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.zstd = zstandard.ZstdDecompressor()
+        self.compress = zstandard.ZstdCompressor(ZSTD_LEVEL).compress
 
 
 _per_thread = _PerThread()
@@ -141,16 +142,16 @@ def _typed(graph: Graph, packed_bytes: int) -> StoredGraph:
     return StoredGraph(graph, None, has_extras)
 
 
-def encode_record(plain: Plain | None) -> bytes:
-    """A record that gives `plain` back exactly: typed where that can, else untyped."""
-    packed = _typed_record(plain) if plain is not None else None
-    return zstandard.compress(packed or msgspec.msgpack.encode([FORMAT, [], None, None, plain]), ZSTD_LEVEL)
-
-
-def _typed_record(plain: Plain) -> bytes | None:
-    if not plain.keys() >= set(GRAPH_FIELDS):
-        return None
+def encode_record(plain: Plain) -> tuple[bytes, Graph]:
+    """A record that gives `plain` back exactly, typed where that can; and the linked graph, for counting."""
     graph = link(plain)
+    packed = _typed_record(plain, graph)
+    if not packed:
+        RecordDecoder()(packed := msgspec.msgpack.encode([FORMAT, [], None, None, plain]))  # refuses what readers would
+    return _per_thread.compress(packed), graph
+
+
+def _typed_record(plain: Plain, graph: Graph) -> bytes | None:
     for vertex in graph.vertices:
         stored: Any = [(RAW, "", "", d.raw) if d.form == RAW else (d.form, d.label, d.text, None) for d in vertex.descs]
         vertex.descs = stored

@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from PIL import ExifTags, Image
+import PIL
+from PIL import ExifTags, Image, features
 
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.images.pixels import decode_rgb, explained, open_image
@@ -42,6 +43,17 @@ class Encoding:
             return width, height
         scale = self.short_edge / min(width, height)
         return round(width * scale), round(height * scale)
+
+    def header(self) -> dict[str, Any]:
+        fields = {"codec": self.codec, "quality": self.quality, "short_edge": self.short_edge}
+        return fields | ({"speed": self.speed} if self.codec == "avif" else {})
+
+    def libraries(self) -> dict[str, str]:
+        """The versions that the bytes depend on."""
+        return {
+            "pillow": PIL.__version__,
+            self.codec: str(features.version(self.codec.replace("jpeg", "libjpeg_turbo"))),
+        }
 
     def expected_bytes(self, pixels: float) -> float:
         pixels = min(pixels, 1.5 * self.short_edge**2) if self.short_edge else pixels

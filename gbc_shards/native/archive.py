@@ -2,9 +2,7 @@
 
 import json
 import struct
-import zipfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ from zlib_ng.zlib_ng import crc32  # several times faster than zlib's
 from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.storage.location import Location, Span
+from gbc_shards.storage.output import Sink
 
 ENTRY = np.dtype(
     [("offset", "<u8"), ("size", "<u4"), ("w", "<u4"), ("h", "<u4"), ("codec", "u1"), ("colour", "u1"), ("", "V2")]
@@ -24,6 +23,7 @@ _INDEX_MAGIC = b"KCIMG1\0\0"
 _LOCAL = struct.Struct("<4s4xH4xI8xHH")  # signature, method, CRC-32, name and extra lengths
 _CENTRAL = struct.Struct("<4s16xI18xI")  # signature, stored size, offset of the local header
 _LARGEST_HEADER = _LOCAL.size + 2 * 0xFFFF
+_ZIP64 = 0xFFFFFFFF
 _TAIL_BYTES = 0xFFFF + 1024
 
 
@@ -71,7 +71,7 @@ def _content(member: memoryview, size: int, name_start: bytes) -> memoryview:
     """The last `size` bytes of a member that begins with its local header."""
     signature, method, crc, name_length, extra_length = _LOCAL.unpack_from(member)
     header = _LOCAL.size + name_length + extra_length
-    if signature != b"PK\3\4" or method != zipfile.ZIP_STORED or header + size != len(member):
+    if signature != b"PK\3\4" or method != 0 or header + size != len(member):
         raise DataError("the member's zip header is damaged")
     if member[_LOCAL.size : _LOCAL.size + len(name_start)] != name_start:
         name = bytes(member[_LOCAL.size : _LOCAL.size + min(name_length, 200)]).decode(errors="replace")
@@ -93,7 +93,7 @@ def _read_index(file: Location, samples: int) -> tuple[np.ndarray, int]:
     if name_at < _CENTRAL.size or tail[name_at - _CENTRAL.size :][:4] != b"PK\1\2":
         raise DataError("the zip does not end with its image index")
     _, size, index_at = _CENTRAL.unpack_from(tail, name_at - _CENTRAL.size)
-    if index_at == 0xFFFFFFFF:  # zip64: the offset follows the name and the extra field's own header
+    if index_at == _ZIP64:  # zip64: the offset follows the name and the extra field's own header
         index_at = int.from_bytes(tail[name_at + len(_INDEX_NAME) + 4 :][:8], "little")
     stop = index_at + _LOCAL.size + len(_INDEX_NAME) + size
     if stop > file_size or size > samples * ENTRY.itemsize + limits.VALUE_BYTES:
@@ -109,24 +109,42 @@ def _read_index(file: Location, samples: int) -> tuple[np.ndarray, int]:
 
 
 class ArchiveWriter:
-    def __init__(self, path: Path, header: dict[str, Any]) -> None:
-        self._zip = zipfile.ZipFile(path, "w")
-        self._header = header
-        self._entries: list[tuple[Any, ...]] = []
+    """Not `zipfile`: upstream's reader wants zip64 end records always, and no extra field but a large offset."""
 
-    def add(self, key: str, image: bytes, width: int, height: int, codec: str) -> None:
+    def __init__(self, sink: Sink, header: dict[str, Any]) -> None:
+        self._sink, self._header = sink, header
+        self._directory, self._entries = bytearray(), bytearray()
+
+    def add(self, key: str, image: Any, width: int, height: int, codec: str) -> None:
         offset = self._write(f"{key}.{extension(codec)}", image)
-        self._entries.append((offset, len(image), width, height, *_CODEC_BYTES[codec], b""))
+        self._entries += struct.pack("<QIIIBB2x", offset, len(image), width, height, *_CODEC_BYTES[codec])
 
     def close(self) -> None:
-        header = self._header | {"images": len(self._entries)}
-        text = json.dumps(header, sort_keys=True, separators=(",", ":")).encode()
-        start = _INDEX_MAGIC + struct.pack("<Q", len(text)) + text + bytes(-len(text) % 8)
-        self._write(_INDEX_NAME.decode(), start + np.array(self._entries, ENTRY).tobytes())
-        self._zip.close()
+        images = len(self._entries) // ENTRY.itemsize
+        text = json.dumps(self._header | {"images": images}, sort_keys=True, separators=(",", ":")).encode()
+        index = _INDEX_MAGIC + struct.pack("<Q", len(text)) + text + bytes(-len(text) % 8) + self._entries
+        self._write(_INDEX_NAME.decode(), index)
+        members, start, size = images + 1, self._sink.size, len(self._directory)
+        short = min(members, 0xFFFF)
+        self._sink.write(
+            self._directory
+            + struct.pack("<4sQHHIIQQQQ", b"PK\6\6", 44, 45, 45, 0, 0, members, members, size, start)
+            + struct.pack("<4sIQI", b"PK\6\7", 0, start + size, 1)
+            + struct.pack("<4sHHHHIIH", b"PK\5\6", 0, 0, short, short, min(size, _ZIP64), min(start, _ZIP64), 0)
+        )
 
-    def _write(self, name: str, content: bytes) -> int:
-        member = zipfile.ZipInfo(name)  # dated 1980, so that equal input gives equal bytes
-        member.create_system = 3
-        self._zip.writestr(member, content)
-        return member.header_offset + _LOCAL.size + len(name.encode())
+    def _write(self, name: str, content: Any) -> int:
+        """Returns the offset of the content. Every member is dated 1980, so equal input gives equal bytes."""
+        encoded, at = name.encode(), self._sink.size
+        extra = struct.pack("<HHQ", 1, 8, at) if at >= _ZIP64 else b""
+        flags = 0 if name.isascii() else 0x800
+        common = struct.pack(
+            "<HHHHHIIIH", 45 if extra else 20, flags, 0, 0, 0x21, crc32(content), *[len(content)] * 2, len(encoded)
+        )
+        self._sink.write(b"PK\3\4" + common + b"\0\0" + encoded)
+        self._sink.write(content)
+        self._directory += (
+            b"PK\1\2\x2d\3" + common + struct.pack("<HHHHII", len(extra), 0, 0, 0, 0o100644 << 16, min(at, _ZIP64))
+        )
+        self._directory += encoded + extra
+        return self._sink.size - len(content)

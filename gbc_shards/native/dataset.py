@@ -3,10 +3,10 @@
 import hashlib
 import re
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -18,8 +18,10 @@ INFO = "dataset.json"
 IMAGES, GRAPHS, META, MANIFEST = SHARD_FILES = ("images.zip", "graphs.db", "meta.db", "manifest.parquet")
 FORMAT, VERSION = "kohakugbc-dataset", 1
 IMAGES_CODEC, GRAPHS_CODEC, META_CODEC = "kohakuclip-zip", "gbc-msgpack", "kohakuvault-autopack"
+HEADER_KEY = "gbc_webmix"
 VARIANT_NAME = re.compile(r"(\d{1,9})-[a-z0-9]+-q(\d{1,3})")
 
+_T = TypeVar("_T")
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
@@ -46,6 +48,24 @@ class DatasetInfo(_Version):
     graphs: StoreInfo | None = None
     meta: StoreInfo | None = None
     header: Any = None
+
+
+class Psnr(msgspec.Struct):
+    samples: _Count
+    median: float
+    p05: float
+    minimum: float
+
+
+class Made(msgspec.Struct, omit_defaults=True):
+    """What we record in the header of a dataset that we write, under `HEADER_KEY`."""
+
+    version: int
+    input_sha256: str  # of the input and the settings
+    libraries: dict[str, str]
+    made_from: str | None = None
+    psnr: Psnr | None = None  # of the whole variant
+    repaired: bool = False
 
 
 class StatedEncoding(msgspec.Struct, frozen=True):
@@ -79,6 +99,7 @@ class Dataset:
     shards: tuple[Shard, ...]
     downloaded: bool
     encoding: StatedEncoding | None
+    made: Made | None = field(compare=False)
 
     @cached_property
     def starts(self) -> list[int]:
@@ -138,13 +159,19 @@ def dataset_at(folder: Location, info: DatasetInfo, variant: str, split: str) ->
     tables = (info.graphs.table if info.graphs else "graphs", info.meta.table if info.meta else "meta")
     shards = tuple(Shard(folder / "shards" / s.name, s.samples, s.bytes, *tables) for s in info.shards if s.samples)
     downloaded = not shards or (shards[0].folder / MANIFEST).exists() or bool((folder / "shards").folders())
-    return Dataset(folder, variant, split, shards, downloaded, _stated_encoding(info, variant))
+    return Dataset(
+        folder, variant, split, shards, downloaded, _stated_encoding(info, variant), _in_header(info, HEADER_KEY, Made)
+    )
 
 
 def _stated_encoding(info: DatasetInfo, variant: str) -> StatedEncoding | None:
     if name := VARIANT_NAME.fullmatch(variant):
         return StatedEncoding(int(name[2]), int(name[1]))
+    return _in_header(info, "encoding", StatedEncoding)
+
+
+def _in_header(info: DatasetInfo, key: str, kind: type[_T]) -> _T | None:
     try:
-        return msgspec.convert(info.header["encoding"], StatedEncoding)
+        return msgspec.convert(info.header[key], kind)
     except (LookupError, TypeError, msgspec.ValidationError):
         return None

@@ -6,6 +6,7 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -188,6 +189,12 @@ class Reader:
             if len(self._open) > self._capacity:
                 del self._open[next(iter(self._open))]
             return opened
+
+
+@lru_cache(maxsize=1)
+def shared_reader(_stamp: str) -> Reader:
+    """For tasks: a worker's next one is mostly in the same shard. A new stamp means that the files changed."""
+    return Reader()
 
 
 def as_array(rows: Rows) -> np.ndarray:

@@ -14,6 +14,7 @@ from gbc_shards.storage.location import Location
 DEFAULT_SOURCE = "KBlueLeaf/GBC-1M-webmix"
 DEFAULT_VARIANT, DEFAULT_SPLIT = "default", "train"
 SPLITS, ALL_GRAPHS, GRAPH_TABLE = "splits", "graphs/graphs.kvault", "graphs/graphs.parquet"
+UNFINISHED = ".unfinished.json"  # marks a variant that is being written, which is not data yet
 _USUAL_SPLITS = ("train", "val", "validation", "test")
 
 
@@ -91,7 +92,9 @@ def dataset_folders(root: Location) -> list[Location]:
     """The root itself, else the datasets two levels below it, else those one level below."""
     if (root / INFO).exists():
         return [root]
-    children = root.folders()
+    if (root / UNFINISHED).exists():
+        raise GbcError(f"{root}: this variant is unfinished. Repeat the command that began it.")
+    children = [child for child in root.folders() if not (child / UNFINISHED).exists()]
     below = [folder for child in children if not (child / INFO).exists() for folder in child.folders()]
     return list(filter(_is_dataset, below)) or list(filter(_is_dataset, children))
 

@@ -1,7 +1,8 @@
 """The SQLite stores in KohakuVault's layout: one table of blob keys and blob values."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import errno
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import apsw
@@ -82,19 +83,20 @@ class Store:
             raise error.at(self.file, key) from None
 
 
-class StoreWriter:
-    def __init__(self, path: Path, table: str) -> None:
-        self._db = apsw.Connection(str(path))
-        self._db.execute(
-            f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA synchronous = OFF; BEGIN;"
-            "CREATE TABLE kohakuvault_meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);"
-            f"CREATE TABLE {table} (key BLOB PRIMARY KEY NOT NULL, value BLOB NOT NULL)"
-        )
-        self._insert = f"INSERT INTO {table} VALUES (?, ?)"
-
-    def add(self, key: str, value: bytes) -> None:
-        self._db.execute(self._insert, (key.encode(), value))
-
-    def close(self) -> None:
-        self._db.execute("COMMIT")
-        self._db.close()
+@contextmanager
+def store_writer(path: Path, table: str) -> Iterator[Callable[[str, bytes], object]]:
+    """Gives the function that adds a value. The file is discarded on failure, so it needs no journal."""
+    try:
+        with closing(apsw.Connection(str(path))) as db:
+            db.execute(f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA journal_mode = OFF").fetchall()
+            db.execute(
+                "BEGIN; CREATE TABLE kohakuvault_meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);"
+                f"CREATE TABLE {table} (key BLOB PRIMARY KEY NOT NULL, value BLOB NOT NULL)"
+            )
+            insert = f"INSERT INTO {table} VALUES (?, ?)"
+            yield lambda key, value: db.execute(insert, (key.encode(), value))
+            db.execute("COMMIT")
+    except apsw.ConstraintError:
+        raise DataError("a key comes twice in the shard", "Run `verify` on the source.", path.parent) from None
+    except (apsw.FullError, apsw.IOError, apsw.CantOpenError) as error:
+        raise OSError(errno.ENOSPC, str(error)) from None

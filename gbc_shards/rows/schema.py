@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
@@ -96,6 +97,10 @@ class Columns:
             others[name], stored_as[name] = field.type, field.name
         return cls(pa.schema(_LEADING | others | _TRAILING, _IMAGE_FEATURE), stored_as)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Arrow pickles a schema type by type, which would take longer than a small task."""
+        return _unpickled, (self.schema.serialize().to_pybytes(), self.stored_as)
+
     @cached_property
     def names(self) -> list[str]:
         return self.schema.names
@@ -137,6 +142,10 @@ class Columns:
             name in ("vertices", "prompt", "graph_json", *COUNT_COLUMNS) and name not in self.stored_as
             for name in self.names
         )
+
+
+def _unpickled(schema: bytes, stored_as: dict[str, str]) -> Columns:
+    return Columns(pa.ipc.read_schema(pa.py_buffer(schema)), stored_as)
 
 
 def _own_columns(manifest: pa.Schema) -> pa.Schema:

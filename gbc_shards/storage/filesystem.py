@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import fsspec
@@ -75,13 +76,24 @@ class FilesystemTree:
     def read(self, path: str, spans: Sequence[Span]) -> list[bytes]:
         def parts(fs: Any, full: str) -> list[bytes]:
             if not self.is_local:
-                return [fs.cat_file(full, start, stop) for start, stop in spans]
+                return [fs.cat_file(full, start=start, end=stop) for start, stop in spans]
             with open(full, "rb", buffering=0) as file:  # one open for many spans
                 return [(file.seek(start), file.read(stop - start))[1] for start, stop in spans]
 
         if (result := self._call(path, parts, missing=None)) is None:
             raise DataError("the file is missing", "Download or copy it again.", f"{self.root}/{path}")
         return result
+
+    def upload(self, file: Path, path: str) -> None:
+        def put(fs: Any, full: str) -> bool:
+            fs.put_file(str(file), full)
+            return True
+
+        if not self._call(path, put, missing=False):
+            raise GbcError(f"{self.root}: there is no such bucket or folder. Create it first.")
+
+    def remove(self, path: str) -> None:
+        self._call(path, lambda fs, full: fs.rm_file(full), missing=None)
 
     def _call(self, path: str, action: Callable[[Any, str], _T], missing: Any) -> _T:
         fs, base = _filesystem(self, os.getpid())
@@ -97,7 +109,7 @@ class FilesystemTree:
                 if _means_missing(error):
                     return missing
                 if (wait := next(waits, None)) is None:
-                    problem = f"reading failed ({type(error).__name__}: {error})"
+                    problem = f"access failed ({type(error).__name__}: {error})"
                     remedy = "Check the storage or the connection, and try again."
                     raise DataError(problem, remedy, f"{self.root}/{path}") from None
                 time.sleep(wait)

@@ -5,8 +5,10 @@ import hashlib
 import os
 import shutil
 import sys
+import tempfile
+import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,49 +57,78 @@ class Output:
     root: Location
 
     @classmethod
-    def at(cls, out: Source, must_exist: bool = False) -> "Output":
-        if "://" in os.fspath(out):
-            raise GbcError(f"{out}: the output must be a local folder. Convert to one, then upload it.")
-        if must_exist and not os.path.isdir(os.path.expanduser(out)):
-            raise GbcError(f"{out}: there is no such folder. Give a local one.")
-        return cls(Location(FilesystemTree(os.path.abspath(os.path.expanduser(out)), True)))
+    def at(cls, out: Source, storage_options: dict[str, Any] | None = None) -> "Output":
+        """A local folder, or one in an object store, where an upload also appears whole or not at all."""
+        text = os.fspath(out).removeprefix("file://")
+        if text.startswith(("hf://", "http://", "https://")):
+            raise GbcError(f"{out}: cannot write there. Write to a folder, then run `gbc-webmix publish`.")
+        if "://" in text:
+            return cls(Location(FilesystemTree(text.rstrip("/"), False, storage_options or {})))
+        return cls(Location(FilesystemTree(os.path.abspath(os.path.expanduser(text)), True)))
+
+    @classmethod
+    def existing(cls, folder: Source) -> "Output":
+        if not os.path.isdir(os.path.expanduser(folder)):
+            raise GbcError(f"{folder}: there is no such folder. Give a local one.")
+        return cls.at(folder)
+
+    @property
+    def _remote(self) -> FilesystemTree | None:
+        tree = self.root.tree
+        return tree if isinstance(tree, FilesystemTree) and not tree.is_local else None
 
     def _local(self, path: str) -> Path:
         return Path(str(self.root / path))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system frees the lock when its process ends, however that happens."""
-        lock = filelock.FileLock(self._local(f"{STATE}/lock"), timeout=0)
-        with self._explained(""):
-            self._local(STATE).mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise GbcError(f"{self.root}: another run is writing here. Wait until it ends.") from None
-        try:
+        """The operating system frees the lock when its process ends. An object store has no such lock."""
+        with ExitStack() as held:
+            if not self._remote:
+                with self._explained(""):
+                    self._local(STATE).mkdir(parents=True, exist_ok=True)
+                    try:
+                        held.enter_context(filelock.FileLock(self._local(f"{STATE}/lock"), timeout=0))
+                    except filelock.Timeout:
+                        raise GbcError(f"{self.root}: another run is writing here. Wait until it ends.") from None
             yield
-        finally:
-            lock.release()
 
     @contextmanager
-    def create(self, path: str, durable: bool = False) -> Iterator[Sink]:
-        target = self._local(path)
-        unfinished = target.with_name(f".{target.name}.{os.getpid()}{_UNFINISHED}")
+    def staged(self, path: str) -> Iterator[Path]:
+        """A local file to fill. It takes the place of `path` if the block ends well."""
+        name = f".{path.rpartition('/')[2]}.{uuid.uuid4().hex[:12]}{_UNFINISHED}"
+        target = Path(tempfile.gettempdir(), name) if self._remote else self._local(path)
+        unfinished = target.with_name(name)
         try:
             with self._explained(path):
                 target.parent.mkdir(parents=True, exist_ok=True)
-                with unfinished.open("wb") as file:
-                    yield Sink(file)
-                    if durable:
-                        file.flush()
-                        os.fsync(file.fileno())
+                yield unfinished
+                if self._remote:
+                    self._remote.upload(unfinished, path)
+                    return
                 if target.is_file() and not target.is_symlink():
                     shutil.copymode(target, unfinished)
                 unfinished.replace(target)
         finally:
             with suppress(OSError):
                 unfinished.unlink()
+
+    @contextmanager
+    def create(self, path: str, durable: bool = False) -> Iterator[Sink]:
+        with self.staged(path) as unfinished, unfinished.open("wb") as file:
+            yield Sink(file)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def check_room(self, needed: float) -> None:
+        if not self._remote:
+            folder = next(folder for folder in (self._local(""), *self._local("").parents) if folder.exists())
+            if (free := shutil.disk_usage(folder).free) < needed:
+                raise GbcError(
+                    f"{self.root}: this needs about {needed / 1e9:.1f} GB more, and {free / 1e9:.1f} GB are free. "
+                    "Free some space, or choose another --out."
+                )
 
     def write(self, path: str, content: bytes, durable: bool = False) -> None:
         """A file that already has this content is left untouched."""
@@ -108,17 +139,19 @@ class Output:
 
     def sync(self, paths: Iterable[str]) -> None:
         """Wait until these files are on the disk, so that a power cut cannot leave a manifest without them."""
-        for path in paths:
+        for path in () if self._remote else paths:
             with self._explained(path), self._local(path).open("rb+") as file:
                 os.fsync(file.fileno())
 
     def remove(self, path: str) -> None:
+        if self._remote:
+            return self._remote.remove(path)
         with self._explained(path):
             self._local(path).unlink(missing_ok=True)
 
     def remove_unfinished(self, folder: str) -> None:
         """What a killed worker left in a folder and below it."""
-        for path in self._local(folder).rglob(f".*{_UNFINISHED}"):
+        for path in () if self._remote else self._local(folder).rglob(f".*{_UNFINISHED}"):
             with suppress(OSError):
                 path.unlink()
 

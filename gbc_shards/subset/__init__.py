@@ -9,6 +9,7 @@ from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import Rows, as_array
 from gbc_shards.rows.schema import Columns
 from gbc_shards.subset.keys import KeyList
+from gbc_shards.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Subset:
         if self.shuffle is not None and not 0 <= self.shuffle < 2**32:
             raise GbcError(f"--shuffle is {self.shuffle}. Give a seed from 0 to {2**32 - 1}.")
 
-    def rows(self, dataset: Dataset, columns: Columns, workers: int | None = None) -> Rows:
+    def rows(self, dataset: Dataset, columns: Columns, workers: Workers = None) -> Rows:
         rows: Rows = self.keys.rows(dataset) if self.keys else range(dataset.samples)
         if self.where is not None:
             from gbc_shards.subset.where import rows_where  # DuckDB is slow to import

@@ -16,14 +16,14 @@ from gbc_shards.native.reader import Reader, Rows, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.sandbox import sandboxed_duckdb
-from gbc_shards.workers import run_tasks
+from gbc_shards.workers import Workers, run_tasks
 
 _TASK_ROWS = 25_000
 _UNREPEATABLE = re.compile(r"\b(random|\w*uuid\w*|now|today)\s*\(|\bcurrent_(date|time)", re.IGNORECASE)
 _POSITION = "position in the source"
 
 
-def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: int | None) -> Rows:
+def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: Workers) -> Rows:
     if _UNREPEATABLE.search(re.sub(r"'[^']*'", "", condition)):
         raise GbcError(
             f"--where {condition!r} would choose other rows each time. Use --shuffle and --limit, or hash(key)."

@@ -1,7 +1,6 @@
 """Random access to one split."""
 
 import operator
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,10 +8,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gbc_shards.ahead import map_ahead
 from gbc_shards.errors import GbcError
+from gbc_shards.key_index import KeyIndex
 from gbc_shards.native.dataset import GRAPHS
 from gbc_shards.native.manifest import read_keys, read_manifest
 from gbc_shards.native.reader import Reader
@@ -95,15 +94,10 @@ class GbcDataset:
             if not -len(self) <= (number := operator.index(item)) < len(self):
                 raise IndexError(f"row {number} is outside a dataset of {len(self):,} rows")
             return number % len(self)
-        keys, order = self._by_key
-        place = bisect_left(keys, item, key=pa.StringScalar.as_py)
-        if place == len(keys) or keys[place].as_py() != item:
+        if (row := self._by_key.find(item)) is None:
             raise KeyError(item)
-        return int(order[place])
+        return row
 
     @cached_property
-    def _by_key(self) -> tuple[pa.Array, np.ndarray]:
-        """The sorted keys and their rows. Arrow holds them, so forked workers share the memory."""
-        keys = read_keys(self._dataset).combine_chunks()
-        order = pc.sort_indices(keys)
-        return keys.take(order), order.to_numpy()
+    def _by_key(self) -> KeyIndex:
+        return KeyIndex(read_keys(self._dataset))

@@ -19,6 +19,7 @@ def verify(
     against: Source | None = None,
     deep: bool = False,
     workers: int | None = None,
+    scheduler: str | None = None,
     progress: bool = False,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -27,9 +28,11 @@ def verify(
     """Faults are returned, not raised. `deep` decodes everything, and `against` compares it with its source."""
     root = locate(path, revision, token, storage_options)
     source = (
-        None if against is None else SourceRelease(open_release(locate(against, None, token, storage_options)), workers)
+        None
+        if against is None
+        else SourceRelease(open_release(locate(against, None, token, storage_options)), scheduler or workers)
     )
-    context = Context(deep, source, workers, progress, set(source.held_out() if source else ()))
+    context = Context(deep, source, scheduler or workers, progress, set(source.held_out() if source else ()))
     parts: list[ReleaseCheck | ExportsCheck] = [ReleaseCheck(root, context), ExportsCheck(root, context)]
     if not (found := [part for part in parts if part.find()]):
         raise GbcError(f"{root}: there is no dataset and no export here. Give a release, or the folder of an export.")

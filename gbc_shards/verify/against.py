@@ -19,6 +19,7 @@ from gbc_shards.subset import Subset
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import difference
 from gbc_shards.verify.samples import Original
+from gbc_shards.workers import Workers
 
 _Match = tuple[Original, np.ndarray] | tuple[None, None]
 
@@ -26,7 +27,7 @@ _Match = tuple[Original, np.ndarray] | tuple[None, None]
 @dataclass
 class SourceRelease:
     release: Release
-    workers: int | None
+    workers: Workers
 
     def __post_init__(self) -> None:
         self._survey = cache(lambda variant, split: survey(self.release, variant, [split]))

@@ -7,7 +7,7 @@ from typing import TypeVar
 from gbc_shards.verify.against import SourceRelease
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import SplitKeys
-from gbc_shards.workers import Task, run_tasks
+from gbc_shards.workers import Task, Workers, run_tasks
 
 _R = TypeVar("_R")
 
@@ -16,7 +16,7 @@ _R = TypeVar("_R")
 class Context:
     deep: bool
     source: SourceRelease | None
-    workers: int | None
+    workers: Workers
     progress: bool
     held_out: set[str] = field(default_factory=set)  # a split that is held out anywhere is so everywhere
     key_lists: list[SplitKeys] = field(default_factory=list)

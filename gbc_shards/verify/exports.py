@@ -111,8 +111,9 @@ class ExportsCheck:
             if not (manifest := self.exports.get(folder)):
                 continue
             counts = configs.row_counts(card, name)
-            for split, patterns in ({split: [] for split in manifest.splits} | configs.split_patterns(config)).items():
-                entry = manifest.splits.get(split)
+            listed = configs.split_patterns(config)
+            for split in {**manifest.splits, **listed}:
+                entry, patterns = manifest.splits.get(split), listed.get(split, [])
                 matched = {file for file in present if any(configs.matches(file, pattern) for pattern in patterns)}
                 if not entry or matched != {f"{path}/{file.path}" for file in entry.files}:
                     self.context.faults.add(

@@ -9,7 +9,15 @@ from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.native.dataset import INFO, SHARD_FILES, Dataset
 from gbc_shards.native.manifest import read_graph_table, summarize_manifest
-from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, dataset_folders, open_dataset, split_name
+from gbc_shards.native.release import (
+    ALL_GRAPHS,
+    GRAPH_TABLE,
+    SPLITS,
+    UNFINISHED,
+    dataset_folders,
+    open_dataset,
+    split_name,
+)
 from gbc_shards.native.store import Store
 from gbc_shards.storage.location import Location
 from gbc_shards.verify.context import Context
@@ -33,6 +41,8 @@ class ReleaseCheck:
         for folder in folders:
             with context.faults.noting("file", folder):
                 self.datasets.append(open_dataset(self.root, folder))
+        for folder in (folder for folder in self.root.folders() if (folder / UNFINISHED).exists()):
+            context.faults.add("file", folder, "the variant is unfinished: repeat the command that began it")
         here = {dataset.variant for dataset in self.datasets if dataset.downloaded}
         for variant in sorted({dataset.variant for dataset in self.datasets} - here) if here else []:
             context.notes.append(f"Variant {variant} is not checked: its shards are not downloaded.")

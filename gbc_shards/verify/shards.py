@@ -1,5 +1,6 @@
 """The tasks that check native shards."""
 
+import json
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,8 +17,10 @@ from gbc_shards.native.store import Store
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.storage.location import Location
+from gbc_shards.values import exact_json
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.samples import Found, Original, check_counts, check_deeply, found_in
+from gbc_shards.verify.soundness import unsound
 
 _ALL_COLUMNS = Columns.of_manifests([])
 
@@ -159,6 +162,9 @@ class RowsCheck:
             with faults.noting("graph", folder / GRAPHS, key):
                 if graph and graph.raw is None:
                     check_links(graph.linked)
+                if graph and self.dataset.made and self.dataset.made.repaired:
+                    for problem in unsound(json.loads(exact_json(graph.json_form()))):
+                        faults.add("soundness", folder / GRAPHS, problem, key)
                 if graph:
                     check_counts(counts, manifest_counts(graph.linked), folder / MANIFEST, key, faults)
         if self.all_graphs:

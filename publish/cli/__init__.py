@@ -9,7 +9,7 @@ from importlib.abc import MetaPathFinder
 import typer
 
 from gbc_shards.errors import GbcError
-from publish.cli import checking, maintaining, reading
+from publish.cli import building, checking, maintaining, reading
 from publish.cli.terminal import say
 
 app = typer.Typer(
@@ -21,7 +21,7 @@ app = typer.Typer(
 )
 for command in (
     *(reading.demo, reading.info, reading.show, reading.convert, checking.verify),
-    *(maintaining.report, maintaining.card, maintaining.publish),
+    *(building.pack, building.variant, maintaining.report, maintaining.card, maintaining.publish),
 ):
     app.command()(command)
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from publish.cli.options import AsJson, Revision, Workers
+from publish.cli.options import AsJson, Revision, Scheduler, Workers
 from publish.cli.terminal import counted, say, say_json
 
 
@@ -14,12 +14,15 @@ def verify(
     deep: Annotated[bool, Option("--deep", help="Also decode every image and graph.")] = False,
     as_json: AsJson = False,
     workers: Workers = None,
+    scheduler: Scheduler = None,
     revision: Revision = None,
 ) -> None:
     """List every fault in a release or an export. Exits 1 if there is one."""
     from gbc_shards.verify import verify
 
-    result = verify(path, against=against, deep=deep, workers=workers, progress=True, revision=revision)
+    result = verify(
+        path, against=against, deep=deep, workers=workers, scheduler=scheduler, progress=True, revision=revision
+    )
     if as_json:
         say_json(result)
     else:

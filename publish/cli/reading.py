@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from publish.cli.options import AsJson, Revision, Source, Workers
+from publish.cli.options import AsJson, Revision, Scheduler, Source, Workers
 from publish.cli.terminal import counted, say, say_json, say_table, size
 
 if TYPE_CHECKING:
@@ -88,6 +88,7 @@ def convert(
     base: Annotated[int | None, Option(help="The base resolution of buckets.", show_default="512")] = None,
     shard_size: Annotated[str | None, Option(help="Largest file, before compression.", show_default="200MB")] = None,
     workers: Workers = None,
+    scheduler: Scheduler = None,
     revision: Revision = None,
 ) -> None:
     """Export to a standard format. Run it again to finish an interrupted export."""
@@ -108,6 +109,7 @@ def convert(
         base=base,
         shard_size=shard_size,
         workers=workers,
+        scheduler=scheduler,
         progress=True,
         revision=revision,
     )

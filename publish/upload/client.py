@@ -46,7 +46,7 @@ class Client:
             api.preupload_lfs_files(self.repo_id, additions, repo_type="dataset")
             for addition in additions:
                 if addition._should_ignore:
-                    raise GbcError(f"{self.repo_id}: .gitignore drops {addition.path_in_repo}. Remove that rule.")
+                    raise GbcError(f"{self.repo_id}: .gitignore drops {addition.path_in_repo}. Mend it.")
             if commit.is_last:
                 bundle.check_unchanged()
             api.create_commit(
@@ -61,7 +61,7 @@ class Client:
 
     @contextmanager
     def _attempt(self, action: str) -> Iterator[HfApi]:
-        """Swallows a passing failure after a wait. The caller then looks at the repo, since the call may have landed."""
+        """Swallows a passing failure after a wait. The caller then looks again, since the call may have landed."""
         session = get_session()
         before, session.timeout = session.timeout, httpx2.Timeout(self.timeout)
         try:

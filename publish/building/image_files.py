@@ -1,0 +1,48 @@
+"""The image files that graphs name."""
+
+import os
+from pathlib import Path
+
+from gbc_shards import limits
+from gbc_shards.images.encoding import Encoding
+from gbc_shards.images.pixels import decode_rgb, explained, open_image
+
+_CODECS = {"JPEG": "jpeg", "MPO": "jpeg", "PNG": "png", "WEBP": "webp", "AVIF": "avif"}
+_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".avif")
+
+
+def find_image(folder: str, path: str | None, key: str | None) -> str:
+    """`folder` is a real path. A graph's path may start with folders above it. Raises ValueError."""
+    if not (path or key):
+        raise ValueError("it has neither an img_path nor a key")
+    name = path.replace("\\", "/") if path else ""
+    parts = name.split("/")
+    names = ["/".join(parts[n:]) for n in range(min(len(parts), 32))] if path else [f"{key}{end}" for end in _ENDINGS]
+    for candidate in names:
+        found = os.path.realpath(os.path.join(folder, candidate))
+        if os.path.commonpath([folder, found]) != folder:
+            raise ValueError(f"the image path {candidate!r} leaves {folder}")
+        if os.path.isfile(found):
+            return found
+    raise ValueError(f"there is no image {path or f'{key}.*'!r} in {folder}")
+
+
+def read_image(file: str) -> bytes:
+    if os.path.getsize(file) > limits.IMAGE_BYTES:
+        raise limits.too_large("the image", limits.IMAGE_BYTES)
+    return Path(file).read_bytes()
+
+
+def prepared(data: bytes, encoding: Encoding | None) -> tuple[bytes | None, str, tuple[int, int], tuple[int, int]]:
+    """The new bytes, if any; the codec; the stored size; the file's own size."""
+    if encoding:
+        image = decode_rgb(data)
+        return encoding.encode(encoding.resized(image)), encoding.codec, encoding.size_of(*image.size), image.size
+    with explained():
+        image = open_image(data)
+        size, codec = image.size, _CODECS.get(image.format or "")
+        image.draft("L", (1, 1))  # a JPEG is still read to its end, but at an eighth of its size
+        image.load()
+    if not codec:
+        raise ValueError(f"a {image.format} image cannot be kept as it is, so it needs --image")
+    return None, codec, size, size

@@ -1,0 +1,47 @@
+"""The output of `select`, as the splits and the metadata of a release."""
+
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gbc_shards.errors import GbcError
+from gbc_shards.key_index import KeyIndex
+from gbc_shards.rows.schema import META
+
+SELECTED = "selected.parquet"
+_GROUPS = ("wd", "rating")
+
+
+class Selected:
+    def __init__(self, file: Path) -> None:
+        try:
+            self._table = pq.ParquetFile(file).read(use_threads=False)
+            self.keys, self.splits = (self._table[name].cast(pa.string()) for name in ("key", "split"))
+        except (pa.ArrowException, OSError, KeyError) as error:
+            raise GbcError(f"{file}: cannot read the selected rows ({error}). Run `select` again.") from None
+        self._index = KeyIndex(self.keys)
+
+    def meta(self, key: str) -> dict[str, Any] | None:
+        """The row in the published shape: `wd_logo` goes to `wd.logo`, and other scores to `selection`."""
+        if (number := self._index.find(key)) is None:
+            return None
+        (row,), meta = self._table.slice(number, 1).to_pylist(), dict[str, Any]()
+        if "width" in row and "height" in row:
+            meta["original_size"] = [row.pop("width"), row.pop("height")]
+        for name, value in row.items():
+            group, _, field = name.partition("_")
+            if group in _GROUPS and field in META[group].type.names:
+                meta.setdefault(group, {})[field] = value
+            elif name in META.names and not pa.types.is_struct(META[name].type):
+                meta[name] = value
+            else:
+                meta.setdefault("selection", {})[name] = value
+        return meta
+
+
+@lru_cache(maxsize=1)
+def load_selected(file: Path, _sha256: str) -> Selected:
+    return Selected(file)

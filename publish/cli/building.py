@@ -1,0 +1,102 @@
+"""The commands that make native datasets."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from publish.cli.options import Revision, Scheduler, Source, Workers
+from publish.cli.terminal import counted, say, say_table, size
+
+if TYPE_CHECKING:
+    from publish.building.variant import Estimate
+
+
+def pack(
+    graphs: Annotated[str, Argument(help="Graphs in ml-gbc's schema, as JSON Lines or Parquet.")],
+    out: Annotated[str, Argument(help="A new folder for the release.")],
+    images: Annotated[str, Option(help="The folder of image files.", metavar="DIR")],
+    selection: Annotated[str | None, Option(help="The output of `select`: splits and metadata.", metavar="DIR")] = None,
+    hold_out: Annotated[list[str] | None, Option(help="Leave out this split's graphs.", metavar="SPLIT")] = None,
+    image: Annotated[str, Option(help="keep, or [<short edge>-]<codec>-q<quality>.")] = "keep",
+    skip_bad: Annotated[bool, Option("--skip-bad", help="List bad lines in the report, and go on.")] = False,
+    shard_samples: Annotated[int, Option(help="Samples in each shard.")] = 50_000,
+    workers: Workers = None,
+) -> None:
+    """Repair graphs and pack them with their images as a native release."""
+    from publish.building.pack import pack
+
+    done = pack(
+        graphs,
+        out,
+        images,
+        selection=selection,
+        hold_out=hold_out or (),
+        image=image,
+        skip_bad=skip_bad,
+        shard_samples=shard_samples,
+        workers=workers,
+        progress=True,
+    )
+    splits = [
+        (name, f"{s.samples:,}", f"{s.graphs:,}" if s.graphs else "held out") for name, s in done.report.splits.items()
+    ]
+    say_table(("split", "samples", "graphs"), splits)
+    say()
+    say_table(
+        ("repair", "count", "graphs"),
+        [(name, f"{r.count:,}", f"{r.graphs:,}") for name, r in done.report.repairs.items()],
+    )
+    if done.unselected:
+        say(f"Left out {counted(done.unselected, 'graph')} that the selection does not list.")
+    if done.report.skipped:
+        say(f"Skipped {counted(len(done.report.skipped), 'bad sample')}; export_report.json lists them.")
+    say(f"\nPacked variant {done.variant}. Next: gbc-webmix card {out}")
+
+
+def variant(
+    source: Source,
+    name: Annotated[str, Argument(help="<short edge>-<codec>-q<quality>, such as 768-avif-q70.")],
+    from_variant: Annotated[
+        str | None, Option("--from", help="A variant, or another source.", show_default="the best")
+    ] = None,
+    out: Annotated[str | None, Option(help="The folder to make it in.", metavar="DIR", show_default="SOURCE")] = None,
+    speed: Annotated[int | None, Option(help="The AVIF encoder's speed, 0 to 10.", show_default="6")] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    revision: Revision = None,
+) -> None:
+    """Re-encode every image as a new native variant. Run it again to finish an interrupted one."""
+    from publish.building.variant import variant
+
+    done = variant(
+        source,
+        name,
+        from_variant=from_variant,
+        out=out,
+        speed=speed,
+        workers=workers,
+        scheduler=scheduler,
+        progress=True,
+        on_estimate=_say_estimate,
+        revision=revision,
+    )
+    say(f"{done.folder} is complete, made from {done.made.made_from}.")
+    if psnr := done.made.psnr:
+        say(f"PSNR in dB: median {psnr.median:.1f}, p05 {psnr.p05:.1f}, minimum {psnr.minimum:.1f}.")
+    for note in done.notes:
+        say(note)
+
+
+def _say_estimate(estimate: "Estimate") -> None:
+    seconds = estimate.seconds
+    time = (
+        f"{seconds / 3600:.1f} h"
+        if seconds > 5400
+        else f"{seconds / 60:.0f} min"
+        if seconds > 90
+        else f"{seconds:.0f} s"
+    )
+    work = f"{counted(estimate.samples, 'image')} on {counted(estimate.workers, 'worker')}"
+    say(f"Encoding {work}: about {time}, and {size(estimate.bytes)} in all.")
+    sys.stdout.flush()
