@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from gbc_shards.errors import GbcError
 from gbc_shards.export.convert import convert
+from gbc_shards.graph.parse import parse_prompt
 from gbc_shards.images.buckets import crop_to_bucket
 from gbc_shards.images.pixels import decode_image
 from gbc_shards.info import info
@@ -45,6 +46,7 @@ __all__ = [
     "info",
     "load",
     "meta_of",
+    "parse_prompt",
     "prompt",
     "verify",
 ]

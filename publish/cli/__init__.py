@@ -9,7 +9,7 @@ from importlib.abc import MetaPathFinder
 import typer
 
 from gbc_shards.errors import GbcError
-from publish.cli import building, checking, maintaining, reading
+from publish.cli import building, checking, maintaining, reading, scoring
 from publish.cli.terminal import say
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app = typer.Typer(
 for command in (
     *(reading.demo, reading.info, reading.show, reading.convert, checking.verify),
     *(building.pack, building.variant, maintaining.report, maintaining.card, maintaining.publish),
+    scoring.score,
 ):
     app.command()(command)
 
@@ -36,7 +37,8 @@ class _WithoutPandas(MetaPathFinder):
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin at start-up, and we use processes
-    if sys.argv[1:2] != ["demo"]:
+    # `datasets` and transformers do need it.
+    if sys.argv[1:2] != ["demo"] and not any(argument.startswith("--text-model") for argument in sys.argv):
         sys.meta_path.insert(0, _WithoutPandas())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

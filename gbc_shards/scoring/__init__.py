@@ -1,0 +1,170 @@
+"""`score`: how close predicted graphs are to the true ones."""
+
+import os
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.util import find_spec
+from multiprocessing import parent_process
+from typing import Any
+
+import msgspec
+
+from gbc_shards.errors import DataError, GbcError
+from gbc_shards.scoring.inputs import Entries, read_lines, read_split
+from gbc_shards.scoring.outline import EMPTY, Outline
+from gbc_shards.scoring.report import FORMAT, ROW_FORMAT, VERSION, Report, Row, mean_scores, replaceable, track
+from gbc_shards.scoring.text import PUBLISHED_MODEL, Embed, Similarity, load_model, unrelated_cosines
+from gbc_shards.scoring.tracks import Tally, tallies
+from gbc_shards.storage.output import Output
+from gbc_shards.storage.source import Source, locate
+from gbc_shards.workers import run_tasks
+
+_TASK_IMAGES = 64
+
+
+def score(
+    truth: Source,
+    predictions: Source,
+    out: Source | None = None,
+    *,
+    rows: Source | None = None,
+    text_model: Source | Embed | None = None,
+    split: str | None = None,
+    variant: str | None = None,
+    workers: int | None = None,
+    progress: bool = False,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> Report:
+    """Score a JSON Lines file of graphs or prompts against another, or against a split of a native dataset.
+
+    `out` receives the report, and `rows` a line for each image. `text_model` adds the full track: it is a
+    sentence-transformers folder or Hub id, or a function from a list of texts to their vectors.
+    """
+    if find_spec("scipy") is None:
+        raise GbcError("Scoring needs SciPy. Run: pip install 'gbc-webmix[eval]'")
+    report_file = None if out is None else replaceable(out, FORMAT)
+    rows_file = None if rows is None else replaceable(rows, ROW_FORMAT)
+    if report_file and report_file == rows_file:
+        raise GbcError(f"{out}: the report and the rows cannot share a file. Give each its own name.")
+
+    with_text = text_model is not None
+    if not _is_file(truth):
+        entries = read_split(locate(truth, revision, token, storage_options), variant, split, with_text)
+    elif split or variant or revision:
+        raise GbcError(f"{truth} is a file, not a dataset. Leave out --split, --variant and --revision.")
+    else:
+        entries = read_lines(truth, with_text, is_truth=True)
+    true = {key: graph for key, graph in entries.items() if isinstance(graph, Outline)}
+    if not true:
+        raise GbcError(f"{truth}: there is no graph to score against. Give a split or a file that has graphs.")
+    given = read_lines(predictions, with_text, is_truth=False)
+
+    embed, model_name, unrelated = None, None, None
+    if text_model is not None:
+        model_name = getattr(text_model, "__name__", "a function") if callable(text_model) else os.fspath(text_model)
+        embed = text_model if callable(text_model) else load_model(model_name)
+        unrelated = unrelated_cosines(embed, [true[key] for key in sorted(true)])
+        workers = 1  # the model uses every core by itself
+    images = [(key, given.get(key), graph) for key, graph in true.items()]
+    tasks = [
+        _Task(os.fspath(predictions), images[start : start + _TASK_IMAGES], embed, unrelated or {})
+        for start in range(0, len(images), _TASK_IMAGES)
+    ]
+    results = [result for batch in run_tasks(tasks, workers, progress, " images") for result in batch]
+
+    tracks = list(map(track, zip(*results, strict=True)))
+    statuses = Counter(_status(predicted) for _, predicted, _ in images)
+    report = Report(
+        FORMAT,
+        VERSION,
+        images=len(true),
+        missing=statuses["missing"],
+        unparsed=statuses["unparsed"],
+        unknown=len(given.keys() - entries.keys()),
+        without_truth=len(entries) - len(true),
+        warnings=_warnings(entries, given, model_name),
+        text_model=model_name,
+        unrelated_cosines=unrelated,
+        structure=tracks[0],
+        full=tracks[1] if with_text else None,
+    )
+    if report_file:
+        content = msgspec.json.format(msgspec.json.encode(report), indent=2) + b"\n"
+        Output.at(report_file.parent).write(report_file.name, content)
+    if rows_file:
+        with Output.at(rows_file.parent).create(rows_file.name) as sink:
+            for (key, predicted, _), result in zip(images, results, strict=True):
+                problem = predicted if isinstance(predicted, str) else None
+                scores = [mean_scores([tally]) for tally in result]
+                sink.write(msgspec.json.encode(Row(ROW_FORMAT, VERSION, key, _status(predicted), problem, *scores)))
+                sink.write(b"\n")
+    return report
+
+
+@dataclass(frozen=True)
+class _Task:
+    file: str
+    images: list[tuple[str, Outline | str | None, Outline]]
+    embed: Embed | None
+    unrelated: dict[str, float]
+
+    @property
+    def size(self) -> int:
+        return len(self.images)
+
+    def __str__(self) -> str:
+        return self.file
+
+    def __call__(self) -> list[list[Tally]]:
+        if parent_process() is None:
+            return self._tallies()
+        # The solver keeps a pool of helpers for each thread, and would wait for ever on those lost in a fork.
+        with ThreadPoolExecutor(1) as fresh:
+            return fresh.submit(self._tallies).result()
+
+    def _tallies(self) -> list[list[Tally]]:
+        graphs = [
+            graph for _, predicted, true in self.images if isinstance(predicted, Outline) for graph in (predicted, true)
+        ]
+        similarity = Similarity(self.embed, self.unrelated, graphs) if self.embed else None
+        results = []
+        for key, predicted, true in self.images:
+            try:
+                results.append(tallies(predicted if isinstance(predicted, Outline) else EMPTY, true, similarity))
+            except DataError as error:
+                raise error.at(self.file, key) from None
+            if isinstance(predicted, str):  # even where an empty graph would be right
+                results[-1] = [tally._replace(scores=0 * tally.scores) for tally in results[-1]]
+        return results
+
+
+def _is_file(truth: Source) -> bool:
+    path = os.path.expanduser(truth)
+    return not os.path.isdir(path) and (os.path.exists(path) or path.lower().endswith((".jsonl", ".json")))
+
+
+def _status(predicted: Outline | str | None) -> str:
+    return "missing" if predicted is None else "unparsed" if isinstance(predicted, str) else "scored"
+
+
+def _warnings(truth: Entries, given: Entries, model_name: str | None) -> list[str]:
+    """What explains a score that is lower than expected, each with its count and first key."""
+    keys: dict[str, list[str]] = {}
+    for key, entry in given.items():
+        if key not in truth:
+            causes = [f"a key that is not in the truth, whose keys are like {next(iter(truth))[:200]!r}"]
+        else:
+            causes = ["text that does not parse"] if isinstance(entry, str) else entry.oddities if entry else []
+        for cause in causes:
+            keys.setdefault(cause, []).append(key)
+    warnings = []
+    for cause, (first, *others) in keys.items():
+        reason = f": {given[first]}" if first in truth and isinstance(given[first], str) else ""
+        count = f"{len(others) + 1:,} predictions have" if others else "1 prediction has"
+        warnings.append(f"{count} {cause}. See {first[:200]!r}{reason}.")
+    if model_name not in (None, PUBLISHED_MODEL):
+        warnings.append(f"A full score compares with published ones only if the text model is {PUBLISHED_MODEL}.")
+    return warnings

@@ -1,0 +1,133 @@
+"""Ground truth and predictions, as outlines by key."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from gbc_shards import limits
+from gbc_shards.errors import DataError, GbcError
+from gbc_shards.graph.parse import parse_prompt
+from gbc_shards.native.dataset import GRAPHS
+from gbc_shards.native.reader import Part, Reader
+from gbc_shards.native.release import open_release
+from gbc_shards.rows.batch import Batch
+from gbc_shards.rows.survey import survey
+from gbc_shards.scoring.outline import GivenGraph, Outline, TooLarge, outline
+from gbc_shards.storage.location import Location
+from gbc_shards.storage.source import Source
+from gbc_shards.values import too_deep
+
+_LINE = 'Write one JSON object on each line: {"key": ..., "graph": ...} or {"key": ..., "prompt": ...}.'
+
+# None is a null graph, and a string says why a prediction's text does not parse.
+Entries = dict[str, Outline | str | None]
+
+
+class _Line(GivenGraph, gc=False):
+    key: str | int | None = None
+    graph: GivenGraph | str | UnsetType | None = UNSET
+    prompt: str | UnsetType | None = UNSET
+    width: int | None = None  # the canvas of a prompt without a header
+    height: int | None = None
+
+
+def read_lines(file: Source, with_text: bool, is_truth: bool) -> Entries:
+    entries: Entries = {}
+    first_seen: dict[str, int] = {}
+    for number, text in _lines(file):
+        key = None
+        try:
+            line = _decoded(text, _Line)
+            key = line.img_path if line.key is None else str(line.key)
+            if line.graph is line.prompt is line.vertices is UNSET:
+                raise DataError("it has no graph, prompt or vertices", _LINE)
+            entry: Outline | str | None
+            try:
+                graph = _graph(line)
+                key = graph.img_path if key is None and graph else key
+                entry = _outline(graph, with_text) if graph else None
+            except DataError as error:
+                if is_truth or isinstance(error, TooLarge) or not isinstance(_given(line), str):
+                    raise
+                entry = error.problem
+            if key is None:
+                raise DataError("it has no key and no img_path", _LINE)
+            if first_seen.setdefault(key, number) != number:
+                raise DataError(f"line {first_seen[key]} has this key too", "Keep one line for each image.")
+        except DataError as error:
+            raise error.at(f"{file}, line {number}", key) from None
+        entries[key] = entry
+    return entries
+
+
+def read_split(root: Location, variant: str | None, split: str | None, with_text: bool) -> Entries:
+    release = open_release(root)
+    variant = release.variant_named(variant)
+    if split is None and len(splits := [dataset.split for dataset in release.of(variant)]) > 1:
+        raise GbcError(f"{root} has several splits. Choose one with --split: {', '.join(splits)}.")
+    found = survey(release, variant, [] if split is None else [split])
+    dataset = found.splits[0].dataset
+    if found.splits[0].held_out:
+        remedy = "Choose a split with graphs, or send the predictions to the dataset's maintainers."
+        raise GbcError(f"{dataset.folder}: this split is held out, so it has no graphs to score against. {remedy}")
+
+    def entry(text: bytes) -> Outline | None:
+        return None if text == b"null" else outline(_decoded(text, GivenGraph), with_text)
+
+    entries: Entries = {}
+    for samples in Reader().batches(dataset, range(dataset.samples), Part.GRAPH) if dataset.samples else ():
+        batch = Batch(samples, found.columns)
+        for key, graph in zip(samples.keys, batch.collect(GRAPHS, map(entry, batch.graph_texts)), strict=True):
+            if key in entries:
+                raise DataError("two samples have this key", file=dataset.folder, key=key)
+            entries[key] = graph
+    return entries
+
+
+def _lines(file: Source) -> Iterator[tuple[int, str]]:
+    try:
+        with open(os.path.expanduser(file), encoding="utf-8-sig") as stream:
+            for number, line in enumerate(iter(lambda: stream.readline(limits.VALUE_BYTES + 1), ""), 1):
+                if len(line) > limits.VALUE_BYTES:
+                    raise limits.too_large(f"line {number}", limits.VALUE_BYTES).at(file)
+                if not line.isspace():
+                    yield number, line
+    except OSError as error:
+        raise GbcError(f"{file}: cannot read it ({error.strerror}). Give a local JSON Lines file.") from None
+    except UnicodeDecodeError:
+        raise GbcError(f"{file}: this is not UTF-8 text. Save it as uncompressed JSON Lines in UTF-8.") from None
+
+
+def _given(line: _Line) -> GivenGraph | str | None:
+    """The first that is filled in, since a table's rows have null in the columns that they do not use."""
+    if line.graph not in (UNSET, None):
+        return line.graph or ""
+    return line if isinstance(line.vertices, list) else line.prompt if isinstance(line.prompt, str) else None
+
+
+def _graph(line: _Line) -> GivenGraph | None:
+    if not isinstance(given := _given(line), str):
+        return given
+    if given.lstrip().startswith("{"):
+        return _decoded(given, GivenGraph)
+    return msgspec.convert(parse_prompt(given, line.width, line.height), GivenGraph)
+
+
+def _outline(graph: GivenGraph, with_text: bool) -> Outline:
+    if graph.vertices is UNSET:
+        raise DataError("the graph has no `vertices`", 'Write an empty graph as {"vertices": []}.')
+    return outline(graph, with_text)
+
+
+def _decoded(text: str | bytes, kind: type[GivenGraph]) -> Any:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.ValidationError as error:
+        raise DataError(f"the JSON has the wrong shape ({error})", _LINE) from None
+    except msgspec.DecodeError as error:
+        raise DataError(f"the JSON does not parse ({error})", _LINE) from None
+    except RecursionError:
+        raise too_deep() from None

@@ -1,0 +1,136 @@
+"""What the metric sees of a graph: vertices, edges, relations and their texts."""
+
+import math
+import re
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import UNSET, Struct, UnsetType
+
+from gbc_shards.errors import OVER_LIMIT, DataError
+from gbc_shards.graph.text import tidy
+
+MAX_VERTICES, MAX_EDGES, MAX_SENTENCES = 2_000, 10_000, 5_000
+IMAGE = -1  # its number as the source of an edge
+TYPES = ("entity", "composition")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s|(?<=[。！？])|\n")
+
+Texts = tuple[str, ...]  # distinct and sorted, so that the order in a graph cannot matter
+
+
+class _Box(Struct, gc=False):
+    left: float | None
+    top: float | None
+    right: float | None
+    bottom: float | None
+
+
+class _Desc(Struct, gc=False):
+    text: str | None = None
+
+
+class _Edge(Struct, gc=False):
+    target: str | int
+    text: str | None = None
+
+
+class _Vertex(Struct, gc=False):
+    vertex_id: str | int
+    label: str
+    bbox: _Box | list[float | None] | None = None
+    descs: list[_Desc | str] | None = None
+    out_edges: list[_Edge] | None = None
+
+
+class GivenGraph(Struct, gc=False):
+    """The part of ml-gbc's schema that is scored. Decoding skips the rest."""
+
+    vertices: list[_Vertex] | UnsetType | None = UNSET
+    img_path: str | None = None
+
+
+class Outline(Struct, gc=False):
+    types: list[int]  # positions in TYPES
+    boxes: np.ndarray  # NaN where a vertex has none
+    edges: set[tuple[int, int]]
+    relations: dict[frozenset[int], Texts]
+    names: list[Texts]
+    descriptions: list[Texts]
+    image: Texts
+    oddities: list[str]  # legal, but more often a mistake than meant
+
+
+def outline(graph: GivenGraph, with_text: bool) -> Outline:
+    given = graph.vertices or []
+    _check_limit(len(given), MAX_VERTICES, "vertices")
+    _check_limit(sum(len(vertex.out_edges or ()) for vertex in given), MAX_EDGES, "edges")
+    labels = [vertex.label.strip().lower() for vertex in given]
+    vertices = [vertex for vertex, label in zip(given, labels, strict=True) if label in TYPES]
+    images = [vertex for vertex, label in zip(given, labels, strict=True) if label == "image"]
+    numbers = {str(vertex.vertex_id): number for number, vertex in enumerate(vertices)}
+
+    edges = set()
+    names: list[list[str]] = [[] for _ in vertices]
+    for source, vertex in (*enumerate(vertices), *((IMAGE, image) for image in images)):
+        for edge in vertex.out_edges or ():
+            if (target := numbers.get(str(edge.target), source)) != source:
+                edges.add((source, target))
+                names[target].append(edge.text or "")
+    relations: dict[frozenset[int], list[_Vertex]] = {}
+    for vertex, label in zip(given, labels, strict=True):
+        if label == "relation":
+            targets = [str(edge.target) for edge in vertex.out_edges or ()]
+            if members := frozenset([numbers[target] for target in targets if target in numbers]):
+                relations.setdefault(members, []).append(vertex)
+
+    boxes = np.array(list(map(_sides, vertices)), float).reshape(-1, 4)
+    ids = {str(vertex.vertex_id) for vertex in given}
+    oddities = {
+        "a vertex of an unknown label, which is ignored": not {"image", "relation", *TYPES}.issuperset(labels),
+        "a vertex_id that is used twice": len(ids) < len(given),
+        "an edge to an absent vertex": not ids.issuperset([str(e.target) for v in given for e in v.out_edges or ()]),
+        "a vertex without a box, which pairs with nothing": np.isnan(boxes).any(),
+        "a box far outside [0, 1]: boxes are fractions, not pixels": (abs(boxes) > 2).any(),
+    }
+    types = [TYPES.index(label) for label in labels if label in TYPES]
+    found = [oddity for oddity, present in oddities.items() if present]
+    result = Outline(types, boxes, edges, dict.fromkeys(relations, ()), [], [], (), found)
+    if with_text:
+        result.names = list(map(_distinct, names))
+        result.descriptions = [_sentences([vertex]) for vertex in vertices]
+        result.relations = {members: _sentences(group) for members, group in relations.items()}
+        result.image = _sentences(images)
+        sentences = (result.image, *result.descriptions, *result.relations.values())
+        _check_limit(sum(map(len, sentences)), MAX_SENTENCES, "sentences")
+    return result
+
+
+def _sides(vertex: _Vertex) -> list[float | None]:
+    box = vertex.bbox
+    if isinstance(box, _Box):
+        return [box.left, box.top, box.right, box.bottom]
+    if box is not None and len(box) not in (4, 5):
+        problem = f"the box of vertex {str(vertex.vertex_id)[:80]!r} has {len(box)} numbers"
+        raise DataError(problem, "Write [left, top, right, bottom], with or without a score.")
+    return box[:4] if box else [math.nan] * 4
+
+
+def _sentences(vertices: list[_Vertex]) -> Texts:
+    texts = [desc if isinstance(desc, str) else desc.text for vertex in vertices for desc in vertex.descs or ()]
+    return _distinct(sentence for text in texts if text for sentence in _SENTENCE_END.split(text))
+
+
+def _distinct(texts: Iterable[str]) -> Texts:
+    return tuple(sorted(set(map(tidy, texts)) - {""}))
+
+
+def _check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise TooLarge(f"the graph is past the scorer's limit of {limit:,} {what}", OVER_LIMIT)
+
+
+class TooLarge(DataError):
+    """Never taken for text that does not parse: a score of 0 would not be the exact one."""
+
+
+EMPTY = outline(GivenGraph(), with_text=True)

@@ -1,0 +1,95 @@
+"""The report and the rows, as they are stored."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from msgspec import Struct
+
+from gbc_shards.errors import GbcError
+from gbc_shards.scoring.hits import THRESHOLDS
+from gbc_shards.scoring.tracks import PARTS, Tally
+from gbc_shards.storage.source import Source
+
+FORMAT, ROW_FORMAT, VERSION = "gbc-webmix-score", "gbc-webmix-score-row", 1
+_DIGITS = 12  # drops the noise of summing in another order
+
+
+class PartScore(Struct):
+    """Means over the `images` that have the part on either side."""
+
+    precision: float
+    recall: float
+    f1: float
+    images: int
+
+
+class Scores(Struct):
+    score: float
+    parts: dict[str, PartScore]
+
+
+class Track(Scores):
+    thresholds: dict[str, Scores]
+
+
+class Report(Struct):
+    format: str
+    version: int
+    images: int
+    missing: int
+    unparsed: int
+    unknown: int
+    without_truth: int
+    warnings: list[str]
+    text_model: str | None
+    unrelated_cosines: dict[str, float] | None
+    structure: Track
+    full: Track | None
+
+
+class Row(Struct):
+    format: str
+    version: int
+    key: str
+    status: str  # scored, missing or unparsed
+    problem: str | None
+    structure: Scores
+    full: Scores | None = None
+
+
+def track(tallies: Sequence[Tally]) -> Track:
+    whole = mean_scores(tallies)
+    levels = {f"{value:.2f}": mean_scores(tallies, slice(n, n + 1)) for n, value in enumerate(THRESHOLDS)}
+    return Track(whole.score, whole.parts, levels)
+
+
+def mean_scores(tallies: Sequence[Tally], thresholds: slice = slice(None)) -> Scores:
+    scores, hits, counts = map(np.array, zip(*tallies, strict=True))
+    predicted, true = counts[:, 0], counts[:, 1]
+    denominators = np.array([predicted, true, (predicted + true) / 2])
+    sums = (hits[:, thresholds].mean(axis=1) / np.where(denominators, denominators, 1)).sum(axis=1)
+    images = np.count_nonzero(predicted + true, axis=0)
+    means = (sums / np.maximum(images, 1)).round(_DIGITS).tolist()
+    parts = map(PartScore, *means, images.tolist())
+    present = {name: part for name, part in zip(PARTS, parts, strict=False) if part.images}
+    return Scores(round(float(scores[:, thresholds].mean()), _DIGITS), present)
+
+
+def replaceable(file: Source, kind: str) -> Path:
+    """The path, once it is known to hold nothing but an earlier file of this kind."""
+    if "://" in os.fspath(file):
+        raise GbcError(f"{file}: the output must be a local file. Write one, then upload it.")
+    path = Path(os.path.abspath(os.path.expanduser(file)))
+    try:
+        if not path.exists():
+            return path
+        if path.is_file():
+            with path.open("rb") as stream:
+                if re.match(rb'\Z|\{\s*"format": ?"%b"' % kind.encode(), stream.read(100)):
+                    return path
+    except OSError as error:
+        raise GbcError(f"{file}: cannot write ({error.strerror}). Choose a file that you can write to.") from None
+    raise GbcError(f"{file} exists, and is not an earlier output of this kind. Choose another file name.")

@@ -1,0 +1,86 @@
+"""How alike two texts are, on a scale where unrelated texts score 0."""
+
+import os
+import random
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gbc_shards.errors import GbcError
+from gbc_shards.scoring.outline import Outline, Texts
+
+PUBLISHED_MODEL = "google/embeddinggemma-300m"
+KINDS = NAMES, VERTEX_TEXT, RELATION_TEXT, IMAGE_TEXT = (
+    "names",
+    "vertex_descriptions",
+    "relation_descriptions",
+    "image_descriptions",
+)
+_UNRELATED_PAIRS = 2_000
+
+Embed = Callable[[list[str]], Any]  # one vector for each text
+
+
+def load_model(name: str) -> Embed:
+    try:
+        from sentence_transformers import SentenceTransformer
+    except ImportError as error:
+        remedy = "Run: pip install 'gbc-webmix[eval-text]'"
+        raise GbcError(f"The full track needs sentence-transformers ({error}). {remedy}") from None
+    try:
+        model = SentenceTransformer(os.path.expanduser(name))
+    except Exception as error:  # the Hub client, transformers and the weights' reader share no base class
+        reason = str(error).strip().partition("\n")[0][:300]
+        remedy = "Give a sentence-transformers folder or Hub id; for a gated model, run `hf auth login` first."
+        raise GbcError(f"{name}: cannot load the text model ({reason}). {remedy}") from None
+    return lambda texts: model.encode(texts, show_progress_bar=False)
+
+
+def texts_of(graph: Outline, kind: str) -> list[str]:
+    groups = (graph.names, graph.descriptions, graph.relations.values(), [graph.image])[KINDS.index(kind)]
+    return sorted({text for group in groups for text in group})
+
+
+class Embeddings:
+    def __init__(self, embed: Embed, texts: Iterable[str]) -> None:
+        self._rows = {text: row for row, text in enumerate(sorted(set(texts)))}
+        vectors = np.asarray(embed(list(self._rows)) if self._rows else np.zeros((0, 1)), float)
+        if vectors.ndim != 2 or len(vectors) != len(self._rows) or not np.isfinite(vectors).all():
+            raise GbcError("The text model did not give one finite vector for each text. Use another model.")
+        self._vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-30)
+
+    def of(self, texts: Sequence[str]) -> np.ndarray:
+        return self._vectors[[self._rows[text] for text in texts]]
+
+
+def unrelated_cosines(embed: Embed, truth: Sequence[Outline]) -> dict[str, float]:
+    """For each kind, the mean cosine of seeded pairs from different images, or 0 where there are none."""
+    cosines = dict.fromkeys(KINDS, 0.0)
+    for kind in KINDS:
+        if len(images := [texts for graph in truth if (texts := texts_of(graph, kind))]) > 1:
+            rng = random.Random(0)
+            texts = [rng.choice(image) for _ in range(_UNRELATED_PAIRS) for image in rng.sample(images, 2)]
+            vectors = Embeddings(embed, texts).of(texts)
+            cosines[kind] = float((vectors[::2] * vectors[1::2]).sum(axis=1).mean())
+    return cosines
+
+
+class Similarity:
+    """Among the texts of some graphs, which are embedded together."""
+
+    def __init__(self, embed: Embed, unrelated: dict[str, float], graphs: Iterable[Outline]) -> None:
+        self._unrelated = unrelated
+        self._embeddings = Embeddings(embed, (t for graph in graphs for kind in KINDS for t in texts_of(graph, kind)))
+
+    def __call__(self, kind: str, ours: Texts, theirs: Texts) -> float:
+        if not ours or not theirs:
+            return 0.0
+        if ours == theirs:
+            return 1.0
+        distances = 1 - self._embeddings.of(ours) @ self._embeddings.of(theirs).T
+        alike = (1 - distances / max(1 - self._unrelated[kind], 1e-6)).clip(0, 1)  # (cos - β) / (1 - β)
+        if kind == NAMES:
+            return float(alike.max())
+        precision, recall = alike.max(axis=1).mean(), alike.max(axis=0).mean()
+        return float(2 * precision * recall / (precision + recall)) if precision else 0.0

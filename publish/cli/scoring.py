@@ -1,0 +1,53 @@
+"""The benchmark's command."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from publish.cli.options import AsJson, Revision, Workers
+from publish.cli.terminal import counted, say, say_json, say_table
+
+
+def score(
+    truth: Annotated[str, Argument(help="The true graphs: a JSON Lines file, or a dataset's folder or Hub id.")],
+    predictions: Annotated[str, Argument(help="JSON Lines, with a key and a graph or a prompt on each line.")],
+    out: Annotated[str | None, Option(help="Write the report to this JSON file.", metavar="FILE")] = None,
+    rows: Annotated[str | None, Option(help="Write a JSON line for each image to this file.", metavar="FILE")] = None,
+    text_model: Annotated[
+        str | None, Option(help="Add the full track. Published scores use google/embeddinggemma-300m.", metavar="MODEL")
+    ] = None,
+    split: Annotated[str | None, Option(help="The split to score against, if TRUTH has several.")] = None,
+    variant: Annotated[str | None, Option(help="The variant to read.", show_default="the smallest")] = None,
+    as_json: AsJson = False,
+    workers: Workers = None,
+    revision: Revision = None,
+) -> None:
+    """Score predicted graphs or prompts against the true graphs."""
+    from gbc_shards.scoring import score
+
+    report = score(
+        truth,
+        predictions,
+        out,
+        rows=rows,
+        text_model=text_model,
+        split=split,
+        variant=variant,
+        workers=workers,
+        progress=True,
+        revision=revision,
+    )
+    if as_json:
+        return say_json(report)
+    for name, track in (("Structure", report.structure), ("Full", report.full)):
+        if track:
+            table = [(part, f"{s.precision:.3f}", f"{s.recall:.3f}", f"{s.f1:.3f}") for part, s in track.parts.items()]
+            say(f"{name} score: {track.score:.4f}")
+            say_table(("part", "precision", "recall", "F1"), table)
+            say()
+    say(f"Scored {counted(report.images, 'image')}: {report.missing:,} missing, {report.unparsed:,} unparsed.")
+    if report.unknown or report.without_truth:
+        left_out = counted(report.unknown, "unknown key"), counted(report.without_truth, "sample")
+        say("Left out {} and {} without a true graph.".format(*left_out))
+    for warning in report.warnings:
+        say(f"Warning: {warning}", error=True)

@@ -1,0 +1,239 @@
+"""The scores themselves: worked examples, and every pairing tried on small graphs."""
+
+import json
+import os
+import random
+import zlib
+from statistics import fmean
+
+import numpy as np
+import pytest
+
+from benchmarks.make_release import real_graphs
+from benchmarks.scoring import errors, plain_scores, renamed, without_text, write_lines
+from gbc_shards.scoring import pairing, score
+from gbc_webmix import GbcError, prompt
+from tests.support.data import SHARED, graph, random_graph, simple_graph, vertex
+from tests.support.run import python, succeeds
+
+WORDS = ["dog", "cat", "red", "ball", "tree", "sky"]
+
+
+@pytest.fixture
+def scored(tmp_path):
+    """The report and the rows for two lists of graphs."""
+
+    def run(true, predicted, **options):
+        files = write_lines(tmp_path / "true.jsonl", true), write_lines(tmp_path / "predicted.jsonl", predicted)
+        report = score(*files, rows=tmp_path / "rows.jsonl", workers=1, **options)
+        return report, list(map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines()))
+
+    return run
+
+
+def bag_of_words(texts):
+    vectors = np.zeros((len(texts), 64))
+    for row, text in enumerate(texts):
+        for word in text.strip(".").split():
+            vectors[row, zlib.crc32(word.encode()) % 64] += 1
+    return vectors
+
+
+def tied_graph(rng, most=4):
+    """Few boxes, so that many pairs tie and many an IoU is exactly a threshold."""
+
+    def text():
+        return " ".join(" ".join(rng.choices(WORDS, k=2)) + "." for _ in range(rng.randint(0, 2)))
+
+    ids = [f"v{n}" for n in range(rng.randint(0, most))]
+    vertices = [vertex("", "image", detail=text())]
+    for name in ids:
+        box = 0, 0, rng.choice([0.5, 0.6, 0.8, 1, 1, 1]), 1
+        vertices.append(vertex(name, rng.choice(["entity"] * 5 + ["composition"]), box, detail=text()))
+    edges = [(a, rng.choice(WORDS), b) for a in ["", *ids] for b in ids if rng.random() < 0.4]
+    for n in range(rng.randint(0, 3)):
+        vertices.append(vertex(f"r{n}", "relation", relation=text()))
+        edges += [("", "to", f"r{n}")] + [(f"r{n}", "of", member) for member in ids if rng.random() < 0.6]
+    return graph(vertices, edges)
+
+
+class Reduced:
+    def __init__(self, made):
+        def sentences(v):
+            return {s.strip() for desc in v["descs"] for s in desc["text"].split(".") if s.strip()}
+
+        self.vertices = {v["vertex_id"]: v for v in made["vertices"] if v["label"] in ("entity", "composition")}
+        links = [e for v in made["vertices"] if v["label"] != "relation" for e in v["out_edges"]]
+        links = [e for e in links if e["target"] in self.vertices and e["target"] != e["source"]]
+        self.edges = {(e["source"], e["target"]) for e in links}
+        self.names = {name: {e["text"] for e in links if e["target"] == name} for name in self.vertices}
+        self.texts = {v["vertex_id"]: sentences(v) for v in made["vertices"]}
+        self.relations = {}
+        for v in made["vertices"]:
+            if v["label"] == "relation" and v["out_edges"]:
+                self.relations.setdefault(frozenset(e["target"] for e in v["out_edges"]), set()).update(sentences(v))
+
+
+def pairings(ours, theirs, percent):
+    found = [{"": ""}]
+    for name, a in ours.vertices.items():
+        for made in list(found):
+            for other, b in theirs.vertices.items():
+                narrow, wide = sorted(round(10 * v["bbox"]["right"]) for v in (a, b))
+                if other not in made.values() and a["label"] == b["label"] and 100 * narrow >= percent * wide:
+                    found.append(made | {name: other})
+    return found
+
+
+def brute_force(predicted, true, unrelated):
+    ours, theirs = Reduced(predicted), Reduced(true)
+
+    def alike(kind, left, right):
+        if not left or not right:
+            return 0
+        a, b = (v / np.linalg.norm(v, axis=1, keepdims=True) for v in map(bag_of_words, (list(left), list(right))))
+        matrix = ((a @ b.T - unrelated[kind]) / (1 - unrelated[kind])).clip(0, 1)
+        p, r = matrix.max(axis=1).mean(), matrix.max(axis=0).mean()
+        return matrix.max() if kind == "names" else p and 2 * p * r / (p + r)
+
+    def mean_f1(hits, totals):
+        return fmean([2 * hit / total for hit, total in zip(hits, totals) if total] or [1])
+
+    def both(to):
+        v, e, r = (len(getattr(ours, p)) + len(getattr(theirs, p)) for p in ("vertices", "edges", "relations"))
+        paired = [(a, b) for a, b in to.items() if a]
+        related = [(s, t) for s in ours.relations if (t := frozenset(map(to.get, s))) in theirs.relations]
+        edges = sum((to.get(a), to.get(b)) in theirs.edges for a, b in ours.edges)
+        structure = mean_f1([len(paired), edges, len(related)], [v, e, r])
+        texts = [
+            sum(alike("names", ours.names[a], theirs.names[b]) for a, b in paired),
+            sum(alike("vertex_descriptions", ours.texts[a], theirs.texts[b]) for a, b in paired),
+            sum(alike("relation_descriptions", ours.relations[s], theirs.relations[t]) for s, t in related),
+            alike("image_descriptions", ours.texts[""], theirs.texts[""]),
+        ]
+        return structure, (structure + mean_f1(texts, [v, v, r, 2 * bool(ours.texts[""] or theirs.texts[""])])) / 2
+
+    values = {frozenset(to.items()): both(to) for to in pairings(ours, theirs, 50)}
+    levels = [[values[frozenset(to.items())] for to in pairings(ours, theirs, p)] for p in range(50, 100, 5)]
+    return np.mean([np.max(level, axis=0) for level in levels], axis=0)
+
+
+@pytest.mark.parametrize("trials", [pairing._TRIALS, 0], ids=["as shipped", "integer programs only"])
+def test_both_tracks_equal_brute_force(scored, monkeypatch, trials):
+    monkeypatch.setattr(pairing, "_TRIALS", trials)
+    rng = random.Random(trials)
+    true, predicted = ([tied_graph(rng, 5) for _ in range(80)] for _ in "ab")
+    report, rows = scored(true, predicted, text_model=bag_of_words)
+    wanted = [brute_force(*graphs, report.unrelated_cosines) for graphs in zip(predicted, true)]
+    np.testing.assert_allclose([(row["structure"]["score"], row["full"]["score"]) for row in rows], wanted, atol=1e-9)
+    assert [report.structure.score, report.full.score] == pytest.approx(np.mean(wanted, axis=0))
+
+
+def test_larger_graphs_equal_one_program_per_threshold(scored, tmp_path):
+    rng = random.Random(1)
+    _, rows = scored(*([tied_graph(rng, 7) for _ in range(12)] for _ in "ab"))
+    wanted = plain_scores(tmp_path / "true.jsonl", tmp_path / "predicted.jsonl")
+    assert [row["structure"]["score"] for row in rows] == pytest.approx(wanted, abs=1e-9)
+
+
+def test_ids_and_order_change_no_figure_even_in_a_tie(scored):
+    rng = random.Random(2)
+    true, predicted = ([tied_graph(rng) for _ in range(300)] for _ in "ab")
+    assert scored(true, predicted) == scored(*([renamed(made, rng) for made in side] for side in (true, predicted)))
+
+
+def test_a_worked_example(scored):
+    image, dog, ball = (
+        lambda: vertex("", "image"),
+        lambda right: vertex("dog", box=(0, 0, right, 1)),
+        lambda: vertex("ball", box=(0.8, 0.8, 1, 1)),
+    )
+    edges = [("", "dog", "dog"), ("", "ball", "ball"), ("r", "dog", "dog"), ("r", "ball", "ball")]
+    true = graph([image(), dog(0.5), ball(), vertex("r", "relation")], edges)
+    report, _ = scored([true], [graph([image(), dog(0.3)], edges[:1])])  # an IoU of 0.6
+    assert [level.score for level in report.structure.thresholds.values()] == pytest.approx([4 / 9] * 3 + [0] * 7)
+    assert report.structure.score == pytest.approx(0.3 * 4 / 9) and report.full is None
+    part = report.structure.thresholds["0.60"].parts["edges"]
+    assert (part.precision, part.recall, part.f1) == pytest.approx((1, 1 / 2, 2 / 3))
+    assert report.structure.parts["vertices"].recall == pytest.approx(0.15)
+    assert report.structure.parts["relations"].f1 == 0
+
+
+def test_a_graph_without_parts(scored):
+    bare = graph([vertex("", "image")])
+    _, rows = scored([bare] * 4, [bare, None, simple_graph(), "not a prompt"], text_model=bag_of_words)
+    assert [(row["structure"]["score"], row["full"]["score"]) for row in rows] == [(1, 1), (1, 1), (0, 0), (0, 0)]
+
+
+def test_a_box_without_area_pairs_with_its_equal_and_no_box_with_nothing(scored):
+    graphs = [graph([vertex("a", box=box)]) for box in [(0.5, 0, 0.5, 1), None]]
+    assert [row["structure"]["score"] for row in scored(graphs, graphs)[1]] == [1, 0]
+
+
+def test_unrelated_cosines_come_from_different_images(scored):
+    graphs = [graph([vertex("", "image", detail=f"the {word}. the {word} {word}.")]) for word in ("dog", "cat")]
+    cosines = scored(graphs, graphs, text_model=bag_of_words)[0].unrelated_cosines
+    assert cosines["image_descriptions"] == pytest.approx((1 / 2 + 2 / 10**0.5 + 1 / 5) / 4, abs=0.01)
+    assert cosines["names"] == 0
+
+
+def test_a_perfect_prediction_scores_1_and_half_that_without_text(scored):
+    rng = random.Random(3)
+    true = [random_graph(rng, odd=False) for _ in range(30)]
+    for change, full in ((renamed, 1), (without_text, 0.5)):
+        report, _ = scored(true, [change(made, rng) for made in true], text_model=bag_of_words)
+        assert (report.structure.score, report.full.score) == (1, full)
+
+
+def crowd(count, seed):
+    rng, ids = random.Random(seed), list(map(str, range(count)))
+    return graph(list(map(vertex, ids)), [(name, "", rng.choice(ids)) for name in ids * 2])
+
+
+def test_what_cannot_be_scored_exactly_is_refused(scored, monkeypatch):
+    with pytest.raises(GbcError, match=r"predicted\.jsonl: key '0'.* 50,000 matches"):
+        scored([crowd(200, 0)], [crowd(200, 1)])
+    with pytest.raises(GbcError, match=r"predicted\.jsonl, line 1.* 2,000 vertices"):
+        scored([simple_graph()], [json.dumps(crowd(2001, 1))])
+    monkeypatch.setattr(pairing, "SOLVER_SECONDS", 0)
+    with pytest.raises(GbcError, match=r"key '0'.* not found within"):
+        scored([crowd(20, 0)], [crowd(20, 1)])
+
+
+def test_workers_do_not_wait_for_the_callers_solver_threads(tmp_path):
+    rng = random.Random(0)
+    files = [write_lines(tmp_path / name, [tied_graph(rng, 7) for _ in range(70)]) for name in "ab"]
+    code = """if True:
+        import sys, scipy.optimize as so, gbc_shards.scoring as scoring
+        so.milp([-1, -1], integrality=1, constraints=([[2, 2]], 0, 3), options={"threads": 4})
+        scoring.pairing._TRIALS = 0
+        print(scoring.score(*sys.argv[1:], workers=2).structure.score)
+    """
+    assert float(python(code, *files)) == score(*files, workers=1).structure.score
+
+
+@pytest.mark.shared
+def test_what_errors_cost_on_real_graphs(scored):
+    true = [made for name in ("wiki.jsonl", "wiki_pixtral.jsonl") for made in real_graphs(SHARED / "ml-gbc" / name)]
+    kinds = enumerate(errors(true, random.Random(0)).values())
+    reports = [scored(true, predicted, text_model=bag_of_words if n < 2 else None)[0] for n, predicted in kinds]
+    assert [(report.structure.score, report.full.score) for report in reports[:2]] == [(1, 1), (1, 0.5)]
+    published = [0.989, 0.724, 0.678, 0.281, 0.029]
+    assert [report.structure.score for report in reports[2:]] == pytest.approx(published, abs=0.04)
+
+
+@pytest.mark.skipif(not os.environ.get("GBC_TEST_TEXT_MODEL"), reason="GBC_TEST_TEXT_MODEL names no model folder")
+def test_a_real_model_ranks_wordings(tmp_path):
+    def scene(name, caption):
+        return graph([vertex("", "image", detail=caption), vertex("a", detail=caption)], [("", name, "a")])
+
+    dog = scene("dog", "A dog runs across the grass.")
+    others = [scene("kettle", "A steel kettle boils on a stove."), scene("bridge", "A stone bridge spans a river.")]
+    wordings = [prompt(dog, space="relative"), scene("puppy", "A puppy is running on a lawn."), others[0]]
+    truth = write_lines(tmp_path / "true.jsonl", [dog] * 3 + others * 3)
+    predictions, rows = write_lines(tmp_path / "predicted.jsonl", wordings), tmp_path / "rows.jsonl"
+    options = "--text-model", os.environ["GBC_TEST_TEXT_MODEL"], "--rows", rows, "--json"
+    report = json.loads(succeeds("score", truth, predictions, *options))
+    same, reworded, unrelated = (json.loads(line)["full"]["score"] for line in rows.read_text().splitlines()[:3])
+    assert same == 1 and 0.65 < reworded < 0.95 and 0.5 <= unrelated < 0.55
+    assert "google/embeddinggemma-300m" in report["warnings"][-1]
