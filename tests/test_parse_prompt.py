@@ -151,7 +151,8 @@ def test_real_prompts_give_back_their_text_and_all_compositions_but_one():
     for line in (SHARED / "wiki-release.expected.jsonl").read_text("utf-8").splitlines():
         if (sample := json.loads(line))["graph"]:
             text = sample["variants"]["512-avif-q60"]["prompt"]
-            assert prompt(graph := parse_prompt(text)) == text
+            graph = parse_prompt(text)
+            assert prompt(graph) == text
             found, true = ([v["label"] for v in g["vertices"]].count("composition") for g in (graph, sample["graph"]))
             lost.append(true - found)
     assert sorted(lost) == [0] * 35 + [1]  # one has a member that got its handle, without a number, elsewhere
