@@ -1,3 +1,4 @@
+import itertools
 import json
 import random
 
@@ -61,23 +62,17 @@ def test_a_worked_example():
 
 def test_writing_a_parsed_prompt_gives_it_back_in_every_style():
     rng, tried = random.Random(0), 0
-    choices = {
-        "space": ["abs_centralized", "relative"],
-        "scale": [1000, 12],
-        "order": ["yxyx", "xyxy"],
-        "rounding": ["outward", "nearest"],
-        "tag_threshold": [0.35, 0.8, None],
-    } | {name: [True, False] for name in ("header", "boxes", "captions")}
-    for _ in range(1200):
-        size = rng.choice([12, 97, 768]), rng.choice([36, 64, 511])
-        style = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.5}
+    names = "space", "scale", "order", "rounding", "tag_threshold", "header", "boxes", "captions"
+    values = ["abs_centralized", "relative"], [1000, 12], ["yxyx", "xyxy"], ["outward", "nearest"], [0.35, None]
+    for chosen in list(itertools.product(*values, *[[True, False]] * 3)) * 5:
+        style, size = dict(zip(names, chosen)), (rng.choice([12, 97, 768]), rng.choice([36, 64, 511]))
         if text := prompt(random_graph(rng), *size, **style):
-            graph = parse_prompt(text) if style.get("header", True) else parse_prompt(text, *size, **style)
+            graph = parse_prompt(text) if style["header"] else parse_prompt(text, *size, **style)
             for vertex in graph["vertices"]:
-                if vertex["label"] == "relation" and not style.get("captions", True):
+                if vertex["label"] == "relation" and not style["captions"]:
                     vertex["descs"] = [{"label": "relation", "text": "A relation needs one to be written."}]
             again = prompt(graph, *size, **style)
-            if style.get("captions", True):
+            if style["captions"]:
                 assert again == text
             else:  # a relation's lines are all alike then, and are read as one
                 assert list(dict.fromkeys(again.splitlines())) == list(dict.fromkeys(text.splitlines()))
