@@ -67,9 +67,11 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
         where: str | None = None,
         shuffle: int | None = None,
         revision: str | None = None,
+        token: str | bool | None = None,
+        storage_options: dict[str, Any] | None = None,
         **builder_options: Any,
     ) -> None:
-        root = locate(source, revision, builder_options.get("token"), builder_options.get("storage_options"))
+        root = locate(source, revision, token, storage_options)
         release = open_release(root)
         variant = release.variant_named(config_name)
         chosen = release.select(variant, splits)

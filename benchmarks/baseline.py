@@ -1,21 +1,24 @@
 """What a competent user writes today without the project: the peers' documented recipes.
 
-    python -m benchmarks.baseline parquet|webdataset|stream|copy DATASET_DIR [OUT] [--workers N]
+    python -m benchmarks.baseline parquet|webdataset|jpeg|stream|hash|variant DATASET_DIR [OUT] [--workers N]
 
-DATASET_DIR is one split of one variant. `parquet` is Dataset.from_generator + to_parquet,
-`webdataset` is one ShardWriter per shard, `stream` is IterableDataset.from_generator without image
-decoding, and `copy` is the physical limit. They do less than the project does: no prompt text, no
-checksums, no validation.
+DATASET_DIR is one split of one variant. `parquet` is Dataset.from_generator + to_parquet, `webdataset` is one
+ShardWriter per shard, `jpeg` adds a Pillow decode and encode to that, and `stream` is
+IterableDataset.from_generator without image decoding. They do less than the project does: no prompt text, no
+checksums, no validation. `hash` takes the sha256 of every file, and `variant` is a process pool over shards
+with Pillow's defaults.
 """
 
 import argparse
+import hashlib
+import io
 import json
 import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +26,10 @@ import msgpack
 import pyarrow.parquet as pq
 import zstandard
 from kohakuvault import KVault
+from PIL import Image
 
+from tests.support import reference_writer as native
+from tests.support.reference_repair import reference_repair
 from tests.support.reference_writer import BOX, GRAPH_TAIL, full_desc
 
 
@@ -104,24 +110,76 @@ def write_parquet(dataset, out: Path, count: int, index: int) -> None:
     dataset.shard(count, index).to_parquet(out / f"{index:05d}.parquet")
 
 
-def write_tars(out: Path, shard: Path) -> None:
+def write_tars(out: Path, jpeg: bool, shard: Path) -> None:
     import webdataset
 
     with webdataset.ShardWriter(str(out / f"{shard.name}-%05d.tar"), maxcount=10_000, verbose=0) as sink:
         for key, image, graph, meta in samples(shard):
-            sink.write(
-                {"__key__": key, "avif": image, "txt": graph["short_caption"], "json": meta, "graph.json": graph}
-            )
+            if jpeg:
+                Image.open(io.BytesIO(image)).save(buffer := io.BytesIO(), "JPEG", quality=95)
+            member = {"jpg": buffer.getvalue()} if jpeg else {"avif": image}
+            sink.write({"__key__": key, **member, "txt": graph["short_caption"], "json": meta, "graph.json": graph})
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def reencoded(data: bytes, **options) -> bytes:
+    """As 384-avif-q60."""
+    image = Image.open(io.BytesIO(data))
+    scale = 384 / min(image.size)
+    image = image.resize((round(image.width * scale), round(image.height * scale)), Image.LANCZOS)
+    image.save(buffer := io.BytesIO(), "AVIF", quality=60, **options)
+    return buffer.getvalue()
+
+
+def write_variant(out: Path, shard: Path) -> None:
+    shutil.copytree(shard, out / shard.name, ignore=shutil.ignore_patterns("images.zip"))
+    with zipfile.ZipFile(shard / "images.zip") as source, zipfile.ZipFile(out / shard.name / "images.zip", "w") as made:
+        for name in source.namelist()[:-1]:
+            made.writestr(name, reencoded(source.read(name)))
+
+
+def lookups(dataset: Path) -> Callable[[int], tuple]:
+    """The reader of `samples`, by position."""
+    readers = []
+    for shard in sorted((dataset / "shards").iterdir()):
+        stores = [KVault(str(shard / f"{name}.db"), table=name, read_only=True) for name in ("graphs", "meta")]
+        opened = (*stores, zipfile.ZipFile(shard / "images.zip"))
+        readers += [(key, *opened) for key in pq.read_table(shard / "manifest.parquet")["key"].to_pylist()]
+    zstd = zstandard.ZstdDecompressor()
+
+    def lookup(number: int) -> tuple:
+        key, graphs, meta, images = readers[number]
+        return key, images.read(f"{key}.avif"), expand(msgpack.unpackb(zstd.decompress(graphs[key]))[3]), meta[key]
+
+    return lookup
+
+
+def pack(graphs: Path, images: Path, out: Path) -> None:
+    """One plain loop. It reads each image's header, and does not check that the rest decodes."""
+    packed = []
+    for line in graphs.open():
+        graph = json.loads(line)
+        key, (graph, _) = graph.pop("key"), reference_repair(graph)
+        counts, data = native.graph_counts(graph), (images / graph["img_path"]).read_bytes()
+        image, record = Image.open(io.BytesIO(data)), native.graph_record(graph)
+        columns = native.count_columns(counts)
+        packed.append(native.Sample(key, data, *image.size, image.format.lower(), record, {"graph": counts}, columns))
+    native.write_dataset(out / "train", packed, 50_000)
+    native.write_vault(out / "graphs.kvault", "graphs", [(sample.key, sample.graph) for sample in packed])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=["parquet", "webdataset", "stream", "copy"])
+    parser.add_argument("job", choices=["parquet", "webdataset", "jpeg", "stream", "hash", "variant"])
     parser.add_argument("dataset", type=Path)
     parser.add_argument("out", type=Path, nargs="?")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     args = parser.parse_args()
-    shards = sorted((args.dataset / "shards").iterdir())
+    shards = sorted(args.dataset.glob("shards/*"))
 
     if args.job == "stream":
         from datasets import IterableDataset
@@ -129,13 +187,17 @@ def main() -> None:
         stream = IterableDataset.from_generator(rows, features(), gen_kwargs={"shards": shards})
         print(sum(1 for _ in stream), "samples")
         return
-    if args.job == "copy":
-        shutil.copytree(args.dataset, args.out)
+    if args.job == "hash":
+        files = [Path(top, name) for top, _, names in os.walk(args.dataset, followlinks=True) for name in names]
+        with ThreadPoolExecutor(args.workers) as threads:
+            print(len(list(threads.map(sha256, files))), "files")
         return
     args.out.mkdir(parents=True)
     with ProcessPoolExecutor(args.workers) as pool, tempfile.TemporaryDirectory() as cache:
-        if args.job == "webdataset":
-            list(pool.map(partial(write_tars, args.out), shards))
+        if args.job == "variant":
+            list(pool.map(partial(write_variant, args.out), shards))
+        elif args.job in ("webdataset", "jpeg"):
+            list(pool.map(partial(write_tars, args.out, args.job == "jpeg"), shards))
         else:
             from datasets import Dataset
 

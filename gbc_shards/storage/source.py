@@ -35,7 +35,7 @@ def locate(
     if revision:
         raise GbcError(f"{text} is not a Hub dataset, so it has no revision {revision}. Leave that out.")
     if "://" in text:
-        return Location(FilesystemTree(text.rstrip("/"), False, storage_options or {}))
+        return Location(FilesystemTree(text.rstrip("/"), False, dict(storage_options or {})))
     # Not resolved: in the Hub's cache every file is a link into another folder.
     path = os.path.abspath(os.path.expanduser(text))
     if not os.path.isdir(path):

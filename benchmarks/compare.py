@@ -1,0 +1,232 @@
+"""Our speed against the peers' recipes, side by side, on two workers.
+
+    python -m benchmarks.compare WORK [JOB ...] [--data ML_GBC] [--rounds 3] [--chart FILE.png]
+
+WORK keeps the synthetic inputs between runs, and needs about 30 GB.
+"""
+
+import argparse
+import io
+import json
+import random
+import shutil
+import statistics
+import time
+import zipfile
+from pathlib import Path
+
+import pyarrow.parquet as pq
+from PIL import AvifImagePlugin, Image
+
+import gbc_webmix
+from benchmarks import baseline
+from benchmarks.harness import COMMAND, SMALL, Bench, module, python
+from publish.report import report
+from tests.support.hub import LoopbackHub
+
+TWO = ("--workers", "2")
+BASELINE_COLUMNS = ["key", "image", "vertices", "short_caption", "detail_caption", "meta"]
+STREAM = f"""import sys, gbc_webmix
+rows = gbc_webmix.load(sys.argv[1], split="train", streaming=True, columns={BASELINE_COLUMNS})
+print(sum(1 for _ in rows.decode(False)))"""
+TIMED_STREAM = """import sys, time, datasets, gbc_webmix
+rows = {}(sys.argv[1], split="train", streaming=True){}
+started = time.perf_counter()
+print(sum(1 for _ in rows) and time.perf_counter() - started)"""
+
+
+def train(bench, samples=50_000, shards=2):
+    return bench.release(samples, samples // shards) / SMALL / "train"
+
+
+def converting(bench, dataset, theirs, *options):
+    return bench.medians(
+        [COMMAND, "convert", dataset, bench.out, *TWO, *options], module("baseline", theirs, dataset, bench.out, *TWO)
+    )
+
+
+def parquet(bench):
+    yield "convert to Parquet", *converting(bench, train(bench), "parquet")
+
+
+def webdataset(bench):
+    yield (
+        "convert to tars, images kept",
+        *converting(bench, train(bench), "webdataset", "--to", "webdataset", "--image", "keep"),
+    )
+    yield "convert to tars, JPEG", *converting(bench, train(bench, 10_000), "jpeg", "--to", "webdataset")
+
+
+def stream(bench):
+    yield (
+        "stream, not decoded",
+        *bench.medians(python(STREAM, train(bench)), module("baseline", "stream", train(bench))),
+    )
+    gbc_webmix.convert(train(bench, 10_000), exported := bench.work / "parquet-10000")
+    commands = (
+        python(TIMED_STREAM.format("gbc_webmix.load", ""), train(bench, 10_000)),
+        python(TIMED_STREAM.format("datasets.load_dataset", ""), exported),
+    )
+    rounds = [[float(bench.run(command)[2]) for command in commands] for _ in range(bench.rounds)]
+    yield "stream, decoded", *map(statistics.median, zip(*rounds))
+
+
+def verify(bench):
+    release = bench.release(50_000, 25_000)
+    folders = {"native": release}
+    for to in ("parquet", "webdataset"):
+        gbc_webmix.convert(release, folders.setdefault(to, bench.work / f"{to}-50000"), to, image="keep")
+    for name, folder in folders.items():
+        yield (
+            f"verify, {name}",
+            *bench.medians([COMMAND, "verify", folder, *TWO], module("baseline", "hash", folder, *TWO)),
+        )
+    for folder in list(folders.values())[1:]:
+        shutil.rmtree(folder)
+
+
+def seconds(function, rounds):
+    times = []
+    for _ in range(rounds + 1):
+        started = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
+
+
+def lookup(bench):
+    numbers, theirs = random.Random(0).sample(range(50_000), 10_000), baseline.lookups(train(bench))
+    dataset = gbc_webmix.GbcDataset(train(bench), columns=BASELINE_COLUMNS, decode=False)
+    plain = seconds(lambda: all(map(theirs, numbers)), bench.rounds)
+    yield "lookups, one by one", seconds(lambda: all(map(dataset.__getitem__, numbers)), bench.rounds), plain
+    batches = [numbers[at : at + 32] for at in range(0, len(numbers), 32)]
+    yield "lookups, 32 at a time", seconds(lambda: all(map(dataset.__getitems__, batches)), bench.rounds), plain
+
+
+def reporting(bench):
+    dataset = bench.repeated(train(bench), 20)
+    manifests = sorted(dataset.rglob("manifest.parquet"))
+    reading = seconds(lambda: [pq.ParquetFile(file).read(use_threads=False) for file in manifests], bench.rounds)
+    yield "report on a million rows", seconds(lambda: report(dataset), bench.rounds), reading
+
+
+def variant(bench):
+    from distributed import LocalCluster
+
+    dataset = train(bench, 1000, 1)
+    with zipfile.ZipFile(dataset / "shards" / "shard_00000" / "images.zip") as archive:
+        images = [archive.read(name) for name in archive.namelist()[:128]]  # each distinct picture once
+    AvifImagePlugin.DEFAULT_MAX_THREADS = 1
+    limit = seconds(lambda: [baseline.reencoded(image, speed=6) for image in images], 1) / len(images) * 1000 / 2
+    command = [COMMAND, "variant", dataset, "384-avif-q60", "--out", bench.out]
+    ours = bench.fresh([*command, *TWO])[0]
+    yield "variant, against the codec limit", ours, limit
+    yield "variant, one shard", ours, bench.fresh(module("baseline", "variant", dataset, bench.out, *TWO))[0]
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster:
+        yield (
+            "variant on Dask, against the codec limit",
+            bench.fresh([*command, "--scheduler", cluster.scheduler_address])[0],
+            limit,
+        )
+
+
+def pack(bench):
+    (images := bench.work / "images").mkdir(exist_ok=True)
+    rows = gbc_webmix.load(train(bench, 10_000), split="train", streaming=True).decode(False)
+    with (graphs := bench.work / "graphs.jsonl").open("w") as lines:
+        for number, row in enumerate(rows):
+            if not (file := images / f"{number % 128}.jpg").exists():
+                Image.open(io.BytesIO(row["image"]["bytes"])).save(file)
+            lines.write(json.dumps(gbc_webmix.graph_of(row) | {"key": row["key"], "img_path": file.name}) + "\n")
+    plain = "import sys, pathlib; from benchmarks.baseline import pack; pack(*map(pathlib.Path, sys.argv[1:]))"
+    yield (
+        "pack",
+        *bench.medians(
+            [COMMAND, "pack", graphs, bench.out, "--images", images, *TWO], python(plain, graphs, images, bench.out)
+        ),
+    )
+
+
+def memory(bench):
+    for options in (
+        ["--to", "parquet"],
+        ["--to", "parquet", "--shuffle", "1"],
+        ["--to", "webdataset", "--image", "keep"],
+    ):
+        peaks = [
+            bench.fresh([COMMAND, "convert", dataset, bench.out, *TWO, *options])[1]
+            for dataset in (train(bench), bench.repeated(train(bench), 10))
+        ]
+        print(f"convert {' '.join(options)}: {peaks[0]:.0f} MB at 50,000 rows, {peaks[1]:.0f} MB at 500,000")
+    return ()
+
+
+def hub(bench):
+    dataset, server = train(bench, 50_000, 1), LoopbackHub().start()
+    server.put_folder("owner/data", dataset)
+    size = sum(file.stat().st_size for file in dataset.rglob("*.*"))
+
+    def cost(name, code):
+        server.log = []
+        printed = bench.run(python(code, "owner/data"), HF_ENDPOINT=server.url)[2]
+        fetched = sum(entry[-1] for entry in server.log)
+        print(f"Hub, {name}: {fetched / 1e6:.1f} MB ({fetched / size:.3f} of the shard), {len(server.log)} requests")
+        return printed
+
+    start = "import sys, gbc_webmix; rows = gbc_webmix.load(sys.argv[1], split='train', streaming=True"
+    cost("first row", f"{start}); next(iter(rows))")
+    cost("graphs only", f"{start}, columns=['key', 'vertices']); all(rows)")
+    cost("shuffled pass", f"{start}, shuffle=1); all(rows.decode(False))")
+    times = {0.05: [], 0: []}
+    for server.latency in [*times] * bench.rounds:
+        times[server.latency].append(
+            float(cost(f"pass at {server.latency} s", TIMED_STREAM.format("gbc_webmix.load", ".decode(False)")))
+        )
+    server.stop()
+    yield "Hub with 50 ms of latency, against none", *map(statistics.median, times.values())
+
+
+def draw(results, file):
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 0.8 + 0.3 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([name for name, _, _ in results], [theirs / ours for _, ours, theirs in results], color="#1b6ca8")
+    axes.bar_label(bars, fmt="%.2f×", padding=3)
+    axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
+    axes.set_xlabel("speed, as a multiple of what it is compared with")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.margins(x=0.1, y=0.02)
+    axes.invert_yaxis()
+    figure.savefig(file, dpi=110)
+
+
+def main():
+    jobs = {
+        job.__name__: job
+        for job in (parquet, webdataset, stream, pack, variant, verify, lookup, reporting, hub, memory)
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("jobs", nargs="*", help=", ".join(jobs))
+    parser.add_argument("--data", type=Path, default=Path("../shared/data/ml-gbc"))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path)
+    args = parser.parse_args()
+    args.work.mkdir(parents=True, exist_ok=True)
+    bench, saved = Bench(args.work.resolve(), args.data, args.rounds), args.work / "results.json"
+    results = json.loads(saved.read_text()) if saved.exists() else {}
+    for job in args.jobs or jobs:
+        results[job] = []
+        for name, ours, theirs in jobs[job](bench):
+            print(f"{name}: {ours:.2f} s against {theirs:.2f} s, {theirs / ours:.2f}x", flush=True)
+            results[job].append((name, ours, theirs))
+        saved.write_text(json.dumps(results))
+    shutil.rmtree(bench.out, ignore_errors=True)
+    if args.chart:
+        draw([result for job in jobs for result in results.get(job, ())], args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Synthetic inputs, made once, and timing side by side."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+SMALL, LARGE = "512-avif-q60", "1024-avif-q75"
+COMMAND = str(Path(sys.executable).with_name("gbc-webmix"))
+
+
+def module(name, *arguments):
+    return [sys.executable, "-m", f"benchmarks.{name}", *arguments]
+
+
+def python(code, *arguments):
+    return [sys.executable, "-c", code, *arguments]
+
+
+@dataclass
+class Bench:
+    work: Path
+    data: Path
+    rounds: int
+
+    @property
+    def out(self):
+        return self.work / "out"
+
+    def release(self, train, per_shard, seed=0, variants=(SMALL,), others=100):
+        folder = self.work / f"release-{train}-{per_shard}-{seed}-{len(variants)}"
+        if not (folder / "graphs" / "graphs.parquet").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            options = f"--train {train} --val {others} --test {others} --per-shard {per_shard} --seed {seed}".split()
+            self.run(module("make_release", folder, "--data", self.data, *options, "--variants", *variants))
+        return folder
+
+    def repeated(self, dataset, times):
+        """A dataset that links each shard of another several times."""
+        folder = self.work / f"{dataset.parts[-3]}-x{times}"
+        info = json.loads((dataset / "dataset.json").read_text())
+        shutil.rmtree(folder, ignore_errors=True)
+        (folder / "shards").mkdir(parents=True)
+        shards = [shard | {"name": f"shard_{n:05d}"} for n, shard in enumerate(info["shards"] * times)]
+        for shard, source in zip(shards, info["shards"] * times):
+            shutil.copytree(
+                dataset / "shards" / source["name"], folder / "shards" / shard["name"], copy_function=os.symlink
+            )
+        (folder / "dataset.json").write_text(json.dumps(info | {"samples": info["samples"] * times, "shards": shards}))
+        return folder
+
+    def run(self, command, **environment):
+        """Wall-clock seconds, the peak memory in MB of its largest process, and what it printed."""
+        environment = os.environ | {"HF_HOME": str(self.work / "cache"), "HF_HUB_DISABLE_TELEMETRY": "1"} | environment
+        log = self.work / "log"
+        started = time.perf_counter()
+        with (
+            log.open("w") as errors,
+            subprocess.Popen(
+                list(map(str, command)), stdout=subprocess.PIPE, stderr=errors, env=environment, text=True
+            ) as process,
+        ):
+            printed = process.stdout.read()
+            _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            raise SystemExit(f"{command} failed:\n{printed}{log.read_text()}")
+        return time.perf_counter() - started, usage.ru_maxrss * 1.024e-3, printed
+
+    def fresh(self, command, **environment):
+        shutil.rmtree(self.out, ignore_errors=True)
+        os.sync()  # so that neither side pays for the other's writes
+        return self.run(command, **environment)
+
+    def medians(self, *commands):
+        """The commands take turns, so that a slow minute on the machine hits each."""
+        rounds = [[self.fresh(command)[0] for command in commands] for _ in range(self.rounds)]
+        return [statistics.median(times) for times in zip(*rounds)]
