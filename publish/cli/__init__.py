@@ -9,7 +9,7 @@ from importlib.abc import MetaPathFinder
 import typer
 
 from gbc_shards.errors import GbcError
-from publish.cli import building, checking, maintaining, reading, scoring
+from publish.cli import building, checking, maintaining, reading, scoring, selecting
 from publish.cli.terminal import say
 
 app = typer.Typer(
@@ -22,7 +22,7 @@ app = typer.Typer(
 for command in (
     *(reading.demo, reading.info, reading.show, reading.convert, checking.verify),
     *(building.pack, building.variant, maintaining.report, maintaining.card, maintaining.publish),
-    scoring.score,
+    *(selecting.select, scoring.score),
 ):
     app.command()(command)
 

@@ -1,0 +1,181 @@
+"""The steps over ordinary columns. Each takes the rows that are left and gives those that it keeps."""
+
+import math
+from fractions import Fraction
+from typing import Annotated, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from gbc_shards.errors import GbcError
+from publish.selection.pool import Kind, Pool, Rows, without
+from publish.selection.sql import enclosed
+
+Sql = Annotated[str, Meta(min_length=1, max_length=100_000)]
+Several = Sql | Annotated[list[Sql], Meta(min_length=1, max_length=200)]
+Count = Annotated[int, Meta(ge=1, le=2**31)]
+ColumnName = Annotated[str, Meta(pattern=r"\A[a-z_][a-z0-9_]*\Z")]
+Weights = Annotated[dict[Sql, Annotated[float, Meta(gt=0, le=1e9)]], Meta(min_length=1, max_length=200)]
+Reads = list[tuple[str | None, Kind]]
+
+
+class Step(Struct, tag_field="kind", forbid_unknown_fields=True, kw_only=True):
+    name: Annotated[str, Meta(min_length=1, max_length=200)]
+    sets: list[str] = []  # the others pass untouched
+
+    def reads(self) -> Reads:
+        return []
+
+    def prepare(self, pool: Pool) -> None:
+        pool.of_sets(pool.everything[:0], self.sets)
+        for expression, kind in self.reads():
+            if expression:
+                pool.check(expression, kind)
+
+    def keep_of(self, pool: Pool, rows: Rows) -> Rows:
+        raise NotImplementedError
+
+
+def _each(given: str | list[str]) -> list[str]:
+    return [given] if isinstance(given, str) else given
+
+
+def share_of(share: float, count: int) -> Fraction:
+    """Exact, because 0.07 * 100 is a little over 7."""
+    return Fraction(str(share)) * count
+
+
+def best_first(prefer: str | None) -> list[str]:
+    return [f"nullif({enclosed(prefer)}::DOUBLE, 'nan'::DOUBLE) DESC NULLS LAST"] if prefer else []
+
+
+class Filter(Step, tag="filter"):
+    keep: Several
+    nulls: Literal["refuse", "keep", "drop"] = "refuse"
+
+    def reads(self) -> Reads:
+        return [(condition, "condition") for condition in _each(self.keep)]
+
+    def keep_of(self, pool: Pool, rows: Rows) -> Rows:
+        conditions = _each(self.keep)
+        verdict = pool.array(rows, f"coalesce(({' AND '.join(map(enclosed, conditions))})::TINYINT, -1)::TINYINT")
+        if self.nulls == "refuse" and len(undecided := rows[verdict < 0]):
+            for condition in conditions:
+                null = pool.array(undecided, f"{enclosed(condition)} IS NULL")
+                pool.refuse_nulls(undecided[null], condition, 'Give the step nulls = "keep" or "drop", or `sets`.')
+        return rows[verdict != 0 if self.nulls == "keep" else verdict > 0]
+
+
+class Deduplicate(Step, tag="deduplicate"):
+    by: Several
+    prefer: Sql | None = None
+
+    def reads(self) -> Reads:
+        return [(self.prefer, "number"), *((value, "value") for value in _each(self.by))]
+
+    def keep_of(self, pool: Pool, rows: Rows) -> Rows:
+        for value in _each(self.by):
+            rows = without(rows, pool.repeats(rows, value, *best_first(self.prefer)))
+        return rows
+
+
+class Rank(Step, tag="rank"):
+    weights: Weights
+    top: Annotated[float, Meta(gt=0, le=1)]
+    set_weights: dict[str, Weights] = {}
+    per_set: bool = False
+    nulls: Literal["refuse", "skip"] = "refuse"
+    into: ColumnName = "score"
+
+    def reads(self) -> Reads:
+        return [(value, "number") for weights in (self.weights, *self.set_weights.values()) for value in weights]
+
+    def prepare(self, pool: Pool) -> None:
+        super().prepare(pool)
+        pool.of_sets(pool.everything[:0], list(self.set_weights))
+        pool.declare(self.into, whole=False)
+
+    def keep_of(self, pool: Pool, rows: Rows) -> Rows:
+        total, weight = np.zeros(len(rows)), np.zeros(len(rows))
+        parts = [part for _, part in pool.parts(rows, self.per_set, self.sets)]
+        by_set = [self.set_weights.get(name, self.weights) for name in pool.sets]
+        for value in sorted({value for weights in by_set for value in weights}):
+            weights = np.array([weights.get(value, 0.0) for weights in by_set])[pool.set_of[rows]]
+            values = pool.numbers(rows, value, nulls=True)
+            known, used = ~np.isnan(values), weights > 0
+            if self.nulls == "refuse":
+                pool.refuse_nulls(rows[used & ~known], value, 'Give the step nulls = "skip", or `set_weights`.')
+            for part in parts:
+                ranked = np.flatnonzero(part & used & known)
+                total[ranked] += weights[ranked] * _percentiles(values[ranked])
+                weight[ranked] += weights[ranked]
+        pool.refuse_nulls(rows[weight == 0], "every ranked value", "Filter them out first.")
+        pool.computed[self.into][rows] = score = total / weight
+        counts = [math.ceil(share_of(self.top, int(part.sum()))) for part in parts]
+        return np.concatenate([pool.lowest(rows[p], -score[p], n) for p, n in zip(parts, counts, strict=True)])
+
+
+def _percentiles(values: np.ndarray) -> np.ndarray:
+    """Rank over count, where equal values share their mean rank."""
+    order = np.argsort(values)
+    sizes = np.unique(values, return_counts=True)[1]
+    ranks = np.empty(len(values))
+    ranks[order] = np.repeat((np.cumsum(sizes) - (sizes - 1) / 2) / len(values), sizes)
+    return ranks
+
+
+class Draw(Step, tag="draw"):
+    count: Count
+    per_set: bool = False
+
+    def keep_of(self, pool: Pool, rows: Rows) -> Rows:
+        tickets, drawn = pool.array(rows, pool.lottery("draw")), []
+        for name, part in pool.parts(rows, self.per_set, self.sets):
+            require_rows(self.count, int(part.sum()), name)
+            drawn.append(pool.lowest(rows[part], tickets[part], self.count))
+        return np.concatenate(drawn)
+
+
+def require_rows(count: int, left: int, where: str = "the pool") -> None:
+    if count > left:
+        raise GbcError(f"it needs {count:,} rows, but {where} has {left:,}. Lower `count`, or relax an earlier step.")
+
+
+class DropClusters(Step, tag="drop_clusters"):
+    mean: Sql
+    at_least: float
+    by: Sql = "cluster"
+
+    def reads(self) -> Reads:
+        return [(self.mean, "number"), (self.by, "value")]
+
+    def keep_of(self, pool: Pool, rows: Rows) -> Rows:
+        """Rows that earlier steps removed count too: they are the evidence against their neighbours."""
+        groups = pool.groups(pool.everything, self.by)
+        pool.refuse_nulls(rows[groups[rows] == 0], self.by, "Filter them out first.")
+        members = pool.everything[groups > 0]
+        members = members[pool.of_sets(members, self.sets or pool.sets)]
+        values = pool.numbers(members, self.mean)
+        order = np.argsort(values)  # a sum of floats depends on its order
+        excess = np.bincount(groups[members][order], values[order] - self.at_least)
+        return rows[excess[groups[rows]] < 0]
+
+
+class Quotas(Step, tag="quotas"):
+    count: Count
+    prefer: Sql
+    by: Sql = "cluster"
+
+    def reads(self) -> Reads:
+        return [(self.prefer, "number"), (self.by, "value")]
+
+    def keep_of(self, pool: Pool, rows: Rows) -> Rows:
+        """Sainte-Laguë apportionment: exactly `count` places, and a cluster that runs out passes its share on."""
+        require_rows(self.count, len(rows))
+        groups = pool.groups(rows, self.by)
+        pool.refuse_nulls(rows[groups == 0], self.by, "Filter them out first.")
+        ranked = pool.ordered(rows, enclosed(self.by), *best_first(self.prefer))
+        sizes = np.bincount(groups)
+        places = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        turns = (places + 0.5) ** 2 / np.repeat(sizes, sizes)
+        return ranked[np.argsort(turns, kind="stable")[: self.count]]
