@@ -2,17 +2,18 @@
 
 import csv
 import io
-import shutil
-from codecs import BOM_UTF8
+import json
+from collections.abc import Iterator
 from itertools import accumulate, islice
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gbc_shards.errors import GbcError
-from gbc_shards.limits import MIB
+from gbc_shards.errors import DataError, GbcError
+from gbc_shards.limits import MIB, NESTING
 from gbc_shards.storage.source import Source
+from gbc_shards.values import check_nesting
 from publish.selection.sql import ROW, Database, explained, literal, pattern, quoted
 
 MAX_ROWS, MAX_COLUMNS, LINE_BYTES = 2**31 - 1, 2000, 2 * MIB
@@ -41,19 +42,62 @@ def find_files(candidates: Source) -> list[Path]:
         raise GbcError(f"found no table of candidates. {remedy}")
 
 
-def open_candidates(db: Database, files: list[Path], scratch: Path) -> None:
-    parts, sizes, untyped = [], [], set[str]()
-    for number, file in enumerate(files):
-        part = file if _kind(file) == "parquet" else scratch / f"{number}.parquet"
-        with explained(file, "Mend the file, or export it again as UTF-8 text or Parquet."):
-            if part != file:
-                query, texts = _csv(file) if _kind(file) == "csv" else _json(db, file, scratch)
-                db.execute(f"COPY ({query}) TO {literal(str(part))} (ROW_GROUP_SIZE 30000)")
-                untyped |= texts
-            db.sql(f"FROM read_parquet({pattern(part)})")
-            sizes.append(pq.read_metadata(part).num_rows)
-            parts.append(pattern(part))
-    source = f"read_parquet([{', '.join(parts)}], union_by_name = true, hive_partitioning = false)"
+def as_parquet(db: Database, file: Path, part: Path) -> tuple[Path, set[str]]:
+    """The file or its copy in `part`, and the columns whose type is still to be found."""
+    if _kind(file) == "parquet":
+        db.sql(f"FROM read_parquet({pattern(file)})")
+        return file, set()
+    text = part.with_suffix(".txt")  # DuckDB takes no mixed line ends, lines of spaces, or BOM before JSON
+    with text.open("w", encoding="utf-8") as copy:
+        copy.writelines(_lines(file) if _kind(file) == "csv" else _json_lines(file))
+    query, untyped = _csv(text) if _kind(file) == "csv" else _json(db, text)
+    db.execute(f"COPY ({query}) TO {literal(str(part))} (ROW_GROUP_SIZE 30000)")
+    text.unlink()
+    return part, untyped
+
+
+def _lines(file: Path) -> Iterator[str]:
+    try:
+        with io.TextIOWrapper(pa.input_stream(file), "utf-8-sig") as stream:
+            for number, line in enumerate(iter(lambda: stream.readline(LINE_BYTES), ""), 1):
+                if len(line) == LINE_BYTES:
+                    raise GbcError(f"line {number:,} is over {LINE_BYTES // MIB} MiB. Write one row on each line.")
+                yield "\n" if line.isspace() else line
+    except UnicodeDecodeError:
+        raise GbcError("this is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _json_lines(file: Path) -> Iterator[str]:
+    """Checked here, because DuckDB miscounts lines, and makes a column of every name that it meets."""
+    names = set[str]()
+
+    def noted(fields: dict[str, object]) -> dict[str, object]:
+        names.update(fields)
+        return fields
+
+    decode = json.JSONDecoder(object_hook=noted).decode
+    for number, line in enumerate(_lines(file), 1):
+        try:
+            if line != "\n" and not isinstance(row := decode(line), dict):
+                raise ValueError("it is no object")
+            if line.count("[") + line.count("{") > NESTING:
+                check_nesting(row)
+            if len(names) > MAX_COLUMNS:
+                raise ValueError(f"there are over {MAX_COLUMNS:,} field names")
+        except (ValueError, RecursionError, DataError) as error:
+            problem = getattr(error, "msg", getattr(error, "problem", error))
+            raise GbcError(f"line {number:,}: {problem}. Write each row as one JSON object on one line.") from None
+        yield line
+    if not names:
+        raise GbcError("there are no rows. Export the table again.")
+
+
+def open_candidates(db: Database, parts: list[tuple[Path, set[str]]]) -> None:
+    sizes = [pq.read_metadata(file).num_rows for file, _ in parts]
+    untyped = {name.lower() for _, names in parts for name in names}
+    # Without can_have_nan, DuckDB trusts statistics that leave NaN out, and optimises the test for it away.
+    options = "union_by_name = true, hive_partitioning = false, can_have_nan = true"
+    source = f"read_parquet([{', '.join(pattern(file) for file, _ in parts)}], {options})"
     columns = db.sql(f"FROM {source}")
     if not 0 < sum(sizes) <= MAX_ROWS or len(columns.columns) > MAX_COLUMNS:
         size = f"{sum(sizes):,} rows of {len(columns.columns):,} columns"
@@ -66,7 +110,7 @@ def open_candidates(db: Database, files: list[Path], scratch: Path) -> None:
         elif plain in ("file_index", "file_row_number"):
             raise GbcError(f"DuckDB reserves the column name {name!r}. Rename the column.")
         else:
-            if name in untyped and kind == "VARCHAR":
+            if plain in untyped and kind == "VARCHAR":
                 column, kind = _typed(db, source, column)
             # DuckDB takes NaN for the largest number, so it would fail `x < 0.1` unnoticed.
             value = f"nullif({column}, 'nan'::{kind})" if kind in ("FLOAT", "DOUBLE") else column
@@ -92,7 +136,7 @@ def misfit(column: str, fits: str = _FITS["DOUBLE"]) -> str:
 
 def _csv(file: Path) -> tuple[str, set[str]]:
     """The header is the first line with a cell `key`, which also settles the separator."""
-    with io.TextIOWrapper(pa.input_stream(file), "utf-8-sig", "replace") as stream:
+    with file.open(encoding="utf-8") as stream:
         lines = list(islice(iter(lambda: stream.readline(csv.field_size_limit()), ""), 20))
     for skipped, line in enumerate(lines):
         for separator in ",;\t|":
@@ -104,6 +148,8 @@ def _csv(file: Path) -> tuple[str, set[str]]:
 
 def _csv_query(file: Path, skipped: int, separator: str, names: list[str]) -> str:
     seen = set[str]()
+    if len(names) > MAX_COLUMNS:
+        raise GbcError(f"the header has over {MAX_COLUMNS:,} columns. Leave out those that you do not need.")
     for name in filter(None, map(str.lower, names)):
         if name in seen:
             raise GbcError(f"the header has the column {name!r} twice. Give each column its own name.")
@@ -117,12 +163,8 @@ def _csv_query(file: Path, skipped: int, separator: str, names: list[str]) -> st
     )
 
 
-def _json(db: Database, file: Path, scratch: Path) -> tuple[str, set[str]]:
+def _json(db: Database, file: Path) -> tuple[str, set[str]]:
     """Strings stay as written. Columns are sorted, since DuckDB lists them as it meets them."""
-    with pa.input_stream(file) as stream:
-        if stream.read(len(BOM_UTF8)) == BOM_UTF8:
-            with (file := scratch / "without-bom.jsonl").open("wb") as copy:
-                shutil.copyfileobj(stream, copy)
     reader = f"read_json({pattern(file)}, format = 'newline_delimited', hive_partitioning = false, records = true"
     found = db.sql(f"FROM {reader}, sample_size = -1, map_inference_threshold = -1, field_appearance_threshold = 0)")
     kinds = dict(sorted(zip(found.columns, map(str, found.types), strict=True)))

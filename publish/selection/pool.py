@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import duckdb
 import numpy as np
@@ -18,7 +18,7 @@ Rows = np.ndarray  # ascending row numbers
 Kind = Literal["condition", "number", "value"]
 MAX_SETS = 1000
 _NUMBER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)|BOOLEAN")
-_BAD_NAME = r"coalesce(NOT regexp_full_match({0}, '[^\pC\pZ]([^\p{{Cc}}\p{{Zl}}\p{{Zp}}]*[^\pC\pZ])?'), true)"
+_NAME = r"^[^\pC\pZ]([^\p{Cc}\p{Zl}\p{Zp}]*[^\pC\pZ])?$"
 
 
 class Pool:
@@ -26,50 +26,50 @@ class Pool:
         self.db, self.scratch, self.threads, self.seed, self.embedding = db, scratch, threads, seed, embedding
         self.columns = db.sql("FROM candidates").columns[1:]
         self.computed: dict[str, np.ndarray] = {}  # for every row; NaN where there is none
-        found = db.sql(f'SELECT "set", count(*) FROM candidates GROUP BY ALL ORDER BY ALL LIMIT {MAX_SETS + 1}')
-        sizes = dict(found.fetchall())
+        found = f'SELECT "set", count(*) FROM candidates GROUP BY ALL ORDER BY ALL LIMIT {MAX_SETS + 1}'
+        sizes = dict(db.sql(found).fetchall())
         if len(sizes) > MAX_SETS:
             raise GbcError(f"the column `set` has over {MAX_SETS:,} values. It should name each row's source.")
-        self.sets: list[str] = list(sizes)
+        self.sets: list[str] = [name for name in sizes if name]
         self.everything = np.arange(sum(sizes.values()), dtype=np.int32)
-        self._check_names()
-        self.set_of = self.array(self.everything, f'list_position({_list(self.sets)}, "set")::SMALLINT') - 1
-
-    def _check_names(self) -> None:
-        bad_sets = self.db.sql(f"FROM unnest({_list(self.sets)}) AS _(name) WHERE {_BAD_NAME.format('name')}")
-        for name in ("key", "set") if bad_sets.fetchall() else ("key",):
-            bad = f"SELECT {ROW}, {quoted(name)} FROM candidates WHERE {_BAD_NAME.format(quoted(name))} LIMIT 1"
-            for row, value in self.db.sql(bad).fetchall():
-                problem = f"the {name} {value[:200]!r}" if value else f"no {name}"
-                raise GbcError(f"row {row + 1:,} has {problem}. Give it one, on one line and with no space around it.")
         if len({name.casefold() for name in self.sets}) < len(self.sets):
             raise GbcError(f"some sets differ only in letter case ({', '.join(self.sets)}). Spell each one way.")
-        if len(repeats := self.repeats(self.everything, "key")):
+        number = f'list_position([{", ".join(map(literal, self.sets))}]::VARCHAR[], "set")::SMALLINT - 1'
+        values = [number, "(key <> '') IS TRUE", "(\"set\" <> '') IS TRUE", "hash(key)"]
+        self.set_of, has_key, has_set, hashes = self.arrays(self.everything, values)
+        for column, present in (("key", has_key), ("set", has_set)):
+            if not present.all():
+                raise GbcError(f"row {present.argmin() + 1:,} has no {column}. Give every row one.")
+        check_names("set", pa.array(self.sets))
+        if len(repeats := self._repeats(self.everything[_shared(hashes)], ["key"], [])):
             raise GbcError(f"the key {self.key(repeats)!r} comes twice. Give each row its own key.")
 
-    def query(self, rows: Rows, values: str, rest: str | None = None, **extra: Any) -> duckdb.DuckDBPyRelation:
-        """SQL over these rows, in their order unless `rest` follows. `extra` columns have a value for each."""
-        mask = np.zeros(len(self.everything), bool)
-        mask[rows] = True
-        self.db.execute("SET VARIABLE wanted = ?::BLOB::BIT", [np.packbits(mask).tobytes()])
-        source = f"(FROM candidates WHERE get_bit(getvariable('wanted'), {ROW}) = 1)"
-        for name, column in self.computed.items():
-            if re.search(rf"\b{name}\b", f"{values} {rest}", re.IGNORECASE):
-                extra[name] = pa.array(column[rows], mask=(column[rows] != column[rows]) | (column[rows] < 0))
-        if extra:
-            self.db.register("extra", pa.table({ROW.strip('"'): rows} | extra))
-            source, rest = f"{source} JOIN extra USING ({ROW})", rest or f"ORDER BY {ROW}"
+    def query(self, rows: Rows, values: str, rest: str | None = None) -> duckdb.DuckDBPyRelation:
+        """SQL over these rows, in their order unless `rest` sorts them."""
+        source = "candidates" if len(rows) else "(FROM candidates LIMIT 0)"
+        if 0 < len(rows) < len(self.everything):
+            mask = np.zeros(len(self.everything), bool)
+            mask[rows] = True
+            self.db.execute("SET VARIABLE wanted = ?::BLOB::BIT", [np.packbits(mask).tobytes()])
+            source = f"(FROM candidates WHERE get_bit(getvariable('wanted'), {ROW}) = 1)"
+        if used := {name: self.computed[name][rows] for name in self.computed if mentions(f"{values} {rest}", name)}:
+            columns = {name: pa.array(column, mask=~(column >= 0)) for name, column in used.items()}
+            self.db.register("computed", pa.table({ROW.strip('"'): rows} | columns))
+            source, rest = f"{source} JOIN computed USING ({ROW})", rest or f"ORDER BY {ROW}"
         return self.db.sql(f"SELECT {values} FROM {source} {rest or ''}")
 
-    def array(self, rows: Rows, value: str, rest: str | None = None) -> np.ndarray:
-        return np.asarray(self.query(rows, f"{value} AS found", rest).fetchnumpy()["found"])
+    def arrays(self, rows: Rows, values: Sequence[str], rest: str | None = None) -> list[np.ndarray]:
+        named = ", ".join(f'{value} AS "value {number}"' for number, value in enumerate(values))
+        return [np.asarray(found) for found in self.query(rows, named, rest).fetchnumpy().values()]
 
-    def numbers(self, rows: Rows, expression: str, nulls: bool = False) -> np.ndarray:
-        """With `nulls`, a missing value is NaN. Without, it is a fault."""
-        values = self.array(rows, f"coalesce({enclosed(expression)}::DOUBLE, 'nan'::DOUBLE)")
-        if not nulls:
-            self.refuse_nulls(rows[np.isnan(values)], expression, "Filter them out, or use coalesce().")
-        return values
+    def array(self, rows: Rows, value: str, rest: str | None = None) -> np.ndarray:
+        return self.arrays(rows, [value], rest)[0]
+
+    def numbers(self, rows: Rows, expressions: Sequence[str]) -> Iterator[np.ndarray]:
+        """NaN where one is null. A few share each scan, which bounds the memory."""
+        values = [f"coalesce({enclosed(expression)}::DOUBLE, 'nan'::DOUBLE)" for expression in expressions]
+        for at in range(0, len(values), 4):
+            yield from self.arrays(rows, values[at : at + 4])
 
     def groups(self, rows: Rows, expression: str) -> np.ndarray:
         """Each row's place among the distinct values, from 1; 0 for null."""
@@ -103,8 +103,8 @@ class Pool:
             yield "the pool", np.ones(len(rows), bool)
 
     def lottery(self, purpose: str) -> str:
-        """SQL for a row's ticket. MD5 is the same in every version and language, which DuckDB's `hash` is not."""
-        return f"md5_number_upper('{self.seed}:{purpose}:' || key)"
+        """SQL for a row's ticket. SHA-256 is the same in every version, which DuckDB's `hash` is not."""
+        return f"('0x' || sha256('{self.seed}:{purpose}:' || key)[:16])::UBIGINT"
 
     def ordered(self, rows: Rows, *first: str) -> np.ndarray:
         return self.array(rows, ROW, f"ORDER BY {', '.join([*first, 'key'])}")
@@ -119,16 +119,22 @@ class Pool:
             tied = self.ordered(tied)[: count - len(sure)]
         return np.sort(np.concatenate([sure, tied]))
 
-    def repeats(self, rows: Rows, expression: str, *first: str) -> Rows:
-        """All but the first row of each value. Hashes find the suspects, and only their values are compared."""
-        value = enclosed(expression)
-        hashes = self.array(rows, f"hash({value})")
-        in_order = np.sort(hashes)
-        if not (same := in_order[1:] == in_order[:-1]).any():
-            return rows[:0]
-        suspects = rows[np.asarray(pc.is_in(pa.array(hashes), pa.array(in_order[1:][same])))]
-        place = f"row_number() OVER (PARTITION BY {value} ORDER BY {', '.join([*first, 'key'])})"
-        return np.sort(self.array(suspects, ROW, f"WHERE {value}::VARCHAR <> '' QUALIFY {place} > 1"))
+    def distinct(self, rows: Rows, expressions: Sequence[str], first: Sequence[str]) -> Rows:
+        """The first row of each value, for one expression after another. Hashes spare most rows the comparison."""
+        values, suspect = [enclosed(expression) for expression in expressions], np.zeros(len(rows), bool)
+        for at in range(0, len(values), 4):
+            for hashes in self.arrays(rows, [f"hash({value})" for value in values[at : at + 4]]):
+                suspect |= _shared(hashes)
+        return without(rows, self._repeats(rows[suspect], values, first))
+
+    def _repeats(self, rows: Rows, values: Sequence[str], first: Sequence[str]) -> Rows:
+        named = ", ".join(f"{value} AS v{number}" for number, value in enumerate(values))
+        left = self.query(rows, f"{ROW}, {named}, row_number() OVER (ORDER BY {', '.join([*first, 'key'])}) AS place")
+        left_sql = f"({left.sql_query()})"
+        for v in (f"v{number}" for number in range(len(values))):
+            unique = f"nullif({v}::VARCHAR, '') IS NULL OR place = min(place) OVER (PARTITION BY {v})"
+            left_sql = f"(FROM {left_sql} QUALIFY {unique})"
+        return without(rows, self.db.sql(f"SELECT {ROW} FROM {left_sql}").to_arrow_table()[0].to_numpy())
 
     def declare(self, name: str, whole: bool) -> None:
         """Computed values are never negative, so -1 stands for a missing whole number."""
@@ -153,18 +159,33 @@ class Pool:
 
     def _blame_text(self, expression: str) -> None:
         """One stray cell makes text of a column of numbers."""
-        table = self.db.sql("FROM candidates")
+        table, shares = self.db.sql("FROM candidates"), {}
         for name, kind in zip(table.columns, table.types, strict=True):
-            column, mention = quoted(name), rf"(?<!\w){re.escape(name)}(?!\w)"
-            if kind == "VARCHAR" and name not in ("key", "set") and re.search(mention, expression, re.IGNORECASE):
-                cells = f"SELECT key, {column} FROM candidates ORDER BY {misfit(column)} DESC NULLS LAST, {ROW} LIMIT 1"
-                key, cell = self.db.sql(cells).fetchall()[0]
-                remedy = "Write numbers as 1234.5, without quotes or units, and conditions as true or false."
-                raise GbcError(f"the column {name!r} is text: key {key[:200]!r} has {str(cell)[:200]!r}. {remedy}")
+            if kind == "VARCHAR" and name not in ("key", "set") and mentions(expression, name):
+                numeric = rf"coalesce(avg(regexp_full_match({quoted(name)}, '[-+.,%\pN ]+')::INTEGER), 0)"
+                shares[name] = table.aggregate(numeric).fetchall()[0][0]
+        if any(shares.values()):
+            column = quoted(name := max(shares, key=shares.__getitem__))
+            cells = f"SELECT key, {column} FROM candidates ORDER BY {misfit(column)} DESC NULLS LAST, {ROW} LIMIT 1"
+            key, cell = self.db.sql(cells).fetchall()[0]
+            remedy = "Write numbers as 1234.5, without quotes or units."
+            raise GbcError(f"the column {name!r} is text: key {key[:200]!r} has {str(cell)[:200]!r}. {remedy}")
 
 
-def _list(names: Sequence[str | None]) -> str:
-    return f"[{', '.join(literal(name or '') for name in names)}]"
+def check_names(column: str, names: pa.Array) -> None:
+    for name in names.filter(pc.invert(pc.match_substring_regex(names, _NAME)))[:1].to_pylist():
+        raise GbcError(f"there is a {column} {name[:200]!r}. Write it on one line, with no space around it.")
+
+
+def mentions(sql: str, name: str) -> bool:
+    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", sql, re.IGNORECASE))
+
+
+def _shared(hashes: np.ndarray) -> np.ndarray:
+    """A mask of the hashes that come more than once."""
+    in_order = np.sort(hashes)
+    twice = in_order[1:][in_order[1:] == in_order[:-1]]
+    return np.asarray(pc.is_in(pa.array(hashes), pa.array(twice))) if len(twice) else np.zeros(len(hashes), bool)
 
 
 def without(rows: Rows, removed: np.ndarray) -> Rows:

@@ -2,7 +2,7 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -46,8 +46,9 @@ def read_recipe(given: Source) -> tuple[Recipe, str]:
             text = stream.read(MIB + 1)
         if len(text) > MIB:
             raise GbcError(f"{given}: this is longer than a recipe's limit of 1 MiB. Give a TOML recipe.")
-        settings: dict[str, Any] = {"name": file.stem} | tomllib.loads(text)
-        return msgspec.convert(settings, Recipe), text
+        if not (settings := tomllib.loads(text)):
+            raise GbcError(f"{given}: the recipe is empty. {_REMEDY}")
+        return msgspec.convert({"name": file.stem} | settings, Recipe), text
     except OSError as error:
         remedy = f"Give a TOML file, or one of: {', '.join(shipped)}."
         raise GbcError(f"{given}: cannot read the recipe ({error.strerror}). {remedy}") from None
@@ -68,5 +69,7 @@ def _placed(problem: str, settings: dict[str, Any]) -> str:
         return problem
     number, _, setting = place.rstrip("`").partition("]")
     step = settings["steps"][int(number)]
+    if setting == ".kind" or "`kind`" in problem:
+        problem += f" (the kinds are {', '.join(kind.__struct_config__.tag for kind in get_args(AnyStep))})"
     name = f" ({step['name']!r})" if isinstance(step, dict) and "name" in step else ""
     return f"step {int(number) + 1}{name}{setting.replace('.', ', ', 1)}: {problem}"

@@ -2,28 +2,29 @@
 
 import shutil
 from contextlib import ExitStack, suppress
+from itertools import accumulate
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
 from gbc_shards.errors import GbcError
-from gbc_shards.storage.output import STATE, Output
+from gbc_shards.storage.output import STATE, Output, Sink
 from gbc_shards.storage.source import Source
 from gbc_shards.workers import usable_cores
-from publish.selection.candidates import find_files, open_candidates
-from publish.selection.pool import Pool, Rows
+from publish.selection.candidates import as_parquet, find_files, open_candidates
+from publish.selection.pool import Pool, Rows, check_names
 from publish.selection.recipe import Recipe, read_recipe
-from publish.selection.sql import connect, explained, quoted
+from publish.selection.sql import ROW, connect, explained, quoted
 from publish.selection.steps import share_of
-from publish.selection.table import FORMAT, ROWS, SPLITS, TABLE, VERSION, Selection, StepCounts, read_selection
+from publish.selection.table import FORMAT, ROWS, SPLITS, TABLE, VERSION, PerSet, Selection, StepCounts, read_selection
 from publish.selection.vectors import Cluster
 
 _UNFINISHED = f"{STATE}/selecting"  # holds a table for the files of a run that may not have ended
+_MEND = "Mend the table or export it again, and check that the disk has room."
 _BATCH_ROWS = 65_536
 
 
@@ -43,16 +44,29 @@ def run(candidates: Source, given: Source, out: Source, workers: int | None, pro
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir()
             db = stack.enter_context(connect(files, scratch, threads))
-        with explained(candidates, "Mend the table, or export it again as UTF-8 text or Parquet."):
-            open_candidates(db, files, scratch)
+        parts = []
+        for number, file in enumerate(files):
+            with explained(file, _MEND):
+                parts.append(as_parquet(db, file, scratch / f"{number}.parquet"))
+        with explained(candidates, _MEND):
+            open_candidates(db, parts)
             pool = Pool(db, scratch, threads, recipe.seed, recipe.embedding)
         rows, steps = _run_steps(pool, recipe, given, progress)
-        with explained(f"{given}, splits", "Check the candidates and the free space."):
-            splits = _split(pool, rows, recipe)
-            counts = {name: pool.counts(members) for name, members in splits.items()}
-            selection = Selection(FORMAT, VERSION, recipe.name, pool.sets, steps, counts, text)
-        with explained(candidates, "Check the candidates and the free space."):
-            _write(output, pool, splits, selection, earlier)
+        with explained(f"{given}, splits", _MEND):
+            ends = _split_ends(recipe, len(rows))
+        with explained(candidates, _MEND), ExitStack() as unfinished:
+            output.remove_unfinished("")
+            paths = _files(list(recipe.splits))
+            sinks = [unfinished.enter_context(output.create(path, durable=True)) for path in paths[1:]]
+            splits = _write_rows(pool, rows, ends, sinks[0], sinks[1:])
+            selection = Selection(FORMAT, VERSION, recipe.name, pool.sets, steps, splits, text)
+            table = msgspec.json.format(msgspec.json.encode(selection), indent=2) + b"\n"
+            # The new files take their names as this block ends. No table may describe a mixture of old and new.
+            output.write(f"{_UNFINISHED}/{TABLE}", table, durable=True)
+            for path in (TABLE, *sorted(earlier - set(paths))):
+                output.remove(path)
+        output.write(TABLE, table, durable=True)
+        output.remove(f"{_UNFINISHED}/{TABLE}")
     return selection
 
 
@@ -68,7 +82,7 @@ def _run_steps(pool: Pool, recipe: Recipe, given: Source, progress: bool) -> tup
         for step, place in zip(bar, places, strict=True):
             with explained(place, remedy):
                 chosen = pool.of_sets(rows, step.sets or pool.sets)
-                rows = np.sort(np.concatenate([rows[~chosen], step.keep_of(pool, rows[chosen])]))
+                rows = np.sort(np.concatenate([rows[~chosen], step.keep_of(pool, rows[chosen])]), kind="stable")
                 if not len(rows):
                     raise GbcError("it removes every row. Check its settings against the candidates.")
             if not isinstance(step, Cluster):
@@ -77,19 +91,18 @@ def _run_steps(pool: Pool, recipe: Recipe, given: Source, progress: bool) -> tup
     return rows, table
 
 
-def _split(pool: Pool, rows: Rows, recipe: Recipe) -> dict[str, np.ndarray]:
-    """One seeded shuffle, cut in the recipe's order. Running totals are rounded, so shares that make 1 use all."""
-    sizes = [share_of(size, len(rows)) if isinstance(size, float) else size for size in recipe.splits.values()]
+def _split_ends(recipe: Recipe, count: int) -> dict[str, int]:
+    """Running totals are rounded, so shares that make 1 use every row."""
+    sizes = [share_of(size, count) if isinstance(size, float) else size for size in recipe.splits.values()]
     asked = sum(size for size in sizes if not isinstance(size, str))
-    totals = np.cumsum(np.array([len(rows) - asked if size == "rest" else size for size in sizes], object))
-    ends = [round(total) for total in totals]
-    if ends[-1] != len(rows) or asked > len(rows):
+    ends = [round(end) for end in accumulate(count - asked if isinstance(size, str) else size for size in sizes)]
+    if ends[-1] != count or asked > count:
         remedy = 'Change their sizes, or make one of them "rest".'
-        raise GbcError(f"they take {round(asked):,} rows, but {len(rows):,} are selected. {remedy}")
-    splits = dict(zip(recipe.splits, np.split(pool.ordered(rows, pool.lottery("split")), ends[:-1]), strict=True))
-    for name in (name for name, members in splits.items() if not len(members)):
-        raise GbcError(f"{name} would get none of the {len(rows):,} rows. Change the sizes.")
-    return splits
+        raise GbcError(f"they take {round(asked):,} rows, but {count:,} are selected. {remedy}")
+    for name, start, end in zip(recipe.splits, [0, *ends], ends, strict=False):
+        if start == end:
+            raise GbcError(f"{name} would get none of the {count:,} rows. Change the sizes.")
+    return dict(zip(recipe.splits, ends, strict=True))
 
 
 def _files(splits: list[str]) -> list[str]:
@@ -108,29 +121,23 @@ def _earlier_files(folder: Path, recipe: Recipe) -> set[str]:
     return ours
 
 
-def _write(output: Output, pool: Pool, splits: dict[str, np.ndarray], selection: Selection, earlier: set[str]) -> None:
-    shuffled = np.concatenate(list(splits.values()))
-    order, labels = np.argsort(shuffled), np.repeat(range(len(splits)), [len(rows) for rows in splits.values()])
-    others = [name for name in pool.columns[2:] if name.lower() != pool.embedding.lower()]
-    columns = ", ".join(map(quoted, ["key", "set", "split", *others, *pool.computed]))
-    extra = {"split": pa.array(list(splits)).take(labels[order]), "position in the output": order}
-    batches = pool.query(shuffled[order], columns, 'ORDER BY "position in the output"', **extra)
-    reader, paths = batches.to_arrow_reader(_BATCH_ROWS), _files(list(splits))
-    table = msgspec.json.format(msgspec.json.encode(selection), indent=2) + b"\n"
-    output.remove_unfinished("")
-    with ExitStack() as stack:
-        rows, *lists = (stack.enter_context(output.create(path, durable=True)) for path in paths[1:])
-        schema = reader.schema.with_metadata({"format": FORMAT, "version": str(VERSION)})
-        with pq.ParquetWriter(rows, schema, compression="zstd", use_dictionary=["set", "split"]) as writer:
-            for batch in reader:
-                writer.write_batch(batch)
-                for name, keys in zip(splits, lists, strict=True):
-                    found = batch["key"].filter(pc.equal(batch["split"], name)).to_pylist()
-                    keys.write("".join(f"{key}\n" for key in found).encode())
-        # The new files take their names as this block ends. No table may describe a mixture of old and new.
-        for path in sorted(earlier - set(paths)):
-            output.remove(path)
-        output.write(f"{_UNFINISHED}/{TABLE}", table, durable=True)
-        output.remove(TABLE)
-    output.write(TABLE, table, durable=True)
-    output.remove(f"{_UNFINISHED}/{TABLE}")
+def _write_rows(pool: Pool, rows: Rows, ends: dict[str, int], file: Sink, lists: list[Sink]) -> dict[str, PerSet]:
+    """One seeded shuffle, cut into the splits. Gives their counts."""
+    others = [name for name in pool.columns if name.lower() != pool.embedding.lower()]
+    columns = ", ".join(map(quoted, [ROW.strip('"'), *others, *pool.computed]))
+    reader = pool.query(rows, columns, f"ORDER BY {pool.lottery('split')}, key").to_arrow_reader(_BATCH_ROWS)
+    schema = reader.schema.remove(0).insert(2, pa.field("split", pa.string()))
+    schema = schema.with_metadata({"format": FORMAT, "version": str(VERSION)})
+    labels = np.searchsorted(list(ends.values()), np.arange(len(rows)), "right")
+    order, at = np.empty_like(rows), 0
+    with reader, pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=["set", "split"]) as writer:
+        for batch in reader:
+            check_names("key", batch["key"])
+            span, at = slice(at, at + len(batch)), at + len(batch)
+            order[span], names = batch[0].to_numpy(), pa.array(list(ends)).take(labels[span])
+            writer.write_batch(batch.remove_column(0).add_column(2, "split", names))
+            for number, keys in enumerate(lists):
+                keys.write(
+                    "".join(f"{key}\n" for key in batch["key"].filter(labels[span] == number).to_pylist()).encode()
+                )
+    return {name: pool.counts(order[labels == number]) for number, name in enumerate(ends)}

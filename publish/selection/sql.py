@@ -10,13 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 
 from gbc_shards.errors import GbcError
 from gbc_shards.sandbox import sandboxed_duckdb
 
 Database = duckdb.DuckDBPyConnection
 ROW = '"position in the input"'
-_NOT_OF_ONE_ROW = {"SUBQUERY": "a subquery", "WINDOW": "a window", "STAR": "*", "POSITIONAL_REFERENCE": "#"}
+_NOT_OF_ONE_ROW = {
+    "SUBQUERY": "a subquery",
+    "WINDOW": "a window",
+    "STAR": "* or a subquery",
+    "POSITIONAL_REFERENCE": "#",
+}
 _OF_THE_MOMENT = re.compile(
     r"current_(date|time.*|local.*|setting)|get_current_.*|localtime(stamp)?|position in the input", re.IGNORECASE
 )
@@ -30,7 +36,7 @@ def connect(files: list[Path], scratch: Path, threads: int) -> Database:
         f"SET allowed_directories = {_with_patterns([scratch])};"
         "SET autoinstall_known_extensions = false; SET autoload_known_extensions = false;"
         "SET python_enable_replacements = false; SET enable_progress_bar = false;"
-        "SET enable_external_access = false; SET lock_configuration = true"
+        "SET enable_external_file_cache = false; SET enable_external_access = false; SET lock_configuration = true"
     )
     return db
 
@@ -88,7 +94,10 @@ def explained(place: object, remedy: str) -> Iterator[None]:
         yield
     except GbcError as error:
         raise GbcError(f"{place}: {error}") from None
-    except (duckdb.Error, OSError, RecursionError) as error:
-        lines = re.split(r"\n\s*(?:LINE \d|Possible |Candidate|Try |This |\n)", str(error))[0].splitlines()
-        cause = "; ".join(line.strip().rstrip(".!")[:300] for line in lines[:4] if line.strip())
+    except (duckdb.Error, pa.ArrowException, OSError, RecursionError) as error:
+        # DuckDB goes on to suggest its own options, and names our scratch copy and not the user's file.
+        text = re.split(r"\n\s*(?:LINE \d|Possible |Candidate|Try |This )", str(error))[0]
+        lines = [line.strip() for line in re.sub(r' in file "[^"]*"', "", text).splitlines() if line.strip()]
+        lines[2:-1] = []  # the middle of a quoted record
+        cause = "; ".join(line.rstrip(".!")[:300] for line in lines)
         raise GbcError(f"{place}: {cause}. {remedy}") from None

@@ -1,21 +1,24 @@
 """The steps over ordinary columns. Each takes the rows that are left and gives those that it keeps."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from itertools import repeat
 from typing import Annotated, Literal
 
 import numpy as np
+import pyarrow as pa
 from msgspec import Meta, Struct
 
 from gbc_shards.errors import GbcError
-from publish.selection.pool import Kind, Pool, Rows, without
+from publish.selection.pool import Kind, Pool, Rows
 from publish.selection.sql import enclosed
 
 Sql = Annotated[str, Meta(min_length=1, max_length=100_000)]
-Several = Sql | Annotated[list[Sql], Meta(min_length=1, max_length=200)]
+Several = Sql | Annotated[list[Sql], Meta(min_length=1, max_length=100)]
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 ColumnName = Annotated[str, Meta(pattern=r"\A[a-z_][a-z0-9_]*\Z")]
-Weights = Annotated[dict[Sql, Annotated[float, Meta(gt=0, le=1e9)]], Meta(min_length=1, max_length=200)]
+Weights = Annotated[dict[Sql, Annotated[float, Meta(gt=0, le=1e9)]], Meta(min_length=1, max_length=100)]
 Reads = list[tuple[str | None, Kind]]
 
 
@@ -74,9 +77,7 @@ class Deduplicate(Step, tag="deduplicate"):
         return [(self.prefer, "number"), *((value, "value") for value in _each(self.by))]
 
     def keep_of(self, pool: Pool, rows: Rows) -> Rows:
-        for value in _each(self.by):
-            rows = without(rows, pool.repeats(rows, value, *best_first(self.prefer)))
-        return rows
+        return pool.distinct(rows, _each(self.by), best_first(self.prefer))
 
 
 class Rank(Step, tag="rank"):
@@ -96,32 +97,37 @@ class Rank(Step, tag="rank"):
         pool.declare(self.into, whole=False)
 
     def keep_of(self, pool: Pool, rows: Rows) -> Rows:
-        total, weight = np.zeros(len(rows)), np.zeros(len(rows))
-        parts = [part for _, part in pool.parts(rows, self.per_set, self.sets)]
         by_set = [self.set_weights.get(name, self.weights) for name in pool.sets]
-        for value in sorted({value for weights in by_set for value in weights}):
-            weights = np.array([weights.get(value, 0.0) for weights in by_set])[pool.set_of[rows]]
-            values = pool.numbers(rows, value, nulls=True)
-            known, used = ~np.isnan(values), weights > 0
-            if self.nulls == "refuse":
-                pool.refuse_nulls(rows[used & ~known], value, 'Give the step nulls = "skip", or `set_weights`.')
-            for part in parts:
-                ranked = np.flatnonzero(part & used & known)
-                total[ranked] += weights[ranked] * _percentiles(values[ranked])
-                weight[ranked] += weights[ranked]
+        names, kept = sorted({value for weights in by_set for value in weights}), []
+        parts = [part for _, part in pool.parts(rows, self.per_set, self.sets)]
+        total, weight = np.zeros(len(rows)), np.zeros(len(rows))
+        sets = pool.set_of[rows]
+
+        def add(part: np.ndarray, values: np.ndarray, weights: np.ndarray) -> None:
+            total[part] += weights[part] * _percentiles(values[part])
+            weight[part] += weights[part]
+
+        with ThreadPoolExecutor(pool.threads) as threads:
+            for name, values in zip(names, pool.numbers(rows, names), strict=True):
+                weights = np.array([weights.get(name, 0.0) for weights in by_set])[sets]
+                known, used = ~np.isnan(values), weights > 0
+                if self.nulls == "refuse":
+                    pool.refuse_nulls(rows[used & ~known], name, 'Give the step nulls = "skip", or `set_weights`.')
+                list(threads.map(add, [part & used & known for part in parts], repeat(values), repeat(weights)))
         pool.refuse_nulls(rows[weight == 0], "every ranked value", "Filter them out first.")
         pool.computed[self.into][rows] = score = total / weight
-        counts = [math.ceil(share_of(self.top, int(part.sum()))) for part in parts]
-        return np.concatenate([pool.lowest(rows[p], -score[p], n) for p, n in zip(parts, counts, strict=True)])
+        for part in parts:
+            kept.append(pool.lowest(rows[part], -score[part], math.ceil(share_of(self.top, int(part.sum())))))
+        return np.concatenate(kept)
 
 
 def _percentiles(values: np.ndarray) -> np.ndarray:
     """Rank over count, where equal values share their mean rank."""
-    order = np.argsort(values)
-    sizes = np.unique(values, return_counts=True)[1]
-    ranks = np.empty(len(values))
-    ranks[order] = np.repeat((np.cumsum(sizes) - (sizes - 1) / 2) / len(values), sizes)
-    return ranks
+    distinct = pa.array(values + 0.0).dictionary_encode()  # adding zero turns -0.0 into 0.0
+    codes, order = distinct.indices.to_numpy(), np.argsort(distinct.dictionary.to_numpy())
+    sizes, ranks = np.bincount(codes)[order], np.empty(len(order))
+    ranks[order] = (np.cumsum(sizes) - (sizes - 1) / 2) / len(values)
+    return ranks[codes]
 
 
 class Draw(Step, tag="draw"):
@@ -155,7 +161,8 @@ class DropClusters(Step, tag="drop_clusters"):
         pool.refuse_nulls(rows[groups[rows] == 0], self.by, "Filter them out first.")
         members = pool.everything[groups > 0]
         members = members[pool.of_sets(members, self.sets or pool.sets)]
-        values = pool.numbers(members, self.mean)
+        (values,) = pool.numbers(members, [self.mean])
+        pool.refuse_nulls(members[np.isnan(values)], self.mean, "Give every member of a cluster a value.")
         order = np.argsort(values)  # a sum of floats depends on its order
         excess = np.bincount(groups[members][order], values[order] - self.at_least)
         return rows[excess[groups[rows]] < 0]

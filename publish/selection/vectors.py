@@ -61,17 +61,18 @@ def _embeddings(pool: Pool, rows: Rows) -> Iterator[np.ndarray]:
 
     refuse(rows[(lengths != size) | (lengths == 0) | (lengths > MAX_DIMENSIONS)])
     with TemporaryFile(dir=pool.scratch) as file:
-        at = 0
+        at, faulty = 0, []
         for batch in pool.query(rows, column).to_arrow_reader(_BLOCK):
             block, at = rows[at : at + len(batch)], at + len(batch)
             values = pc.list_flatten(batch[0]).to_numpy(zero_copy_only=False).reshape(-1, size)
             with np.errstate(all="ignore"):
                 unit = _on_grid(values).astype(np.float16)
-            refuse(block[~(np.isfinite(unit).all(axis=1) & unit.any(axis=1))])
+            faulty.append(block[~(np.isfinite(unit).all(axis=1) & unit.any(axis=1))])
             # Not through the map: there a full disk would kill the process.
             for row, vector in zip(block.tolist(), unit, strict=True):
                 file.seek(row * vector.nbytes)
                 file.write(vector.data)
+        refuse(np.concatenate(faulty))
         file.flush()
         yield np.asarray(np.memmap(file, np.float16, "r")).reshape(-1, size)
 
