@@ -148,15 +148,39 @@ def compare(file, scratch):
     print(f"ratio to pandas: {theirs[0] / ours[0]:.2f}x in time, {theirs[1] / ours[1]:.2f}x in CPU time")
 
 
+def near_duplicates(sizes, scratch):
+    """Time as the rows grow, and the share found of planted pairs at cosine 0.96, among 1,000 loose topics."""
+    from publish.selection import select
+
+    def unit(vectors):
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    (recipe := scratch / "recipe.toml").write_text('[[steps]]\nname = "n"\nkind = "near_duplicates"\ncosine = 0.95')
+    for rows in sizes:
+        random, copies = np.random.default_rng(rows), rows // 20
+        topics = random.standard_normal((1000, 128), np.float32)[random.integers(0, 1000, rows)]
+        vectors = unit(topics + random.standard_normal((rows, 128), np.float32))
+        noise, originals = random.standard_normal((copies, 128), np.float32), vectors[:copies]
+        vectors[-copies:] = 0.96 * originals + 0.28 * unit(noise - (noise * originals).sum(1)[:, None] * originals)
+        table = {"key": np.arange(rows), "embedding": pa.FixedSizeListArray.from_arrays(vectors.ravel(), 128)}
+        pq.write_table(pa.table(table), scratch / "vectors.parquet", row_group_size=50_000)
+        start = time.perf_counter()
+        found = select(scratch / "vectors.parquet", recipe, scratch / "out").steps[-1].removed["all"]
+        print(f"{rows:,} rows: {time.perf_counter() - start:.1f} s, {found:,} of {copies:,} pairs found")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=FULL_SIZE)
     parser.add_argument("--candidates", type=Path, help="keep the synthetic table in this file, or reuse it")
+    parser.add_argument("--near-duplicates", type=int, nargs="+", metavar="ROWS", help="time that step instead")
     parser.add_argument("--pandas-into", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.pandas_into:
         return with_pandas(options.candidates, options.pandas_into)
     with tempfile.TemporaryDirectory() as scratch:
+        if options.near_duplicates:
+            return near_duplicates(options.near_duplicates, Path(scratch))
         file = options.candidates or Path(scratch, "candidates.parquet")
         if not file.exists():
             write_candidates(file, options.rows)

@@ -5,6 +5,7 @@ import json
 import math
 import random
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -263,3 +264,25 @@ def test_the_cc12_recipe_from_the_command_line(tmp_path):
 
 def test_reading_the_table_needs_no_engine():
     assert python("import sys, publish.selection; print({'duckdb', 'faiss'} & set(sys.modules))") == "set()\n"
+
+
+def test_the_manual_s_recipe(tmp_path):
+    recipe = (Path(__file__).parents[1] / "docs/selection.md").read_text("utf-8").split("```toml")[1].split("```")[0]
+    found = selected(tmp_path, candidates(0, 200, 200).to_pylist(), recipe)
+    assert Counter(row["split"] for row in found.values())["test"] == 10
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        step("deduplicate", by="url", sets=["a"]),
+        step("rank", weights={"y": 1}, top=1, per_set=True),
+        step("near_duplicates", cosine=0.9, sets=["a"]),
+        step("drop_clusters", by="x", mean="y", at_least=0, sets=["a"]),
+    ],
+    ids=range(4),
+)
+def test_a_set_may_be_empty(tmp_path, later):
+    rows = embedded(50)[0]
+    found = selected(tmp_path, rows, step("filter", keep="set = 'b'"), later)
+    assert found.keys() == keys(row for row in rows if row["set"] == "b")

@@ -98,7 +98,10 @@ class Pool:
     def parts(self, rows: Rows, per_set: bool, names: Sequence[str] = ()) -> Iterator[tuple[str, np.ndarray]]:
         """A name and a mask over `rows` for each set, or for all together."""
         if per_set:
-            yield from ((f"the set {name}", self.of_sets(rows, [name])) for name in names or self.sets)
+            sets = self.set_of[rows]
+            yield from (
+                (f"the set {name}", sets == self.sets.index(name)) for name in self.sets if name in names or not names
+            )
         else:
             yield "the pool", np.ones(len(rows), bool)
 

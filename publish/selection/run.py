@@ -81,7 +81,7 @@ def _run_steps(pool: Pool, recipe: Recipe, given: Source, progress: bool) -> tup
     with tqdm(recipe.steps, unit=" steps", disable=not progress, delay=1, leave=False) as bar:
         for step, place in zip(bar, places, strict=True):
             with explained(place, remedy):
-                chosen = pool.of_sets(rows, step.sets or pool.sets)
+                chosen = pool.of_sets(rows, step.sets) if step.sets else np.ones(len(rows), bool)
                 rows = np.sort(np.concatenate([rows[~chosen], step.keep_of(pool, rows[chosen])]), kind="stable")
                 if not len(rows):
                     raise GbcError("it removes every row. Check its settings against the candidates.")

@@ -98,27 +98,38 @@ class Rank(Step, tag="rank"):
 
     def keep_of(self, pool: Pool, rows: Rows) -> Rows:
         by_set = [self.set_weights.get(name, self.weights) for name in pool.sets]
-        names, kept = sorted({value for weights in by_set for value in weights}), []
-        parts = [part for _, part in pool.parts(rows, self.per_set, self.sets)]
-        total, weight = np.zeros(len(rows)), np.zeros(len(rows))
-        sets = pool.set_of[rows]
-
-        def add(part: np.ndarray, values: np.ndarray, weights: np.ndarray) -> None:
-            total[part] += weights[part] * _percentiles(values[part])
-            weight[part] += weights[part]
-
+        names = sorted({value for weights in by_set for value in weights})
+        parts = [_Mean(part, pool.set_of[rows[part]]) for _, part in pool.parts(rows, self.per_set, self.sets)]
         with ThreadPoolExecutor(pool.threads) as threads:
             for name, values in zip(names, pool.numbers(rows, names), strict=True):
-                weights = np.array([weights.get(name, 0.0) for weights in by_set])[sets]
-                known, used = ~np.isnan(values), weights > 0
+                weights = np.array([weights.get(name, 0.0) for weights in by_set])
                 if self.nulls == "refuse":
-                    pool.refuse_nulls(rows[used & ~known], name, 'Give the step nulls = "skip", or `set_weights`.')
-                list(threads.map(add, [part & used & known for part in parts], repeat(values), repeat(weights)))
-        pool.refuse_nulls(rows[weight == 0], "every ranked value", "Filter them out first.")
-        pool.computed[self.into][rows] = score = total / weight
-        for part in parts:
-            kept.append(pool.lowest(rows[part], -score[part], math.ceil(share_of(self.top, int(part.sum())))))
+                    unknown = rows[np.isnan(values)]
+                    remedy = 'Give the step nulls = "skip", or `set_weights`.'
+                    pool.refuse_nulls(unknown[weights[pool.set_of[unknown]] > 0], name, remedy)
+                list(threads.map(_Mean.add, parts, repeat(values), repeat(weights)))
+        kept = []
+        for mean in parts:
+            members = rows[mean.part]
+            pool.refuse_nulls(members[mean.weight == 0], "every ranked value", "Filter them out first.")
+            pool.computed[self.into][members] = score = mean.total / mean.weight
+            kept.append(pool.lowest(members, -score, math.ceil(share_of(self.top, len(members)))))
         return np.concatenate(kept)
+
+
+class _Mean:
+    """A weighted mean of percentile ranks, for rows that are ranked among each other."""
+
+    def __init__(self, part: np.ndarray, sets: np.ndarray) -> None:
+        self.part, self.sets = part, sets
+        self.total, self.weight = np.zeros(len(sets)), np.zeros(len(sets))
+
+    def add(self, values: np.ndarray, set_weights: np.ndarray) -> None:
+        values, weights = values[self.part], set_weights[self.sets]
+        usable = (weights > 0) & ~np.isnan(values)
+        ranked = slice(None) if usable.all() else usable  # a slice copies nothing
+        self.total[ranked] += _percentiles(values[ranked]) * weights[ranked]
+        self.weight[ranked] += weights[ranked]
 
 
 def _percentiles(values: np.ndarray) -> np.ndarray:
