@@ -286,3 +286,11 @@ def test_a_set_may_be_empty(tmp_path, later):
     rows = embedded(50)[0]
     found = selected(tmp_path, rows, step("filter", keep="set = 'b'"), later)
     assert found.keys() == keys(row for row in rows if row["set"] == "b")
+
+
+def test_threads_change_no_byte_of_a_large_result(tmp_path):
+    pq.write_table(candidates(0, 300_000, 300_000).select(["key", "nsfw"]), tmp_path / "in.parquet", 20_000)
+    (tmp_path / "r.toml").write_text(step("draw", count=290_000))
+    for workers in (1, 8):
+        select(tmp_path / "in.parquet", tmp_path / "r.toml", tmp_path / str(workers), workers=workers)
+    assert hashes(tmp_path / "1") == hashes(tmp_path / "8")

@@ -71,6 +71,7 @@ def test_a_folder_may_mix_formats_and_columns(tmp_path):
         ("in.csv", "key,set,x\na,coyo,0\nb,COYO,0\n", "letter case"),
         ("in.jsonl", '{"key": "a\\nb", "x": 0}\n', "on one line"),
         ("in.jsonl", '{"key": "a", "x": 0}\n{"key": \n', "in.jsonl: line 2: Expecting value"),
+        ("in.jsonl", '{"key": "a", "x": 0}\n{"key": "b", "X": 0}', "'x' twice"),
         ("in.jsonl", "[1]", "line 1: it is no object"),
         pytest.param("in.jsonl", '{"a":' * 200 + "1" + "}" * 200, "line 1.*nest", id="nested"),
         pytest.param("in.jsonl", "".join(f'{{"{n}": 1}}\n' for n in range(2001)), "line 2,001.*names", id="wide"),
@@ -179,3 +180,8 @@ def test_unreadable_selections(tmp_path, out):
         (out / "selection.json").write_text(json.dumps(good | change))
         with pytest.raises(GbcError, match=message):
             read_selection(out)
+
+
+def test_a_column_of_nulls_can_be_ranked(tmp_path):
+    rows = [{"key": key, "x": x, "y": None} for key, x in (("a", 1), ("b", 2))]
+    assert selected(tmp_path, rows, step("rank", weights={"x": 1, "y": 1}, top=0.5, nulls="skip")).keys() == {"b"}

@@ -3,7 +3,8 @@
 import csv
 import io
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, islice
 from pathlib import Path
 
@@ -69,7 +70,7 @@ def _lines(file: Path) -> Iterator[str]:
 
 def _json_lines(file: Path) -> Iterator[str]:
     """Checked here, because DuckDB miscounts lines, and makes a column of every name that it meets."""
-    names = set[str]()
+    names, columns = set[str](), set[str]()
 
     def noted(fields: dict[str, object]) -> dict[str, object]:
         names.update(fields)
@@ -78,8 +79,9 @@ def _json_lines(file: Path) -> Iterator[str]:
     decode = json.JSONDecoder(object_hook=noted).decode
     for number, line in enumerate(_lines(file), 1):
         try:
-            if line != "\n" and not isinstance(row := decode(line), dict):
+            if not isinstance(row := {} if line == "\n" else decode(line), dict):
                 raise ValueError("it is no object")
+            columns.update(row)
             if line.count("[") + line.count("{") > NESTING:
                 check_nesting(row)
             if len(names) > MAX_COLUMNS:
@@ -88,8 +90,17 @@ def _json_lines(file: Path) -> Iterator[str]:
             problem = getattr(error, "msg", getattr(error, "problem", error))
             raise GbcError(f"line {number:,}: {problem}. Write each row as one JSON object on one line.") from None
         yield line
-    if not names:
+    if not columns:
         raise GbcError("there are no rows. Export the table again.")
+    _check_distinct(columns)
+
+
+def _check_distinct(columns: Iterable[str]) -> None:
+    for name, count in Counter(map(str.lower, columns)).most_common(1):
+        if count > 1:
+            raise GbcError(
+                f"it has the column {name!r} twice, letter case aside. Give each column one name of its own."
+            )
 
 
 def open_candidates(db: Database, parts: list[tuple[Path, set[str]]]) -> None:
@@ -112,6 +123,8 @@ def open_candidates(db: Database, parts: list[tuple[Path, set[str]]]) -> None:
         else:
             if plain in untyped and kind == "VARCHAR":
                 column, kind = _typed(db, source, column)
+            elif kind == '"NULL"':
+                column = "NULL::DOUBLE"
             # DuckDB takes NaN for the largest number, so it would fail `x < 0.1` unnoticed.
             value = f"nullif({column}, 'nan'::{kind})" if kind in ("FLOAT", "DOUBLE") else column
             values["input_split" if plain == "split" else name] = value
@@ -147,13 +160,9 @@ def _csv(file: Path) -> tuple[str, set[str]]:
 
 
 def _csv_query(file: Path, skipped: int, separator: str, names: list[str]) -> str:
-    seen = set[str]()
     if len(names) > MAX_COLUMNS:
         raise GbcError(f"the header has over {MAX_COLUMNS:,} columns. Leave out those that you do not need.")
-    for name in filter(None, map(str.lower, names)):
-        if name in seen:
-            raise GbcError(f"the header has the column {name!r} twice. Give each column its own name.")
-        seen.add(name)
+    _check_distinct(filter(None, names))
     columns = {f"c{number}": "VARCHAR" for number in range(len(names))}
     cells = ", ".join(f"nullif(trim(c{n}, ' \t\xa0'), '') AS {quoted(name)}" for n, name in enumerate(names) if name)
     return (
@@ -168,6 +177,6 @@ def _json(db: Database, file: Path) -> tuple[str, set[str]]:
     reader = f"read_json({pattern(file)}, format = 'newline_delimited', hive_partitioning = false, records = true"
     found = db.sql(f"FROM {reader}, sample_size = -1, map_inference_threshold = -1, field_appearance_threshold = 0)")
     kinds = dict(sorted(zip(found.columns, map(str, found.types), strict=True)))
-    texts = {name for name, kind in kinds.items() if kind.startswith(("JSON", "NULL", "UUID", "DATE", "TIME"))}
+    texts = {name for name, kind in kinds.items() if kind.startswith(("JSON", "UUID", "DATE", "TIME"))}
     columns = ", ".join(f"{literal(name)}: {literal('VARCHAR' if name in texts else kinds[name])}" for name in kinds)
     return f"FROM {reader}, columns = {{{columns}}})", texts

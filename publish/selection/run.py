@@ -1,6 +1,7 @@
 """Run a recipe's steps, split what is left, and write the result."""
 
 import shutil
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from itertools import accumulate
 from pathlib import Path
@@ -121,6 +122,18 @@ def _earlier_files(folder: Path, recipe: Recipe) -> set[str]:
     return ours
 
 
+def _even_batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    """DuckDB's batches depend on its threads, and the file's bytes must not."""
+    left = pa.RecordBatch.from_pylist([], reader.schema)
+    for batch in reader:
+        left = pa.concat_batches([left, batch]) if len(left) else batch
+        while len(left) >= _BATCH_ROWS:
+            yield left[:_BATCH_ROWS]
+            left = left[_BATCH_ROWS:]
+    if len(left):
+        yield left
+
+
 def _write_rows(pool: Pool, rows: Rows, ends: dict[str, int], file: Sink, lists: list[Sink]) -> dict[str, PerSet]:
     """One seeded shuffle, cut into the splits. Gives their counts."""
     others = [name for name in pool.columns if name.lower() != pool.embedding.lower()]
@@ -131,7 +144,7 @@ def _write_rows(pool: Pool, rows: Rows, ends: dict[str, int], file: Sink, lists:
     labels = np.searchsorted(list(ends.values()), np.arange(len(rows)), "right")
     order, at = np.empty_like(rows), 0
     with reader, pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=["set", "split"]) as writer:
-        for batch in reader:
+        for batch in _even_batches(reader):
             check_names("key", batch["key"])
             span, at = slice(at, at + len(batch)), at + len(batch)
             order[span], names = batch[0].to_numpy(), pa.array(list(ends)).take(labels[span])
