@@ -173,7 +173,7 @@ def _csv_query(file: Path, skipped: int, separator: str, names: list[str]) -> st
 
 
 def _json(db: Database, file: Path) -> tuple[str, set[str]]:
-    """Strings stay as written. Columns are sorted, since DuckDB lists them as it meets them."""
+    """Top-level strings stay as written. Columns are sorted, since DuckDB lists them as it meets them."""
     reader = f"read_json({pattern(file)}, format = 'newline_delimited', hive_partitioning = false, records = true"
     found = db.sql(f"FROM {reader}, sample_size = -1, map_inference_threshold = -1, field_appearance_threshold = 0)")
     kinds = dict(sorted(zip(found.columns, map(str, found.types), strict=True)))
