@@ -273,3 +273,38 @@ def test_real_graphs_keep_their_vertices_and_edges(name, out):
         kept = [[(v["vertex_id"], v["descs"], v["out_edges"]) for v in g["vertices"]] for g in (repaired, original)]
         assert repaired == wanted and (kept[0] == kept[1] or any(counts[:3]))
     assert verify(out, deep=True).faults == []
+
+
+def test_from_candidates_to_the_cards_tables(images, tmp_path, out):
+    rows = [f"k{n},{'ab'[n % 2]},{n},0.25,640,480" for n in range(10)]
+    (tmp_path / "candidates.csv").write_text("\n".join(["key,set,aesthetic,wd_logo,width,height", *rows]))
+    (tmp_path / "recipe.toml").write_text(
+        '[[steps]]\nname = "pretty"\nkind = "filter"\nkeep = "aesthetic >= 4"\n[splits]\ntrain = "rest"\ntest = 2\n'
+    )
+    succeeds(
+        "select",
+        tmp_path / "candidates.csv",
+        "--recipe",
+        tmp_path / "recipe.toml",
+        "--out",
+        selection := tmp_path / "selection",
+    )
+    options = (out, "--images", images, "--selection", selection, "--hold-out", "test")
+    assert "key 'k9': the selection lists this key" in refusal(
+        "pack", write(images, [line(key=f"k{n}") for n in range(9)]), *options
+    )
+    assert "Left out 4 graphs" in succeeds("pack", write(images, [line(key=f"k{n}") for n in range(10)]), *options)
+    for split in ("train", "test"):
+        packed_rows = native_rows(out, split)
+        assert [row["key"] for row in packed_rows] == sorted(
+            (selection / "splits" / f"{split}.txt").read_text().split()
+        )
+    meta = gbc_webmix.meta_of(packed_rows[0])
+    assert (meta["wd"], meta["original_size"], meta["selection"]["aesthetic"]) == (
+        {"logo": 0.25},
+        [640, 480],
+        int(meta["key"][1]),
+    )
+    succeeds("report", out, "--selection", selection)
+    succeeds("card", out)
+    assert "| pretty | 3 | 3 | 60.0% |" in (out / "README.md").read_text() and verify(out, deep=True).ok

@@ -1,0 +1,33 @@
+"""Files that a released version wrote keep opening. Add a folder for each new version, and never change one."""
+
+import shutil
+
+import pytest
+
+from gbc_webmix import convert, verify
+from publish.readme import card
+from publish.report import report
+from publish.selection import read_selection
+from tests.support.data import ROOT
+from tests.support.run import stock_rows
+
+
+@pytest.fixture(params=sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    shutil.unpack_archive(request.param, tmp_path, filter="data")
+    return tmp_path
+
+
+def test_exports_verify_load_and_take_another_split(stored):
+    release = stored / "release"
+    result = verify(release, deep=True, against=release)
+    assert result.faults == [] and len(result.checked) == 7
+    convert(release, release, split="test")
+    assert [len(stock_rows(release, split)) for split in ("train", "test")] == [2, 1]
+
+
+def test_the_report_and_the_selection_open_whole(stored):
+    card(stored / "release")
+    again = report(stored / "release")
+    steps = [(step.name, step.kept) for step in read_selection(stored / "selection").steps]
+    assert again.facts.license == "cc0-1.0" and [(step.name, step.kept) for step in again.selection] == steps
