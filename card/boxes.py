@@ -12,10 +12,12 @@ _MOST_BOXES = 200
 _Rectangle = tuple[float, float, float, float]
 
 
-def draw_boxes(image: Image.Image, boxes: list[tuple[str, _Rectangle]]) -> Image.Image:
+def draw_boxes(image: Image.Image, boxes: list[tuple[str, _Rectangle]], height: int | None = None) -> Image.Image:
     """A copy with each named box, given in fractions of the image. A small picture is enlarged for the names."""
-    scale = max(1, min(_SHORT_EDGE / min(image.size), _LONGEST_EDGE / max(image.size)))
-    width, height = round(image.width * scale), round(image.height * scale)
+    scale = min(
+        height / image.height if height else max(1, _SHORT_EDGE / min(image.size)), _LONGEST_EDGE / max(image.size)
+    )
+    width, height = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     picture = image.resize((width, height), Image.Resampling.LANCZOS)
     draw = ImageDraw.Draw(picture)
     font = ImageFont.load_default(max(13, min(width, height) // 40))

@@ -12,7 +12,7 @@ from card.report import Graphs, Step
 from gbc_shards.graph.text import tidy
 
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
-_SHEET_HEIGHT, _GAP = 420, 8
+SHEET_HEIGHT, _GAP = 320, 8
 
 
 @matplotlib.rc_context(_STYLE)  # type: ignore[arg-type]
@@ -50,14 +50,8 @@ def graphs_chart(graphs: Graphs) -> bytes:
 
 
 def sample_sheet(pictures: list[Image.Image]) -> bytes:
-    scaled = [
-        p.resize(
-            (max(1, min(round(p.width * _SHEET_HEIGHT / p.height), 2000)), _SHEET_HEIGHT), Image.Resampling.LANCZOS
-        )
-        for p in pictures
-    ]
-    sheet, left = Image.new("RGB", (sum(p.width + _GAP for p in scaled) - _GAP, _SHEET_HEIGHT), "white"), 0
-    for picture in scaled:
+    sheet, left = Image.new("RGB", (sum(p.width + _GAP for p in pictures) - _GAP, SHEET_HEIGHT), "white"), 0
+    for picture in pictures:
         sheet.paste(picture, (left, 0))
         left += picture.width + _GAP
     sheet.save(buffer := io.BytesIO(), "PNG")

@@ -10,7 +10,7 @@ from card import markdown
 from card.blocks import with_blocks
 from card.report import KEY, REPORT, Report
 from gbc_shards.errors import GbcError
-from gbc_shards.export.configs import export_folder
+from gbc_shards.export.configs import export_folder, split_patterns
 from gbc_shards.front_matter import Card
 
 FIGURES = {name: f"figures/gbc-webmix-{name}.png" for name in ("samples", "graphs", "selection")}
@@ -54,6 +54,7 @@ _templates.filters |= {"n": "{:,}".format, "size": _size, "share": _share}
 def sections(card: Card, report: Report, figures: Collection[str], repo_id: str | None = None) -> dict[str, str]:
     """Markdown by section, empty where there is no data. `figures` are the paths of the pictures that exist."""
     exports = {name: folder for name, config in card.entries("configs").items() if (folder := export_folder(config))}
+    config = card.default_config if card.default_config in exports else next(iter(exports), None)
     template = _templates.get_template("card.md.jinja")
     context = template.new_context(
         {
@@ -61,7 +62,8 @@ def sections(card: Card, report: Report, figures: Collection[str], repo_id: str 
             "facts": report.facts,
             "source": repo_id or report.facts.repo_id or LOCAL_SOURCE,
             "exports": exports,
-            "config": card.default_config if card.default_config in exports else next(iter(exports), None),
+            "config": config,
+            "config_split": config and next(iter(split_patterns(card.entries("configs")[config]))),
             "figures": {name: markdown.Markdown(path) for name, path in FIGURES.items() if path in figures},
         }
     )

@@ -71,5 +71,5 @@ def _samples(data: Release) -> list[Image.Image]:
             n: len(g.linked.vertices) for n, g in enumerate(batch.graphs) if g and batch.codecs[n] not in UNDECODABLE
         }
         if chosen := sorted(sizes, key=lambda n: abs(sizes[n] - _LEGIBLE_VERTICES))[:_SAMPLES]:
-            return pictures(Batch(batch.samples.take(np.array(chosen)), batch.columns))
+            return pictures(Batch(batch.samples.take(np.array(chosen)), batch.columns), figures.SHEET_HEIGHT)
     return []

@@ -53,10 +53,10 @@ def show(
     return shown
 
 
-def pictures(batch: Batch) -> list[Image.Image]:
+def pictures(batch: Batch, height: int | None = None) -> list[Image.Image]:
     images = batch.collect(IMAGES, map(decode_rgb, batch.samples.images, batch.codecs))
     return [
-        draw_boxes(image, named_boxes(graph.linked) if graph else [])
+        draw_boxes(image, named_boxes(graph.linked) if graph else [], height)
         for image, graph in zip(images, batch.graphs, strict=True)
     ]
 

@@ -1,8 +1,10 @@
 """Damaged and hostile input gives one of our errors, never a crash and never a wrong image."""
 
 import json
+import os
 import pickle
 import random
+import socket
 import sqlite3
 import struct
 import zipfile
@@ -252,9 +254,16 @@ def test_a_wrong_manifest(source, column, values, says):
     assert says in outcome(source, ["image"])
 
 
+def closed_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
 def test_wrong_paths(tmp_path, source, out):
     assert "no such folder" in refusal("convert", tmp_path / "typo", out)
     assert "no such folder" in refusal("info", "source/typo", cwd=tmp_path)
+    offline = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{closed_port()}"}
+    assert "no such folder here" in refusal("info", "typo/release", cwd=tmp_path, env=offline)
     assert "is a file" in refusal("info", source / "dataset.json")
     assert "found no dataset.json" in refusal("convert", shard(source), out)
     assert "cannot open this URL" in refusal("info", "nonsense://x")

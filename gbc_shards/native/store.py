@@ -42,11 +42,14 @@ class Store:
 
     def read(self, numbers: list[int], keys: Sequence[str]) -> list[bytes]:
         """The values of `keys`. Rows usually stand in sample order, which is far cheaper to read."""
-        in_order = f"SELECT key, value FROM {self._table} WHERE rowid IN (SELECT value + 1 FROM json_each(?))"
-        by_key = f"SELECT value FROM {self._table} WHERE key = ?"
+        in_order = f"SELECT key, value FROM {self._table} WHERE rowid BETWEEN ? + 1 AND ? + 1"
+        bindings: tuple[int | str, ...] = (numbers[0], numbers[-1])
+        if numbers[-1] - numbers[0] != len(numbers) - 1:
+            in_order = f"SELECT key, value FROM {self._table} WHERE rowid IN (SELECT value + 1 FROM json_each(?))"
+            bindings = (str(numbers),)
         found, size = {}, 0
         try:
-            for key, value in self._db.execute(in_order, (str(numbers),)):
+            for key, value in self._db.execute(in_order, bindings):
                 found[key] = value
                 if type(value) is bytes and (size := size + len(value)) > limits.BATCH_BYTES:
                     raise limits.too_large("a batch of values", limits.BATCH_BYTES).at(self.file)
@@ -56,7 +59,7 @@ class Store:
         for key in keys:
             if type(value := found.get(key.encode())) is not bytes:
                 try:
-                    value = self._db.execute(by_key, (key.encode(),)).get
+                    value = self._db.execute(f"SELECT value FROM {self._table} WHERE key = ?", (key.encode(),)).get
                 except (apsw.Error, UnicodeDecodeError):
                     with self._explained(key):
                         raise

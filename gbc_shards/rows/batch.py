@@ -58,6 +58,8 @@ class Batch:
         return pa.array(self.values(name), kind)
 
     def values(self, name: str) -> Iterable[Any]:
+        if name == "key":
+            return self.samples.keys
         if name in self.columns.stored_as:
             return self.array(name).to_pylist()
         if name == "meta":
@@ -103,7 +105,7 @@ class Batch:
 
     @cached_property
     def codecs(self) -> list[str]:
-        return self.samples.manifest["codec"].to_pylist()
+        return self.samples.manifest.column("codec").to_pylist()
 
     def collect(self, file: str, results: Iterable[_T]) -> list[_T]:
         """Paused meanwhile, the cycle collector looks at a batch once and not every few samples."""
@@ -137,7 +139,7 @@ class Batch:
 
     def _stored(self, name: str, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
         manifest, stored_name = self.samples.manifest, self.columns.stored_as[name]
-        if stored_name not in manifest.column_names:
+        if manifest.schema.get_field_index(stored_name) < 0:
             return pa.nulls(len(self), kind)
         column = manifest[stored_name]
         if column.type != kind:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import httpx2
@@ -40,11 +40,19 @@ class HubTree:
     is_local = False
 
     @classmethod
-    def pinned(cls, repo: str, revision: str | None, folder: str, token: Token) -> "HubTree":
-        """Every later read sees the commit that `revision` names now."""
+    def pinned(cls, repo: str, revision: str | None, folder: str, token: Token, patient: bool = True) -> "HubTree":
+        """Every later read sees the commit that `revision` names now.
+
+        Unless `patient`, a failure to connect is not retried: the name may be a mistyped folder.
+        """
+        retries: dict[str, Any] = (
+            {}
+            if patient
+            else {"retry_on_exceptions": (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError)}
+        )
         url = f"{_api(repo)}/revision/{quote(revision or 'main', safe='')}?expand=sha"
         with _explained(f"the Hub dataset {repo}" + (f" at {revision}" if revision else "")):
-            return cls(repo, _get(url, token).json()["sha"], folder, token)
+            return cls(repo, _get(url, token, **retries).json()["sha"], folder, token)
 
     @property
     def root(self) -> str:
@@ -78,10 +86,10 @@ def _api(repo: str) -> str:
     return f"{constants.ENDPOINT}/api/datasets/{repo}"
 
 
-def _get(url: str, token: Token, **headers: str) -> httpx2.Response:
+def _get(url: str, token: Token, headers: dict[str, str] | None = None, **retries: Any) -> httpx2.Response:
     """The client's own calls for these have no timeout, and do not retry."""
-    headers |= build_hf_headers(token=token)
-    response = http_backoff("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS)
+    headers = build_hf_headers(token=token, headers=headers)
+    response = http_backoff("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS, **retries)
     hf_raise_for_status(response)
     return response
 
@@ -95,7 +103,7 @@ def _get_range(url: str, token: Token, start: int, stop: int) -> bytes:
                 response = get_session().get(signed, headers=wanted, timeout=_TIMEOUT_SECONDS)
                 if response.status_code == 206 and len(response.content) == stop - start:
                     return response.content
-        response = _get(url, token, **wanted)
+        response = _get(url, token, wanted)
         # One that is on the Hub itself would need the token.
         if response.history and not response.url.path.startswith(("/api/", "/datasets/")):
             _signed_urls[url] = str(response.url)
