@@ -1,19 +1,64 @@
-"""DuckDB for SQL that users write: it sees the tables handed to it, and no file, host or variable."""
+"""DuckDB for SQL that users write: it sees one row's values, and no file, host or variable."""
+
+import json
+import re
+from functools import cache
+from typing import Any
 
 import duckdb
 
+from gbc_shards.errors import GbcError
 
-def sandboxed_duckdb() -> duckdb.DuckDBPyConnection:
-    db = duckdb.connect(
-        config={
-            "threads": 1,
-            "temp_directory": "",
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-        }
-    )
+POSITION = "position in the input"  # our own column, which a condition may not use
+_NOT_OF_ONE_ROW = {
+    "SUBQUERY": "a subquery",
+    "WINDOW": "a window",
+    "STAR": "* or a subquery",
+    "POSITIONAL_REFERENCE": "#",
+}
+_OF_THE_MOMENT = re.compile(r"current_(date|time.*|local.*|setting)|get_current_.*|localtime(stamp)?", re.IGNORECASE)
+
+
+def sandboxed_duckdb(allowances: str = "", **config: Any) -> duckdb.DuckDBPyConnection:
+    """`allowances` is SQL that names the paths which stay open."""
+    db = duckdb.connect(config={"threads": 1, "temp_directory": ""} | config)
     db.execute(
+        f"{allowances} SET autoinstall_known_extensions = false; SET autoload_known_extensions = false;"
         "SET python_enable_replacements = false; SET enable_progress_bar = false;"
-        "SET enable_external_access = false; SET lock_configuration = true"
+        "SET enable_external_file_cache = false; SET enable_external_access = false; SET lock_configuration = true"
     )
     return db
+
+
+def enclosed(expression: str) -> str:
+    return f"({expression}\n)"  # so that a stray last word is no alias; the line break ends a comment
+
+
+def check_expression(db: duckdb.DuckDBPyConnection, expression: str) -> None:
+    """Refuse all but one expression whose value follows from one row alone."""
+    duckdb.SQLExpression(expression)  # so that the text cannot end the statement or add a clause
+    tree = db.execute("SELECT json_serialize_sql(?)", [f"SELECT {enclosed(expression)}"]).fetchall()[0][0]
+
+    def check(node: dict[str, Any]) -> None:
+        function, column = node.get("function_name", "").lower(), node.get("column_names", [""])[-1]
+        used = _NOT_OF_ONE_ROW.get(node.get("class", ""))
+        if (
+            used
+            or function in _unrepeatable_functions()
+            or _OF_THE_MOMENT.fullmatch(function or column)
+            or column.lower() == POSITION
+        ):
+            remedy = "SQL here may use only the row's own values, so that every run gives the same result."
+            raise GbcError(f"{expression[:200]!r} uses {used or function or column}. {remedy}")
+
+    json.loads(tree, object_hook=check)
+
+
+@cache
+def _unrepeatable_functions() -> set[str]:
+    with sandboxed_duckdb() as db:
+        found = db.execute(
+            "SELECT function_name FROM duckdb_functions() GROUP BY ALL HAVING bool_and(function_type = 'aggregate') "
+            r"OR bool_or(stability = 'VOLATILE' OR regexp_matches(macro_definition, '(?i)select |current_|sleep'))"
+        ).fetchall()
+    return {name for (name,) in found} | {"now", "today", "age", "transaction_timestamp", "txid_current", "unnest"}

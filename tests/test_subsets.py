@@ -46,7 +46,7 @@ def test_where_decides_before_any_image_is_read(release, out, where, wanted):
         ("len(vertices) > 1", "The columns are"),
         ("n_edges", "not a condition"),
         ("n_edges > 1 stray", "Parser Error"),
-        ("random() < 0.5", "other rows each time"),
+        ("random() < 0.5", "uses random"),
         ("n_edges >", "Parser Error"),
         ("true; SELECT 1", "more than one statement"),
         ("key::INT > 0", "Conversion Error"),
@@ -62,7 +62,7 @@ def test_a_wrong_condition(release, out, where, says):
 @pytest.mark.parametrize("reader", ["read_csv('{}')", "read_text('{}')", "'{}'", "glob('{}')"])
 def test_a_condition_cannot_read_files(release, out, tmp_path, reader):
     (file := tmp_path / "secret.csv").write_text("a\n1\n")
-    with pytest.raises(GbcError, match="disabled by configuration"):
+    with pytest.raises(GbcError, match="uses .*a subquery"):
         convert(release, out, where=f"EXISTS (FROM {reader.format(file)})")
 
 

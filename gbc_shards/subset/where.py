@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import duckdb
 import numpy as np
@@ -15,19 +14,13 @@ from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import Reader, Rows, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
-from gbc_shards.sandbox import sandboxed_duckdb
+from gbc_shards.sandbox import POSITION, check_expression, enclosed, sandboxed_duckdb
 from gbc_shards.workers import Workers, run_tasks
 
 _TASK_ROWS = 25_000
-_UNREPEATABLE = re.compile(r"\b(random|\w*uuid\w*|now|today)\s*\(|\bcurrent_(date|time)", re.IGNORECASE)
-_POSITION = "position in the source"
 
 
 def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: Workers) -> Rows:
-    if _UNREPEATABLE.search(re.sub(r"'[^']*'", "", condition)):
-        raise GbcError(
-            f"--where {condition!r} would choose other rows each time. Use --shuffle and --limit, or hash(key)."
-        )
     usable = columns.select(
         [name for name, kind in columns.types.items() if name == "meta" or not pa.types.is_nested(kind)]
     )
@@ -35,7 +28,8 @@ def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, w
     named = [name for name in usable.names if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", condition, re.IGNORECASE)]
     needed = usable.select(named or ["key"])
     with _explained(condition, usable), sandboxed_duckdb() as db:
-        empty, expression = db.from_arrow(needed.schema.empty_table()), _expression(condition)
+        check_expression(db, condition)
+        empty, expression = db.from_arrow(needed.schema.empty_table()), duckdb.SQLExpression(enclosed(condition))
         empty.filter(expression).fetchall()
         if (kind := str(empty.select(expression).types[0])) != "BOOLEAN":
             raise GbcError(f"--where {condition!r} is a {kind}, not a condition. Compare it with something.")
@@ -61,15 +55,9 @@ class _Filter:
         batches = Reader().batches(self.dataset, self.rows, self.columns.parts)
         table = pa.concat_tables(Batch(samples, self.columns).table() for samples in batches)
         with _explained(self.condition, self.columns), sandboxed_duckdb() as db:
-            numbered = db.from_arrow(table.append_column(_POSITION, pa.array(as_array(self.rows))))
-            kept = numbered.filter(_expression(self.condition)).project(f'"{_POSITION}"')
-            return np.sort(kept.fetchnumpy()[_POSITION])
-
-
-def _expression(condition: str) -> Any:
-    """Parsed as one expression, so that the text cannot end the statement or add a clause."""
-    duckdb.SQLExpression(condition)
-    return duckdb.SQLExpression(f"({condition}\n)")  # without brackets, a stray last word passes for an alias
+            numbered = db.from_arrow(table.append_column(POSITION, pa.array(as_array(self.rows))))
+            kept = numbered.filter(duckdb.SQLExpression(enclosed(self.condition))).project(f'"{POSITION}"')
+            return np.sort(kept.fetchnumpy()[POSITION])
 
 
 @contextmanager

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbc_shards.errors import GbcError
+from gbc_shards.sandbox import check_expression, enclosed
 from publish.selection.candidates import misfit
-from publish.selection.sql import ROW, Database, check_expression, enclosed, literal, quoted
+from publish.selection.sql import ROW, Database, literal, quoted
 
 Rows = np.ndarray  # ascending row numbers
 Kind = Literal["condition", "number", "value"]

@@ -11,8 +11,8 @@ import pyarrow as pa
 from msgspec import Meta, Struct
 
 from gbc_shards.errors import GbcError
+from gbc_shards.sandbox import enclosed
 from publish.selection.pool import Kind, Pool, Rows
-from publish.selection.sql import enclosed
 
 Sql = Annotated[str, Meta(min_length=1, max_length=100_000)]
 Several = Sql | Annotated[list[Sql], Meta(min_length=1, max_length=100)]

@@ -16,8 +16,9 @@ import pyarrow.compute as pc
 from msgspec import Meta
 
 from gbc_shards.errors import GbcError
+from gbc_shards.sandbox import enclosed
 from publish.selection.pool import Pool, Rows, without
-from publish.selection.sql import enclosed, quoted
+from publish.selection.sql import quoted
 from publish.selection.steps import ColumnName, Count, Reads, Sql, Step, best_first, require_rows
 
 MAX_DIMENSIONS = 16_384
