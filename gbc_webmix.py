@@ -76,7 +76,10 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
         variant = release.variant_named(config_name)
         chosen = release.select(variant, splits)
         all_columns, subset = variant_columns(release, variant, chosen), Subset(where)
-        self.columns, self.seed = all_columns.select(columns), Subset(shuffle=shuffle).shuffle
+        self.columns, self.seed = (
+            all_columns.select(columns),
+            Subset(shuffle=None if shuffle is False else shuffle).shuffle,
+        )
         self.rows = {dataset: rows for dataset in chosen if len(rows := subset.rows(dataset, all_columns))}
         if empty := [dataset.split for dataset in chosen if dataset not in self.rows and (splits or not self.rows)]:
             cause = (
@@ -85,7 +88,7 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
             raise GbcError(f"{root}, split {empty[0]}: {cause}.")
         self.BUILDER_CONFIGS = [datasets.BuilderConfig(name, self.VERSION) for name in release.variants]
         stamps = [(d.split, [shard.stamp() for shard in d.shards]) for d in self.rows]
-        identity = (str(root), str(self.columns.schema.types), self.columns.names, stamps, where, shuffle)
+        identity = (str(root), str(self.columns.schema.types), self.columns.names, stamps, where, self.seed)
         builder_options["hash"] = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         super().__init__(config_name=variant, **builder_options)
 

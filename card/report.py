@@ -125,7 +125,9 @@ class Report(_Strict):
             elif any(step.kept[name] > kept for name, kept in before.kept.items()):
                 found.append(f"selection step {step.name!r} keeps more than the step before")
         for step in self.selection[-1:]:
-            if sum(step.kept.values()) < total or any(step.kept.get(name, n) < n for name, n in self.by_set.items()):
+            if sum(step.kept.values()) < total or any(
+                step.kept.get(name, step.kept.get("all", 0)) < n for name, n in self.by_set.items()
+            ):
                 found.append("the selection ends with fewer samples than the splits hold")
         for name, repair in self.repairs.items():
             if repair.graphs > min(repair.count, self.graph_count):

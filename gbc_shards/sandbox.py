@@ -21,7 +21,7 @@ _OF_THE_MOMENT = re.compile(r"current_(date|time.*|local.*|setting)|get_current_
 
 def sandboxed_duckdb(allowances: str = "", **config: Any) -> duckdb.DuckDBPyConnection:
     """`allowances` is SQL that names the paths which stay open."""
-    db = duckdb.connect(config={"threads": 1, "temp_directory": ""} | config)
+    db = duckdb.connect(config={"threads": 1, "temp_directory": "", **config})
     db.execute(
         f"{allowances} SET autoinstall_known_extensions = false; SET autoload_known_extensions = false;"
         "SET python_enable_replacements = false; SET enable_progress_bar = false;"

@@ -12,11 +12,13 @@ from card.report import KEY, REPORT, VERSION, Graphs, Repair, Report, ReportFile
 from gbc_shards.errors import GbcError
 from gbc_shards.graph.counts import COUNT_NAMES
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.manifest import read_graph_table, read_manifest
+from gbc_shards.native.manifest import read_graph_table, read_keys, read_manifest
 from gbc_shards.native.release import GRAPH_TABLE, Release, open_release
 from gbc_shards.rows.schema import IMAGE, Columns
+from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
+from publish.building.selected import SELECTED
 
 _REPAIR_WORDS = ("remov", "cycle", "dangling", "drop", "repair")  # the published file's names are not known
 
@@ -40,10 +42,21 @@ def write_report(release: Release, output: Output, selection: Source | None = No
         from publish.selection.table import read_selection
 
         new.selection = [Step(step.name, step.kept) for step in read_selection(selection).steps]
+        _check_selected(release, Output.existing(selection).root / SELECTED)
     new = msgspec.structs.replace(new, **fields)
     new.check(file.file)
     output.write(REPORT, file.with_values({KEY: new}), durable=True)
     return new
+
+
+def _check_selected(release: Release, file: Location) -> None:
+    table = read_graph_table(file, "key".__eq__)
+    for dataset in release.of(release.variants[0]) if table.num_columns else ():
+        keys = read_keys(dataset)
+        for key in keys.filter(pc.invert(pc.is_in(keys, table["key"].combine_chunks())))[:1].to_pylist():
+            raise GbcError(
+                f"{file} does not list the release's key {key!r}. Give the selection that it was packed from."
+            )
 
 
 def compute_report(release: Release) -> Report:

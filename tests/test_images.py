@@ -30,7 +30,7 @@ def converted(tmp_path, content, image=None):
 
 def pixels(content):
     image = Image.open(io.BytesIO(content))
-    assert image.mode == "RGB" and not image.getexif() and "icc_profile" not in image.info
+    assert image.mode == "RGB" and image.getexif().get(0x0112, 1) == 1 and "icc_profile" not in image.info
     return np.asarray(image, float)
 
 
@@ -84,13 +84,12 @@ def test_a_palette_is_resized_with_lanczos(tmp_path):
     assert np.abs(pixels(converted(tmp_path, encoded(board, "png"), "16-jpeg-q95")) - 127).max() < 6
 
 
-def test_exif_never_turns_the_pixels(tmp_path):
+@pytest.mark.parametrize("option", [None, "jpeg-q90"])
+def test_exif_never_turns_the_pixels(tmp_path, option):
     image, exif = Image.open(io.BytesIO(data.picture(64, 32))), Image.Exif()
     exif[0x0112] = 6
-    assert (
-        np.abs(pixels(converted(tmp_path, encoded(image, "jpeg", exif=exif, quality=98))) - np.asarray(image)).mean()
-        < 4
-    )
+    content = converted(tmp_path, encoded(image, "jpeg", exif=exif, quality=98), option)
+    assert np.abs(pixels(content) - np.asarray(image)).mean() < 4
 
 
 @pytest.mark.parametrize(

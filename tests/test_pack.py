@@ -189,6 +189,7 @@ def test_what_the_typed_record_cannot_hold_is_kept(images, out):
 
 BAD = {
     "there is no image": line("gone.png"),
+    "there is no image 'sub/b.jpg'": line("sub/b.jpg"),
     "does not decode": line("cut.jpg"),
     "line 1 has the same key": line("b.jpg", key="a"),
     "leaves": line("../outside.png"),
@@ -204,6 +205,7 @@ BAD = {
 
 @pytest.fixture
 def with_bad_images(images):
+    (images / "sub").mkdir()
     (images / "cut.jpg").write_bytes(data.picture(64, 64, "jpeg")[:-60])
     (images.parent / "outside.png").write_bytes(data.picture())
     (images / "link.png").symlink_to(images.parent / "outside.png")
@@ -226,6 +228,17 @@ def test_skip_bad_lists_each_one(with_bad_images, out):
         (n + 2, True) for n in range(len(BAD))
     ]
     assert [row["key"] for row in native_rows(out)] == ["a", "c"]
+    assert "without its bad lines" in refusal("pack", file, out, "--images", with_bad_images)
+
+
+def test_a_kept_jpeg_loses_only_its_rotation(images, out):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(images / "a.png").save(images / "turned.jpg", exif=exif)
+    pack(write(images, [line("turned.jpg")]), out, images)
+    kept, original = native_rows(out)[0]["image"]["bytes"], (images / "turned.jpg").read_bytes()
+    assert sum(a != b for a, b in zip(kept, original, strict=True)) == 1
+    assert gbc_webmix.GbcDataset(out)[0]["image"].size == (24, 16)
 
 
 def test_files_as_people_save_them(images, tmp_path):
@@ -275,7 +288,7 @@ def test_real_graphs_keep_their_vertices_and_edges(name, out):
     assert verify(out, deep=True).faults == []
 
 
-def test_from_candidates_to_the_cards_tables(images, tmp_path, out):
+def test_from_candidates_to_the_cards_tables(images, tmp_path, out, release):
     rows = [f"k{n},{'ab'[n % 2]},{n},0.25,640,480" for n in range(10)]
     (tmp_path / "candidates.csv").write_text("\n".join(["key,set,aesthetic,wd_logo,width,height", *rows]))
     (tmp_path / "recipe.toml").write_text(
@@ -305,6 +318,7 @@ def test_from_candidates_to_the_cards_tables(images, tmp_path, out):
         [640, 480],
         int(meta["key"][1]),
     )
+    assert "does not list the release's key" in refusal("report", release, "--selection", selection)
     succeeds("report", out, "--selection", selection)
     succeeds("card", out)
     assert "| pretty | 3 | 3 | 60.0% |" in (out / "README.md").read_text() and verify(out, deep=True).ok

@@ -12,6 +12,7 @@ import pytest
 
 import gbc_webmix
 from gbc_webmix import GbcError, convert, verify
+from publish.building.pack import pack
 from publish.readme import card
 from publish.report import report
 from publish.upload.run import publish
@@ -125,13 +126,13 @@ def test_after_every_commit_readers_get_the_old_rows_or_the_new(hub, repo, tmp_p
 
 
 def test_native_readers_never_see_half_a_variant(hub, owned, release):
-    source = data.write_graphs(
-        release.parent / "9-png-q1" / "train", [None if n else data.simple_graph() for n in range(40)], per_shard=1
-    )
+    graphs = [row["graph"] for row in data.expected("train")]
+    source = data.write_graphs(release.parent / "9-png-q1" / "train", graphs, keys=keys("train"), per_shard=1)
+    data.write_graphs(source.parent / "test", [None] * 4, keys=keys("test"), per_shard=1)
     known = len(hub.commits(owned))
     publish(source.parent, owned)
-    seen = [list(gbc_webmix.info(owned, revision=commit).variants) for commit in hub.commits(owned)[known:]]
-    assert seen == [[SMALL, LARGE], ["9-png-q1", SMALL, LARGE]]
+    seen = [sorted(gbc_webmix.info(owned, revision=commit).variants) for commit in hub.commits(owned)[known:]]
+    assert seen == [[SMALL, LARGE], [SMALL, "9-png-q1", LARGE]]
 
 
 @pytest.mark.parametrize("fault", [(503, NOW), (429, NOW), "drop"])
@@ -271,10 +272,40 @@ def test_held_out_graphs_are_refused(hub, owned, release, tmp_path):
     leaky = data.write_graphs(tmp_path / "9-png-q1" / "test", [data.simple_graph()])
     with pytest.raises(GbcError, match="holds out the graphs of split test"):
         publish(leaky, owned, replace=True)
+    renamed = data.write_graphs(tmp_path / "8-png-q1" / "train", [data.simple_graph()], keys=keys("test")[2:])
+    convert(renamed, tmp_path / "export", "webdataset")
+    for folder in (renamed, tmp_path / "export"):
+        with pytest.raises(GbcError, match=f"holds out the graph of '{keys('test')[2]}'"):
+            publish(folder, owned, replace=True)
     shutil.copy(data.shard(release / SMALL / "val") / "graphs.db", data.shard(release / SMALL / "test"))
     with pytest.raises(GbcError, match="held-out graph is stored"):
         publish(release, owned, replace=True)
     assert {entry[1] for entry in hub.log} == {"GET"}
+
+
+def test_data_that_does_not_belong_in_the_repo_is_refused(hub, owned, tmp_path):
+    for folder, says in (("9-png-q1/train", "its keys differ"), ("lone", "would hide each other")):
+        with pytest.raises(GbcError, match=says):
+            publish(data.write_graphs(tmp_path / folder, [data.simple_graph()]), owned, replace=True)
+
+
+def test_replacing_a_release_leaves_nothing_stale(hub, repo, tmp_path):
+    (tmp_path / "a.png").write_bytes(data.picture())
+    for name, splits in (("old", ["train", "val"]), ("new", ["train", "train"])):
+        lines = [
+            json.dumps(data.simple_graph() | {"key": f"k{n}", "img_path": "a.png", "split": s})
+            for n, s in enumerate(splits)
+        ]
+        (tmp_path / "graphs.jsonl").write_text("\n".join(lines))
+        pack(tmp_path / "graphs.jsonl", tmp_path / name, tmp_path)
+    convert(tmp_path / "old", tmp_path / "old", limit=1)
+    assert "only a subset" in publish(tmp_path / "old", repo).notes[0]
+    with pytest.raises(GbcError, match="its export parquet/original was made from data that this replaces"):
+        publish(tmp_path / "new", repo, replace=True)
+    convert(tmp_path / "new", tmp_path / "new")
+    publish(tmp_path / "new", repo, replace=True)
+    assert hub.files(repo).keys() == {".gitattributes", *hashes(tmp_path / "new")} and verify(repo).ok
+    assert list(json.loads(hub.files(repo)["export_report.json"])["gbc_webmix"]["splits"]) == ["train"]
 
 
 def test_refusals_before_anything_changes(hub, owned, release, out):

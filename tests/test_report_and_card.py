@@ -196,7 +196,7 @@ def test_text_from_data_stays_text(release):
                 "considerations": [text]
             }
             r["facts"]["sources"] = [{"name": text, "description": text, "url": "javascript:alert(1)"}]
-            r["selection"] = [{"name": text, "kept": {text: 99}}]
+            r["selection"] = [{"name": text, "kept": {text: 99, "coyo": 99, "laion": 99}}]
             r["columns"], r["repairs"] = {text: text}, {text: {"count": 1, "graphs": 1}}
 
         report(release)
@@ -208,7 +208,7 @@ def test_text_from_data_stays_text(release):
 
     plain, page = fill("plain"), fill(hostile)
     assert page.tags == plain.tags and [len(row) for row in page.rows] == [len(row) for row in plain.rows]
-    assert [" ".join(hostile.split()), "99", "100.0%"] in page.rows
+    assert [" ".join(hostile.split()), "99", "99", "99", "100.0%"] in page.rows
     metadata = DatasetCard.load(release / "README.md").data
     assert (metadata.pretty_name, metadata.license) == (hostile, None)
 

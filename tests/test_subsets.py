@@ -62,7 +62,7 @@ def test_a_wrong_condition(release, out, where, says):
 @pytest.mark.parametrize("reader", ["read_csv('{}')", "read_text('{}')", "'{}'", "glob('{}')"])
 def test_a_condition_cannot_read_files(release, out, tmp_path, reader):
     (file := tmp_path / "secret.csv").write_text("a\n1\n")
-    with pytest.raises(GbcError, match="uses .*a subquery"):
+    with pytest.raises(GbcError, match=r"uses .*a subquery"):
         convert(release, out, where=f"EXISTS (FROM {reader.format(file)})")
 
 

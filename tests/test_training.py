@@ -43,7 +43,7 @@ def test_ranks_get_every_key_once_and_equal_rows(large, world, shuffle):
 
 
 def test_reshard_and_the_stock_shuffle(large):
-    assert keys_of(stream_of(large).reshard()) == ALL
+    assert keys_of(stream_of(large).reshard()) == keys_of(stream_of(large, shuffle=False)) == ALL
     first, again, other = (keys_of(stream_of(large).shuffle(seed=seed)) for seed in (1, 1, 2))
     assert first == again != other and sorted(first) == sorted(ALL)
 

@@ -127,6 +127,17 @@ def test_a_rerun_changes_nothing_and_other_settings_are_refused(release):
     assert {path: path.stat().st_mtime_ns for path in before} == before
 
 
+def test_a_variant_cannot_join_another_release(release, tmp_path):
+    unheld = shutil.copytree(release / LARGE, tmp_path / "unheld" / LARGE)
+    shutil.rmtree(unheld / "test")
+    data.write_graphs(unheld / "test", [data.simple_graph()] * 4, keys=keys("test"))
+    with pytest.raises(GbcError, match="held out in one and stored in the other"):
+        variant(release, NEW, from_variant=str(unheld))
+    with pytest.raises(GbcError, match="its keys differ"):
+        variant(data.write_graphs(tmp_path / "other", [None]), "8-webp-q80", out=release)
+    assert verify(release).ok
+
+
 def test_too_little_disk_is_found_before_the_long_part(release, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=1000))
     with pytest.raises(GbcError, match="GB are free"):

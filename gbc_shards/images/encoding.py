@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import PIL
-from PIL import ExifTags, Image, features
+from PIL import Image, features
 
 from gbc_shards.errors import DataError, GbcError
-from gbc_shards.images.pixels import decode_rgb, explained, open_image
+from gbc_shards.images.pixels import decode_rgb, explained, open_image, upright
 
 AVIF_SPEED = 6
 _SPEC = re.compile(r"(?:(\d{1,5})-)?(avif|webp|jpe?g)-q(\d{1,3})")
@@ -60,8 +60,13 @@ class Encoding:
         return pixels * _BYTES_PER_PIXEL[self.codec] * max(self.quality / 100, 0.5) ** 2
 
     def recode(self, data: Any, codec: str, width: int, height: int) -> Any:
-        if self == TRAINER_JPEG and codec == "jpeg" and _is_plain_jpeg(data, (width, height)):
-            return data
+        if (
+            self == TRAINER_JPEG
+            and codec == "jpeg"
+            and _is_plain_jpeg(data, (width, height))
+            and (kept := upright(data))
+        ):
+            return kept
         return self.encode(self.resized(decode_rgb(data, codec, (width, height))))
 
     def resized(self, image: Image.Image) -> Image.Image:
@@ -83,8 +88,7 @@ TRAINER_JPEG = Encoding("jpeg", 95)
 
 
 def _is_plain_jpeg(data: Any, size: tuple[int, int]) -> bool:
-    """Some readers turn a JPEG by its EXIF, away from its boxes, and some cannot read CMYK."""
+    """Some readers cannot read CMYK."""
     with explained():
         image = open_image(data)
-        upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-        return image.format == "JPEG" and image.mode in ("RGB", "L") and image.size == size and upright
+        return image.format == "JPEG" and image.mode in ("RGB", "L") and image.size == size

@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 import threading
 import warnings
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from PIL import AvifImagePlugin, Image, ImageCms, UnidentifiedImageError
+from PIL import AvifImagePlugin, ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, DataError
@@ -60,6 +61,22 @@ def decode_image(name: str, data: bytes) -> Image.Image | None:
     """For `WebDataset.decode`: a tar member as an RGB image, AVIF included. Other members are left to the defaults."""
     is_image = name.rpartition(".")[2].lower() in ("avif", "jpg", "jpeg", "png", "webp")
     return decode_rgb(data) if is_image else None
+
+
+def upright(data: Any) -> Any:
+    """The image with no EXIF rotation, which some readers apply and boxes do not follow.
+
+    That is `data` itself, or a JPEG with only that tag reset, or None.
+    """
+    with explained():
+        image = open_image(data)
+        if (turn := image.getexif().get(ExifTags.Base.Orientation, 1)) not in range(2, 9):
+            return data
+        exif = image.info.get("exif", b"")
+        tag = "<HHIH" if exif[6:8] == b"II" else ">HHIH"
+        old, new = (struct.pack(tag, ExifTags.Base.Orientation, 3, 1, int(value)) for value in (turn, 1))
+        reset = exif.replace(old, new, 1)
+        return bytes(data).replace(exif, reset, 1) if image.format in ("JPEG", "MPO") and reset != exif else None
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gbc_shards import limits
 from gbc_shards.images.encoding import Encoding
-from gbc_shards.images.pixels import decode_rgb, explained, open_image
+from gbc_shards.images.pixels import decode_rgb, explained, open_image, upright
 
 _CODECS = {"JPEG": "jpeg", "MPO": "jpeg", "PNG": "png", "WEBP": "webp", "AVIF": "avif"}
 _ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".avif")
@@ -24,6 +24,9 @@ def find_image(folder: str, path: str | None, key: str | None) -> str:
             raise ValueError(f"the image path {candidate!r} leaves {folder}")
         if os.path.isfile(found):
             return found
+        first = candidate.partition("/")[0]
+        if first.strip(".") and os.path.isdir(os.path.join(folder, first)):
+            break  # the path is meant from here, so a file of that name further up is another image
     raise ValueError(f"there is no image {path or f'{key}.*'!r} in {folder}")
 
 
@@ -45,4 +48,6 @@ def prepared(data: bytes, encoding: Encoding | None) -> tuple[bytes | None, str,
         image.load()
     if not codec:
         raise ValueError(f"a {image.format} image cannot be kept as it is, so it needs --image")
-    return None, codec, size, size
+    if (kept := upright(data)) is None:
+        raise ValueError("readers would turn this image away from its boxes, so it needs --image")
+    return None if kept is data else kept, codec, size, size

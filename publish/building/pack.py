@@ -52,6 +52,7 @@ class Packed:
     variant: str
     report: Report
     unselected: int  # graphs that the selection does not list
+    is_new: bool = True
 
 
 def pack(
@@ -80,7 +81,10 @@ def pack(
         settings = (recipe.encoding, recipe.hold_out, recipe.selection and recipe.selection[1], shard_samples)
         identity = hashlib.sha256(repr((settings, [task.chunk.sha256 for task in tasks])).encode()).hexdigest()
         if _is_finished(workshop, identity):
-            return Packed(workshop.variant, write_report(open_release(output.root), output, selection), 0)
+            report = write_report(open_release(output.root), output, selection)
+            if report.skipped and not skip_bad:
+                raise GbcError(f"{output.root} was packed without its bad lines. To add them, pack into a new folder.")
+            return Packed(workshop.variant, report, 0, is_new=False)
         outlines = run_tasks(tasks, workers, progress, unit="B")
         members, skipped = _members(tasks, outlines, recipe, stop_at)
         if not members:

@@ -14,10 +14,11 @@ from gbc_shards.errors import GbcError
 from gbc_shards.images.encoding import AVIF_SPEED, Encoding
 from gbc_shards.native.dataset import HEADER_KEY, INFO, Dataset, Made, Psnr, read_info
 from gbc_shards.native.manifest import read_manifest
-from gbc_shards.native.release import Release, open_release
+from gbc_shards.native.release import Release, dataset_folders, open_dataset, open_release
 from gbc_shards.rows.survey import Survey, survey
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
+from gbc_shards.verify.joining import disagreement
 from gbc_shards.workers import Workers, capacity, run_tasks
 from publish.building.variant_tasks import Encode, VariantShard, measured_rows, psnr_in
 from publish.building.workshop import Mark, ShardBuild, Workshop, built_shard
@@ -86,6 +87,9 @@ def variant(
                 f"{workshop.folder} is there already, from other data or settings{begun}. "
                 "Repeat the command that made it, choose another name, or delete it first."
             )
+        others = [open_dataset(output.root, folder) for folder in dataset_folders(output.root)]
+        if output.root != release.root and (problem := disagreement(run.datasets, others)):
+            raise GbcError(f"{output.root} holds another release than the source: {problem}. Choose another --out.")
         made = finished or run.make(mark, on_estimate)
         try:
             write_report(open_release(output.root), output)

@@ -51,7 +51,7 @@ def pack(
         say(f"Left out {counted(done.unselected, 'graph')} that the selection does not list.")
     if done.report.skipped:
         say(f"Skipped {counted(len(done.report.skipped), 'bad sample')}; export_report.json lists them.")
-    say(f"\nPacked variant {done.variant}. Next: gbc-webmix card {out}")
+    say(f"\nVariant {done.variant} {'is packed' if done.is_new else 'was packed before'}. Next: gbc-webmix card {out}")
 
 
 def variant(

@@ -99,6 +99,12 @@ class Bundle:
                 bundle._add(path, root / path, INDEX)
         return bundle
 
+    @property
+    def is_whole_release(self) -> bool:
+        """`verify` has then matched graphs/ with splits/, and splits/ with the datasets, so no split is missing."""
+        has_lists = any(path.startswith(f"{SPLITS}/") for path in self.files)
+        return has_lists and (GRAPH_TABLE in self.files or ALL_GRAPHS in self.files)
+
     def left_behind(self) -> list[str]:
         sent = {file.path for file in self.files.values()}
         return [p for p in self.root.files() if (self.root / p).local_path not in sent and p not in (README, REPORT)]

@@ -6,7 +6,7 @@ import msgspec
 
 from card.blocks import find_blocks
 from card.render import FIGURES, rendered, sections
-from card.report import KEY, REPORT, Report, ReportFile
+from card.report import KEY, REPORT, Facts, Report, ReportFile
 from gbc_shards.export import configs
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.front_matter import README, Card
@@ -25,6 +25,15 @@ def merged_documents(bundle: Bundle, head: Location, repo_id: str, notes: list[s
     if report and report != theirs.report:
         report.check(f"{REPORT}, merged with the one in {repo_id}")
         values[KEY] = report
+    kept = [key for key, value in ours.data.items() if key != KEY and repr(theirs.data.get(key, value)) != repr(value)]
+    if ours.report and report:
+        kept += [
+            f"facts.{name}"
+            for name in Facts.__struct_fields__
+            if getattr(ours.report.facts, name) != getattr(report.facts, name)
+        ]
+    if kept:
+        notes.append(f"The repo's {REPORT} keeps its own {', '.join(kept)}. To change or remove those, edit it there.")
     if values:
         documents[REPORT] = theirs.with_values(values)
 
@@ -77,11 +86,13 @@ def _merged_report(bundle: Bundle, ours: Report | None, theirs: Report | None) -
             known = report.variants.get(name)
             if known and (
                 known.image_bytes == variant.image_bytes
-                or (known.samples > variant.samples and fresh.splits.keys() < report.splits.keys())
+                or (not bundle.is_whole_release and fresh.splits.keys() < report.splits.keys())
             ):
                 continue
             report.variants[name] = variant
-        if fresh.splits.keys() >= report.splits.keys():
+        if bundle.is_whole_release or fresh.splits.keys() >= report.splits.keys():
+            if report.splits and fresh.splits != report.splits:  # these describe the old samples
+                report.selection, report.skipped, report.repairs = [], [], {}
             report.samples, report.splits, report.columns = fresh.samples, fresh.splits, fresh.columns
             report.graphs, report.repairs = fresh.graphs, fresh.repairs or report.repairs
     if ours:

@@ -8,11 +8,10 @@ import msgspec
 from gbc_shards import limits
 from gbc_shards.errors import GbcError
 from gbc_shards.export import configs
-from gbc_shards.export.find import export_folders
 from gbc_shards.export.manifest import MANIFEST, read_manifest
 from gbc_shards.front_matter import Card
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, read_info
-from gbc_shards.native.release import DEFAULT_SPLIT, split_name
+from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, open_dataset
 from gbc_shards.storage.hub import HubFile
 from gbc_shards.storage.location import Location
 from publish.upload.bundle import DATA, INDEX, Bundle, git_oids
@@ -54,7 +53,13 @@ class Plan:
         self.documents = self._changed(documents)
         self._pending = self._read_journal()
         self.uploads = [path for path, file in bundle.files.items() if not file.matches(remote.get(path))]
-        self._published = self._listed_by_remote()
+        folders = (
+            path.removesuffix(INFO) for path in remote if path.rpartition("/")[2] == INFO and path.count("/") <= 2
+        )
+        self.remote_datasets = [
+            open_dataset(head, head / folder) for folder in folders if (head / folder / "shards").files()
+        ]
+        self._published = self._listed_by_remote() | self._vanished()
         own = self._published | set(filter(self._in_our_folders, self._pending))
         self.deletions = sorted(path for path in own - bundle.files.keys() if path in remote)
         self._live = [
@@ -70,27 +75,6 @@ class Plan:
         """The published data that this plan changes or deletes."""
         changed = [path for path in self.uploads if path in self.remote and self.bundle.files[path].role != INDEX]
         return [path for path in changed + self.deletions if path in self._published or path not in self._pending]
-
-    def check(self, may_replace: bool) -> None:
-        if leaked := sorted(self._held_out_splits() & self.bundle.splits_with_graphs):
-            raise GbcError(
-                f"{self.repo_id} holds out the graphs of split {leaked[0]}, but {self.bundle.root} has some. "
-                "Publish without that split, or to another repo."
-            )
-        if (replaced := self.replaced) and not may_replace:
-            raise GbcError(
-                f"This would change or delete {len(replaced):,} published files in {self.repo_id}, "
-                f"such as {replaced[0]}. See them with --dry-run, and add --replace if that is meant."
-            )
-        ours = [c for c in self.card.entries("configs").values() if configs.export_folder(c) in self.bundle.exports]
-        patterns = [
-            pattern for config in ours for split in configs.split_patterns(config).values() for pattern in split
-        ]
-        for path in sorted(self.remote.keys() - self.bundle.files.keys() - set(self.deletions)):
-            if any(configs.matches(path, pattern) for pattern in patterns):
-                raise GbcError(
-                    f"{self.repo_id}: {path} is not ours, but would load with the export. Move or delete it there."
-                )
 
     def next_commit(self) -> Commit | None:
         """A batch of files that no reader can see yet, or else the one commit that switches readers over."""
@@ -137,15 +121,19 @@ class Plan:
             }
         return {path.lstrip("/") for path in listed}
 
-    def _held_out_splits(self) -> set[str]:
-        held_out = set()
-        for folder in (path.removesuffix(INFO) for path in self.remote if path.rpartition("/")[2] == INFO):
-            shards = [path for path in self.remote if path.startswith(f"{folder}shards/")]
-            if shards and not any(path.endswith(GRAPHS) for path in shards):
-                held_out.add(split_name(folder.split("/")[-2]) if folder else DEFAULT_SPLIT)
-        for manifest in filter(None, (read_manifest(folder / MANIFEST) for folder in export_folders(self.head))):
-            held_out |= {name for name, split in manifest.splits.items() if split.held_out}
-        return held_out
+    def _vanished(self) -> set[str]:
+        """The repo's splits and lists that a whole release no longer has."""
+        if not self.bundle.is_whole_release:
+            return set()
+        variants = {dataset.variant for dataset in self.bundle.datasets.values()}
+        gone = [d for d in self.remote_datasets if d.variant in variants and d.folder.path not in self.bundle.datasets]
+        files = [shard.folder / name for dataset in gone for shard in dataset.shards for name in SHARD_FILES]
+        files += [dataset.folder / INFO for dataset in gone] + [
+            self.head / SPLITS / f"{d.folder.name}.txt" for d in gone
+        ]
+        # Merely not having downloaded one of these is no reason to delete it.
+        graphs_change = gone or any(path.endswith(GRAPHS) and path in self.remote for path in self.uploads)
+        return {file.path for file in files} | ({ALL_GRAPHS, GRAPH_TABLE} if graphs_change else set())
 
     def _attributes(self) -> dict[str, bytes]:
         """The Hub's default rules do not send SQLite files to large-file storage."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from gbc_shards.errors import GbcError
 from gbc_shards.export.configs import export_folder
+from gbc_shards.export.settings import option
 from gbc_shards.front_matter import README
 from gbc_shards.storage.hub import HubTree, Token
 from gbc_shards.storage.location import Location
@@ -20,6 +21,7 @@ from gbc_shards.verify import verify
 from publish.upload.bundle import Bundle
 from publish.upload.client import Client
 from publish.upload.plan import Plan
+from publish.upload.safety import check_plan
 
 
 @dataclass
@@ -57,14 +59,19 @@ def publish(
         first = next((fault for fault in faults if fault.check == "held-out"), faults[0])
         raise GbcError(f"Nothing was published: {first}. `gbc-webmix verify` lists all {len(faults):,} faults.")
     bundle, client = Bundle.of(root), Client(repo_id, token, timeout)
-    head = client.head()
+    checked = head = client.head()
     plan = _plan(bundle, head, repo_id)
-    plan.check(replace or dry_run)
+    check_plan(plan, replace or dry_run)
     if tag and (tagged := head and client.head(tag)) and (plan.next_commit() or tagged != head):
         raise GbcError(f"{repo_id}: the tag {tag} already marks another commit. Choose a new tag.")
     result = _summary(plan, is_new_repo=head is None)
     if public and head:
         result.notes.append("The repo exists, so --public leaves its visibility as it is.")
+    for path, manifest in bundle.exports.items():
+        if chosen := [option(name) for name in ("where", "keys", "limit") if getattr(manifest.settings, name)]:
+            result.notes.append(
+                f"{path or 'buckets'} is only a subset of {manifest.variant}, made with {' and '.join(chosen)}."
+            )
     if dry_run:
         return result
 
@@ -74,7 +81,8 @@ def publish(
             raise GbcError(f"Cannot see {repo_id} after creating it. Check that your token may read it.")
     landed: set[str] = set()
     while commit := (plan := _plan(bundle, head, repo_id)).next_commit():
-        plan.check(replace)
+        if commit.is_last and head != checked:  # others may have committed since
+            check_plan(plan, replace)
         if again := landed.intersection(commit.uploads) or (
             result.commits > len(bundle.files) + 8 and set(commit.paths)
         ):
