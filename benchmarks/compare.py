@@ -13,6 +13,7 @@ import shutil
 import statistics
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -54,7 +55,7 @@ def webdataset(bench):
         "convert to tars, images kept",
         *converting(bench, train(bench), "webdataset", "--to", "webdataset", "--image", "keep"),
     )
-    yield "convert to tars, JPEG", *converting(bench, train(bench, 10_000), "jpeg", "--to", "webdataset")
+    yield "convert to tars, JPEG", *converting(bench, train(bench, 4000), "jpeg", "--to", "webdataset")
 
 
 def stream(bench):
@@ -62,13 +63,20 @@ def stream(bench):
         "stream, not decoded",
         *bench.medians(python(STREAM, train(bench)), module("baseline", "stream", train(bench))),
     )
-    gbc_webmix.convert(train(bench, 10_000), exported := bench.work / "parquet-10000")
+    gbc_webmix.convert(train(bench, 4000), exported := bench.work / "parquet-4000")
     commands = (
-        python(TIMED_STREAM.format("gbc_webmix.load", ""), train(bench, 10_000)),
+        python(TIMED_STREAM.format("gbc_webmix.load", ""), train(bench, 4000)),
         python(TIMED_STREAM.format("datasets.load_dataset", ""), exported),
     )
     rounds = [[float(bench.run(command)[2]) for command in commands] for _ in range(bench.rounds)]
-    yield "stream, decoded", *map(statistics.median, zip(*rounds))
+    ours, stock = map(statistics.median, zip(*rounds))
+    yield "stream, decoded", ours, stock
+    with zipfile.ZipFile(train(bench, 4000) / "shards" / "shard_00000" / "images.zip") as archive:
+        images = [archive.read(name) for name in archive.namelist()[:-1]]
+    AvifImagePlugin.DEFAULT_MAX_THREADS = 1
+    with ThreadPoolExecutor(2) as threads:
+        bare = seconds(lambda: all(threads.map(lambda data: bool(Image.open(io.BytesIO(data)).load()), images)), 1)
+    print(f"decoding those images on two threads and nothing else: {2 * bare:.2f} s")
 
 
 def verify(bench):

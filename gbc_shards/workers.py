@@ -51,6 +51,11 @@ def capacity(workers: Workers) -> int:
     return 1 if multiprocessing.current_process().daemon else workers or usable_cores()
 
 
+def keep_freed_memory() -> None:
+    """Once it has freed a block this large, glibc reuses smaller ones and stops faulting them in anew each time."""
+    bytes(30_000_000)
+
+
 def run_tasks(
     tasks: Sequence[Task[_R]], workers: Workers = None, progress: bool = False, unit: str = " rows"
 ) -> list[_R]:
@@ -62,6 +67,7 @@ def run_tasks(
         processes = min(capacity(workers), len(tasks))
         pool, ahead = _executor(processes), 2 * processes
     results: dict[int, _R] = {}
+    keep_freed_memory()
     with pool as executor, _progress_bar(sum(task.size for task in tasks), unit, progress) as bar:
         for number, result in _completed(executor, tasks, ahead):
             results[number] = result

@@ -138,3 +138,10 @@ def test_an_image_that_cannot_be_used_names_its_key(tmp_path, out, content, code
         convert(source, out, "webdataset")
     convert(source, out, "webdataset", image="keep")
     assert content in members(next(out.rglob("*.tar"))).values()
+
+
+@pytest.mark.parametrize("image", ["jpeg-q90", "8-webp-q90", "avif-q90"])
+def test_an_rgb_profile_is_kept(tmp_path, image):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    content = converted(tmp_path, encoded(Image.new("RGB", (16, 16)), "png", icc_profile=profile), image)
+    assert Image.open(io.BytesIO(content)).info["icc_profile"] == profile

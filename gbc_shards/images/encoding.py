@@ -76,6 +76,7 @@ class Encoding:
     def encode(self, image: Image.Image) -> bytes:
         # AVIF's bytes depend on the number of threads.
         options: dict[str, Any] = {"speed": self.speed, "max_threads": 1} if self.codec == "avif" else {}
+        options["icc_profile"] = image.info.get("icc_profile")
         try:
             image.save(buffer := io.BytesIO(), self.codec, quality=self.quality, **options)
         except (OSError, ValueError, RuntimeError) as error:

@@ -49,7 +49,7 @@ def open_image(data: Any) -> Image.Image:
 
 
 def decode_rgb(data: Any, codec: str = "", size: tuple[int, int] | None = None) -> Image.Image:
-    """sRGB on white, never rotated by EXIF: boxes refer to the stored pixels."""
+    """RGB on white, never rotated by EXIF: boxes refer to the stored pixels."""
     with explained(codec):
         image = open_image(data)
         if size and image.size != size:
@@ -93,22 +93,21 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         alpha, image = image.getchannel("A"), image.convert(image.mode[:-1])
     if image.mode not in ("RGB", "L", "CMYK"):
         image = image.convert("RGB")
-    image = _in_srgb(image, profile) if profile else image
+    kept = profile if profile and profile[16:20] == b"RGB " and image.mode == "RGB" else None
+    image = _in_srgb(image, profile) if profile and not kept else image
     if image.mode != "RGB":
         image = image.convert("RGB")
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
     image.load()
-    image.info = {}
+    image.info = {"icc_profile": kept} if kept else {}
     return image
 
 
 def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    """Trainers ignore profiles, so the pixels themselves must be sRGB. Viewers pass over a bad profile too."""
+    """A CMYK or grey profile would be wrong on RGB pixels, so it is applied. Viewers pass over a bad one too."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if image.mode == "RGB" and ImageCms.getProfileDescription(source).startswith("sRGB"):
-            return image
         return ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
     except (ImageCms.PyCMSError, OSError):
         return image

@@ -158,7 +158,7 @@ class Reader:
         return (samples for _, samples in self.labelled_batches(dataset, [(None, rows)], parts))
 
     def labelled_batches(
-        self, dataset: Dataset, runs: Iterable[tuple[_T, Rows]], parts: Part
+        self, dataset: Dataset, runs: Iterable[tuple[_T, Rows]], parts: Part, most_rows: int = BATCH_ROWS
     ) -> Iterator[tuple[_T, Samples]]:
         """The batches of each run of rows, with the run's label. A remote source is fetched ahead, across runs."""
         is_local = dataset.folder.tree.is_local
@@ -178,8 +178,8 @@ class Reader:
 
         threads = 0 if is_local else _WINDOWS_AHEAD
         for label, samples in map_ahead(lambda w: (w[0], self.read(dataset, w[1], parts)), windows(), threads, threads):
-            for at in range(0, len(samples), batch):
-                yield label, samples.slice(at, at + batch)
+            for at in range(0, len(samples), step := min(batch, most_rows)):
+                yield label, samples.slice(at, at + step)
 
     def _shard(self, shard: Shard) -> OpenShard:
         if self._process != os.getpid():

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 # Takes a value. Gives it as Arrow would give it back, and whether that is still exactly the value.
 Fit = Callable[[Any], tuple[Any, bool]]
-_SCALARS = {pa.string(): str, pa.int64(): int, pa.float64(): float}
-_INT64 = range(-(2**63), 2**63)
+_SCALARS: dict[pa.DataType, Any] = {pa.string(): str, pa.int64(): int, pa.float64(): float}
+_BOUND = 2**63
 
 
 def fitter(kind: pa.DataType, optional: Set[str] = frozenset(), widen: bool = False) -> Fit:
@@ -23,7 +23,7 @@ def fitter(kind: pa.DataType, optional: Set[str] = frozenset(), widen: bool = Fa
     wanted = _SCALARS[kind]
 
     def fit(value: Any) -> tuple[Any, bool]:
-        if value is None or (type(value) is wanted and (wanted is not int or value in _INT64)):
+        if value is None or (type(value) is wanted and (not isinstance(value, int) or -_BOUND <= value < _BOUND)):
             return value, True
         return float(value) if widen and wanted is float and type(value) is int else None, False
 
@@ -56,17 +56,21 @@ def _struct_fitter(kind: pa.StructType, optional: Set[str], widen: bool) -> Fit:
         if type(value) is not dict:
             return None, value is None
         shape = (*value, *map(type, value.values()))
-        if shape in known and max(map(abs, filter(None, map(value.get, integers))), default=0) in _INT64:
-            result, exact, unchecked = blank | value, True, nested
-        else:
-            result, unchecked = {}, fields
-            exact = value.keys() <= fields.keys() and all(
-                value.get(name, 0) is not None if name in optional else name in value for name in fields
-            )
-        for name, fit_field in unchecked.items():
+        usual = shape in known
+        for name in integers if usual else ():
+            if (number := value.get(name)) and not -_BOUND < number < _BOUND:
+                usual = False
+        if usual and not nested and len(value) == len(blank):
+            return value, True
+        result = blank | value if usual else {}
+        exact = usual or (
+            value.keys() <= fields.keys()
+            and all(value.get(name, 0) is not None if name in optional else name in value for name in fields)
+        )
+        for name, fit_field in (nested if usual else fields).items():
             result[name], field_exact = fit_field(value.get(name))
             exact &= field_exact
-        if exact and unchecked is fields and len(known) < 256:
+        if exact and not usual and len(known) < 256:
             known.add(shape)
         return result, exact
 

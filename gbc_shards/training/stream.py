@@ -13,12 +13,13 @@ from PIL import AvifImagePlugin
 
 from gbc_shards.ahead import map_ahead
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.reader import Reader, Rows
+from gbc_shards.native.reader import BATCH_ROWS, Reader, Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.sharding import cut
 from gbc_shards.training.decoding import decode_row, decoding_threads, in_loader_worker
 from gbc_shards.training.order import runs
+from gbc_shards.workers import keep_freed_memory
 
 _OPEN_SHARDS = 32
 _Place = tuple[int, int]  # a shard, and the rows of it that are done
@@ -60,7 +61,7 @@ class NativeRows(_BaseExamplesIterable):
         self._state_dict = {"shard_idx": 0, "shard_example_idx": 0, "type": type(self).__name__}
         return self._state_dict
 
-    def batches(self) -> Iterator[tuple[_Place, Batch]]:
+    def batches(self, most_rows: int = BATCH_ROWS) -> Iterator[tuple[_Place, Batch]]:
         """From where the state stands, each with the place before it. Nothing that is skipped is read."""
         state = self._state_dict or {}
         first, done = state.get("shard_idx", 0), state.get("shard_example_idx", 0)
@@ -70,7 +71,7 @@ class NativeRows(_BaseExamplesIterable):
             for rows in runs(self.shards[number], self.seed, done if number == first else 0)
         )
         shard, position = first, done
-        for number, samples in self.reader.labelled_batches(self.dataset, labelled, self.columns.parts):
+        for number, samples in self.reader.labelled_batches(self.dataset, labelled, self.columns.parts, most_rows):
             shard, position = number, position if number == shard else 0
             yield (shard, position), Batch(samples, self.columns)
             position += len(samples)
@@ -81,11 +82,14 @@ class NativeRows(_BaseExamplesIterable):
             self._state_dict["shard_idx"], self._state_dict["shard_example_idx"] = shard, position
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        # Few objects live at once, which spares the cycle collector. Prompts need more rows to repay their set-up.
+        most_rows = 32 if "prompt" in self.columns.names else 8
         rows: Iterator[tuple[_Place, Batch, int, dict[str, Any]]] = (
-            (place, batch, n, row) for place, batch in self.batches() for n, row in enumerate(batch.rows())
+            (place, batch, n, row) for place, batch in self.batches(most_rows) for n, row in enumerate(batch.rows())
         )
         if (image := self.row_features.get("image")) and image.decode:
             threads = decoding_threads()
+            keep_freed_memory()
             rows = map_ahead(lambda r: (*r[:3], decode_row(r[3], r[1], r[2], image.mode)), rows, threads, 8 * threads)
         for (shard, position), batch, number, row in rows:
             self._reached(shard, position + number + 1)

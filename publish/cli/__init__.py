@@ -38,6 +38,7 @@ class _WithoutPandas(MetaPathFinder):
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin at start-up, and we use processes
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "-1")  # Arrow keeps one file's memory for the next
     # `datasets` and transformers do need it.
     if sys.argv[1:2] != ["demo"] and not any(argument.startswith("--text-model") for argument in sys.argv):
         sys.meta_path.insert(0, _WithoutPandas())
