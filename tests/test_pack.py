@@ -322,3 +322,20 @@ def test_from_candidates_to_the_cards_tables(images, tmp_path, out, release):
     succeeds("report", out, "--selection", selection)
     succeeds("card", out)
     assert "| pretty | 3 | 3 | 60.0% |" in (out / "README.md").read_text() and verify(out, deep=True).ok
+
+
+def test_a_damaged_jpeg_is_skipped_exactly_when_pillow_cannot_decode_it(images, out):
+    rng, undecodable = random.Random(12), []
+    for number in range(400):
+        options = rng.choice([{}, {}, {"progressive": True}, {"restart_marker_rows": 1}])
+        Image.frombytes("RGB", (32, 32), rng.randbytes(3072)).save(buffer := io.BytesIO(), "JPEG", **options)
+        content = bytearray(buffer.getvalue())
+        at = rng.randrange(170, len(content))  # past the image's size
+        content[at : at + rng.choice([1, 2, 9999])] = rng.choice([b"\xff" + rng.randbytes(1), rng.randbytes(1)])
+        (images / f"{number}.jpg").write_bytes(content)
+        try:
+            Image.open(images / f"{number}.jpg").load()
+        except OSError:
+            undecodable.append(str(number))
+    done = pack(write(images, [line(f"{number}.jpg") for number in range(400)]), out, images, skip_bad=True)
+    assert [bad.key for bad in done.report.skipped] == undecodable and 100 < len(undecodable) < 300

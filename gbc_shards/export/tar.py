@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -11,6 +12,7 @@ import numpy as np
 BLOCK = 512
 END = bytes(2 * BLOCK)
 _NAME_BYTES = 100
+_HEADER = struct.Struct("100s24x11s21xc100x5s")  # name, size, kind, magic
 # A reader ends a key at its first dot, an extractor follows slashes, and `datasets` skips names that start with `__`.
 _UNSAFE = re.compile(r"[%./\\\x00-\x1f\x7f]|^_(?=_)")
 _PADDING = [bytes(size) for size in range(BLOCK)]
@@ -47,18 +49,18 @@ def members(names: Sequence[str], contents: Sequence[Any]) -> bytes:
 
 def scan(archive: Any) -> Iterator[tuple[str, int, int]]:
     """The name, offset and size of each member of a tar that we wrote. Raises ValueError on any other."""
-    at, long_name = 0, None
-    while (header := archive[at : at + BLOCK])[:1] not in (b"", b"\0"):
-        if header[257:262] != b"ustar" or header[156] not in b"0x":
+    at, long_name, end = 0, b"", len(archive)
+    while at + BLOCK <= end and archive[at]:
+        name, octal_size, kind, magic = _HEADER.unpack_from(archive, at)
+        if magic != b"ustar" or kind not in b"0x":
             raise ValueError(f"there is no file header at byte {at:,}")
-        size = int(header[124:135], 8)
-        if size < 0 or (at := at + BLOCK) + size > len(archive):
+        if not 0 <= (size := int(octal_size, 8)) <= end - (at := at + BLOCK):
             raise ValueError("it is cut short inside a member")
-        if header[156] == ord("x"):
+        if kind == b"x":
             long_name = archive[at : at + size - 1].partition(b" path=")[2]
         else:
-            yield (long_name or header[:_NAME_BYTES].rstrip(b"\0")).decode(), at, size
-            long_name = None
+            yield (long_name or name.rstrip(b"\0")).decode(), at, size
+            long_name = b""
         at += size + -size % BLOCK
     if len(archive) != at + len(END) or archive[at:] != END:
         raise ValueError("it does not close with a tar's end marker")

@@ -1,6 +1,7 @@
 """A read-only file or folder, wherever it lives. A failed or short read is always an error."""
 
 import hashlib
+import mmap
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -108,10 +109,9 @@ class Location:
         return parts
 
     def chunks(self) -> Iterator[bytes]:
-        """The whole file, in pieces that stay in the processor's cache or are worth a request."""
-        total, size = self.stat().size, limits.MIB if self.tree.is_local else _REQUEST_BYTES
-        for start in range(0, total, size):
-            yield self.read(start, min(start + size, total))
+        size = self.stat().size
+        for start in range(0, size, _REQUEST_BYTES):
+            yield self.read(start, min(start + _REQUEST_BYTES, size))
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
@@ -125,10 +125,25 @@ class Location:
             yield path
 
     def sha256(self) -> str:
+        if path := self.local_path:
+            self.read(0, min(1, self.stat().size))  # explains a file that cannot be opened
+            return file_sha256(path)
         digest = hashlib.sha256()
         for chunk in self.chunks():
             digest.update(chunk)
         return digest.hexdigest()
+
+
+def file_sha256(path: Path) -> str:
+    """Through a moving map, which spares the copy that reading makes."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        for start in range(0, size := path.stat().st_size, _REQUEST_BYTES):
+            with mmap.mmap(
+                file.fileno(), min(_REQUEST_BYTES, size - start), access=mmap.ACCESS_READ, offset=start
+            ) as part:
+                digest.update(part)
+    return digest.hexdigest()
 
 
 def _neighbours(spans: Sequence[Span]) -> list[list[Span]]:

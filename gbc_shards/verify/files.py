@@ -1,6 +1,5 @@
 """The tasks that check exported files."""
 
-import hashlib
 from dataclasses import dataclass
 from itertools import islice
 
@@ -9,7 +8,7 @@ import pyarrow as pa
 
 from gbc_shards.export.manifest import FileEntry, IndexEntry, Manifest
 from gbc_shards.native.reader import BATCH_ROWS, Reader
-from gbc_shards.storage.location import Location
+from gbc_shards.storage.location import Location, file_sha256
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.readers import DAMAGE, holds_graph, read_keys, read_samples
 from gbc_shards.verify.samples import Original, check_deeply
@@ -37,9 +36,8 @@ class FileCheck:
                 faults.add("size", file, f"it has {size:,} bytes, but the manifest lists {entry.bytes:,}")
             with file.on_disk() as path:
                 try:
-                    with path.open("rb", 0) as content:
-                        if size == entry.bytes and hashlib.file_digest(content, "sha256").hexdigest() != entry.sha256:
-                            faults.add("hash", file, "its sha256 is not the one in the manifest")
+                    if size == entry.bytes and file_sha256(path) != entry.sha256:
+                        faults.add("hash", file, "its sha256 is not the one in the manifest")
                     keys = read_keys(path, self.manifest) if isinstance(entry, FileEntry) else None
                 except DAMAGE as error:
                     faults.add("structure", file, f"it cannot be read to its end ({error})")

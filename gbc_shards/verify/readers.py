@@ -3,7 +3,7 @@
 import json
 import mmap
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -131,12 +131,16 @@ def _mapped(path: Path) -> mmap.mmap:
 def _tar_samples(archive: mmap.mmap, manifest: Manifest) -> Iterator[tuple[str, dict[str, tuple[int, int]]]]:
     texts = ["txt", "json"] if manifest.settings.to == "buckets" else ["txt", "json", "graph.json", "prompt.txt"]
     layouts = [[ending, *texts] for ending in manifest.image_types] or [texts]
-    named = ((*name.partition("."), at, size) for name, at, size in tar.scan(archive))
-    for key, group in groupby(named, lambda member: member[0]):
-        members = list(group)
-        if (endings := [member[2] for member in members]) not in layouts:
-            raise ValueError(f"sample {key!r} has the members {', '.join(endings)}")
-        yield tar.unescape_key(key), {member[2]: member[3:] for member in members}
+    key, members = None, dict[str, tuple[int, int]]()
+    for name, at, size in chain(tar.scan(archive), [("", 0, 0)]):  # a nameless member closes the last sample
+        stem, _, ending = name.partition(".")
+        if stem != key or ending in members:
+            if key is not None:
+                if list(members) not in layouts:
+                    raise ValueError(f"sample {key!r} has the members {', '.join(members)}")
+                yield tar.unescape_key(key), members
+            key, members = stem, {}
+        members[ending] = at, size
 
 
 def _of_members(key: str, members: dict[str, bytes]) -> Found:

@@ -1,13 +1,17 @@
 """The image files that graphs name."""
 
 import os
+import re
 from pathlib import Path
+
+from PIL import ExifTags
 
 from gbc_shards import limits
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import decode_rgb, explained, open_image, upright
 
 _CODECS = {"JPEG": "jpeg", "MPO": "jpeg", "PNG": "png", "WEBP": "webp", "AVIF": "avif"}
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".avif")
 
 
@@ -42,12 +46,27 @@ def prepared(data: bytes, encoding: Encoding | None) -> tuple[bytes | None, str,
         image = decode_rgb(data)
         return encoding.encode(encoding.resized(image)), encoding.codec, encoding.size_of(*image.size), image.size
     with explained():
-        image = open_image(data)
+        image = open_image(_without_scan(data))
         size, codec = image.size, _CODECS.get(image.format or "")
-        image.draft("L", (1, 1))  # a JPEG is still read to its end, but at an eighth of its size
+        image.draft("L", (1, 1))  # an eighth of a JPEG's size is enough to meet its faults
         image.load()
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     if not codec:
         raise ValueError(f"a {image.format} image cannot be kept as it is, so it needs --image")
-    if (kept := upright(data)) is None:
+    if (kept := data if orientation == 1 else upright(data)) is None:
         raise ValueError("readers would turn this image away from its boxes, so it needs --image")
     return None if kept is data else kept, codec, size, size
+
+
+def _without_scan(data: bytes) -> bytes:
+    """A JPEG without its coded pixels, if they are one run that reaches the end marker; else `data`.
+
+    A decoder only warns about what is inside such a run, so the rest decodes exactly when the whole does.
+    """
+    at = 2
+    while data.startswith(b"\xff\xd8") and data[at : at + 1] == b"\xff" and data[at + 1 : at + 2] >= b"\xc0":
+        marker, at = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if marker == 0xDA:
+            following = _MARKER.search(data, at)
+            return data[:at] + b"\xff\xd9" if following and following[0] == b"\xff\xd9" else data
+    return data

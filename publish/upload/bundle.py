@@ -1,6 +1,5 @@
 """What a folder has to publish: only the files that a manifest or the release layout names."""
 
-import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -53,8 +52,7 @@ class LocalFile:
 
     @cached_property
     def _sha256(self) -> str:
-        with self.path.open("rb") as file:
-            return self.listed_sha256 or hashlib.file_digest(file, "sha256").hexdigest()
+        return self.listed_sha256 or self.source.sha256()
 
     @cached_property
     def _xet_hash(self) -> str:
