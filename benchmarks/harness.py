@@ -71,12 +71,18 @@ class Bench:
             raise SystemExit(f"{command} failed:\n{printed}{log.read_text()}")
         return time.perf_counter() - started, usage.ru_maxrss * 1.024e-3, printed
 
-    def fresh(self, command, **environment):
+    def fresh(self, command, warm=False, **environment):
+        """With `warm`, the input is read first, so that it is in the page cache."""
         shutil.rmtree(self.out, ignore_errors=True)
         os.sync()  # so that neither side pays for the other's writes
+        for folder in (part for part in command if isinstance(part, Path) and warm):
+            for file in (file for file in folder.rglob("*") if file.is_file()):
+                with file.open("rb", 0) as content:
+                    while content.read(1 << 20):
+                        pass
         return self.run(command, **environment)
 
     def medians(self, *commands):
         """The commands take turns, so that a slow minute on the machine hits each."""
-        rounds = [[self.fresh(command)[0] for command in commands] for _ in range(self.rounds)]
+        rounds = [[self.fresh(command, warm=True)[0] for command in commands] for _ in range(self.rounds)]
         return [statistics.median(times) for times in zip(*rounds)]

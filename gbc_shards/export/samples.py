@@ -33,6 +33,7 @@ class TarFiles(Format):
             others = {"txt": captions} | self.members(batch, entry)
             endings = list(map(extension, batch.codecs)) if "image" in self.columns.names else []
             entry.image_types = sorted({*entry.image_types, *endings})
+            batch.release()
             names, contents = [], []
             for position, key in enumerate(map(tar.escape_key, batch.samples.keys)):
                 if endings:

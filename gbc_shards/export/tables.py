@@ -56,6 +56,7 @@ class Parquet(_TableFiles):
         tables, size = [], 0
         for batch in batches:
             tables.append(batch.table())
+            batch.release()
             size += sum(tables[-1][name].get_total_buffer_size() for name in _BULK if name in self.columns.names)
             if size > _ROW_GROUP_BYTES:
                 raise GbcError("The rows of one Parquet file pass 2 GB in memory. Lower --shard-size.")

@@ -89,10 +89,10 @@ class FileTask:
             batch = Batch(samples, columns)
             if encoding := self.format.settings.encoding:
                 batch = recoded(batch, encoding, self.threads)
-            yield batch
             without_graph = sum(graph is None for graph in batch.graphs)
             counts.graphs += len(batch) - without_graph
             counts.graphs_without_prompt += batch.prompts.count(None) - without_graph
+            yield batch
 
 
 @dataclass(frozen=True)

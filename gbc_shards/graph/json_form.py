@@ -9,18 +9,21 @@ from gbc_shards.graph.links import check_links
 from gbc_shards.graph.model import FULL, GRAPH_FIELDS, RAW, Graph
 
 
-class _NoClipScores(Struct, frozen=True, gc=False):
-    scores: None = None
-    truncation: bool = False
+class _NoClipScores(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
+    scores: None
+    truncation: bool
 
 
-class _FullDesc(Struct, gc=False):
+class FullDesc(Struct, forbid_unknown_fields=True, gc=False):
     text: str
     label: str
     full_label: str | None
-    statistics: None = None
-    clip_scores: _NoClipScores = _NoClipScores()
-    toxicity_scores: None = None
+    statistics: None
+    clip_scores: _NoClipScores
+    toxicity_scores: None
+
+
+_NO_SCORES = _NoClipScores(None, False)
 
 
 class _Box(Struct, gc=False):
@@ -75,7 +78,7 @@ def _vertices(graph: Graph) -> Any:
         out_edges, sub_masks, super_masks = [], [], []
         for desc in vertex.descs:
             if desc.form == FULL:
-                descs.append(_FullDesc(desc.text, desc.label, desc.full_label))
+                descs.append(FullDesc(desc.text, desc.label, desc.full_label, None, _NO_SCORES, None))
             else:
                 descs.append(desc.raw if desc.form == RAW else {"label": desc.label, "text": desc.text})
         for edge in vertex.out_edges:

@@ -8,9 +8,9 @@ import zstandard
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, UPGRADE, DataError
-from gbc_shards.graph.json_form import json_form
+from gbc_shards.graph.json_form import FullDesc, json_form
 from gbc_shards.graph.links import check_links
-from gbc_shards.graph.model import FULL, RAW, Graph
+from gbc_shards.graph.model import FULL, RAW, Desc, Graph, Vertex
 from gbc_shards.graph.plain import Plain, link, unpack_raw_desc
 from gbc_shards.values import check_nesting, identical, too_deep
 
@@ -45,6 +45,23 @@ class _Record(msgspec.Struct, array_like=True, gc=False):
     raw: Any
 
 
+# Nearly every RAW desc is a FULL one with another `full_label`. As a struct it costs far less than as two dicts.
+class _UsualDesc(Desc):
+    raw: FullDesc | None
+
+
+class _UsualVertex(Vertex):
+    descs: tuple[_UsualDesc, ...]
+
+
+class _UsualGraph(Graph):
+    vertices: tuple[_UsualVertex, ...]
+
+
+class _UsualRecord(_Record):
+    graph: _UsualGraph | None
+
+
 class _Outline(Graph):
     vertices: msgspec.Raw  # type: ignore[assignment]
 
@@ -60,7 +77,16 @@ class _PerThread(threading.local):
 
 
 _per_thread = _PerThread()
-_decode_whole, _decode_outline = (msgspec.msgpack.Decoder(kind).decode for kind in (_Record, _OutlineRecord))
+_decode_usual, _decode_any, _decode_outline = (
+    msgspec.msgpack.Decoder(kind).decode for kind in (_UsualRecord, _Record, _OutlineRecord)
+)
+
+
+def _decode_whole(packed: bytes) -> _Record:
+    try:
+        return _decode_usual(packed)
+    except msgspec.ValidationError:
+        return _decode_any(packed)
 
 
 class RecordDecoder:
@@ -134,9 +160,15 @@ def _typed(graph: Graph, packed_bytes: int) -> StoredGraph:
         for desc in vertex.descs:
             if desc.form == FULL:
                 desc.full_label = f"{desc.label}-{vertex.label}"
-            elif desc.form == RAW and not unpack_raw_desc(desc):
-                check_nesting(desc.raw)
-                has_extras = True
+            elif desc.form == RAW:
+                raw = desc.raw
+                if type(raw) is FullDesc and raw.full_label is not None and not raw.clip_scores.truncation:
+                    desc.form, desc.text, desc.label, desc.full_label = FULL, raw.text, raw.label, raw.full_label
+                    continue
+                desc.raw = msgspec.to_builtins(raw) if type(raw) is FullDesc else raw
+                if not unpack_raw_desc(desc):
+                    check_nesting(desc.raw)
+                    has_extras = True
     if has_extras and not large:
         check_links(graph)
     return StoredGraph(graph, None, has_extras)

@@ -107,6 +107,11 @@ class Batch:
     def codecs(self) -> list[str]:
         return self.samples.manifest.column("codec").to_pylist()
 
+    def release(self) -> None:
+        """Free what was decoded while it is still in the processor's cache, which is far cheaper than later."""
+        for name in vars(self).keys() - {"samples", "columns"}:
+            delattr(self, name)
+
     def collect(self, file: str, results: Iterable[_T]) -> list[_T]:
         """Paused meanwhile, the cycle collector looks at a batch once and not every few samples."""
         collecting = gc.isenabled()

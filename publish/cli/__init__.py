@@ -1,5 +1,6 @@
 """The `gbc-webmix` command."""
 
+import gc
 import io
 import logging
 import os
@@ -51,3 +52,5 @@ def main() -> None:
     except GbcError as error:
         say(f"Error: {error}", error=True)
         sys.exit(1)
+    finally:
+        gc.freeze()  # the process is ending, so a last collection would be wasted
