@@ -10,7 +10,7 @@ from gbc_shards.errors import GbcError
 from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.export.settings import Settings
 from gbc_shards.front_matter import Entry
-from gbc_shards.native.reader import Rows
+from gbc_shards.native.reader import BATCH_ROWS, Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.sharding import cut, shard_count
@@ -31,6 +31,7 @@ class Format(ABC):
     default_image: ClassVar[str] = "keep"
     options: ClassVar[tuple[str, ...]] = ("shard_size",)  # the settings that not every format has
     one_variant: ClassVar[bool] = False
+    batch_rows: ClassVar[int] = BATCH_ROWS
     in_card: ClassVar[bool] = True
     # Measured: what a row takes uncompressed, for each byte of its stored graph and apart from that and its image.
     graph_inflation: ClassVar[int] = 5

@@ -21,6 +21,7 @@ STORED_META = "stored_meta"
 class TarFiles(Format):
     suffix = ".tar"
     default_image = str(TRAINER_JPEG)
+    batch_rows = 32  # their JSON then stays in the processor's cache
     graph_inflation, other_bytes = 9, 5500
 
     @abstractmethod

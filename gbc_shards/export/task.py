@@ -85,7 +85,7 @@ class FileTask:
 
     def _batches(self, counts: FileEntry) -> Iterator[Batch]:
         columns, reader = self.format.columns, shared_reader(self.stamp)
-        for samples in reader.batches(self.dataset, self.rows, columns.parts):
+        for samples in reader.batches(self.dataset, self.rows, columns.parts, self.format.batch_rows):
             batch = Batch(samples, columns)
             if encoding := self.format.settings.encoding:
                 batch = recoded(batch, encoding, self.threads)

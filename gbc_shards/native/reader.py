@@ -154,8 +154,8 @@ class Reader:
             rows = rows[count:]
         return Samples.joined(pieces)
 
-    def batches(self, dataset: Dataset, rows: Rows, parts: Part) -> Iterator[Samples]:
-        return (samples for _, samples in self.labelled_batches(dataset, [(None, rows)], parts))
+    def batches(self, dataset: Dataset, rows: Rows, parts: Part, most_rows: int = BATCH_ROWS) -> Iterator[Samples]:
+        return (samples for _, samples in self.labelled_batches(dataset, [(None, rows)], parts, most_rows))
 
     def labelled_batches(
         self, dataset: Dataset, runs: Iterable[tuple[_T, Rows]], parts: Part, most_rows: int = BATCH_ROWS
