@@ -10,7 +10,7 @@ from zlib_ng.zlib_ng import crc32  # several times faster than zlib's
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError
-from gbc_shards.storage.location import Location, Span
+from gbc_shards.storage.location import Location, OpenFile
 from gbc_shards.storage.output import Sink
 
 ENTRY = np.dtype(
@@ -18,6 +18,7 @@ ENTRY = np.dtype(
 )
 # The index's codec and colour bytes. AVIF's are not published, so readers go by the manifest.
 _CODEC_BYTES = {"jpeg": (1, 2), "av1": (2, 2), "jxl": (3, 4), "webp": (4, 0), "png": (5, 4), "avif": (6, 2)}
+_EXTENSIONS = {"jpeg": "jpg", "av1": "obu"}
 _INDEX_NAME = b"__index__.bin"
 _INDEX_MAGIC = b"KCIMG1\0\0"
 _LOCAL = struct.Struct("<4s4xH4xI8xHH")  # signature, method, CRC-32, name and extra lengths
@@ -28,7 +29,7 @@ _TAIL_BYTES = 0xFFFF + 1024
 
 
 def extension(codec: str) -> str:
-    return {"jpeg": "jpg", "av1": "obu"}.get(codec, codec)
+    return _EXTENSIONS.get(codec, codec)
 
 
 class Archive:
@@ -47,21 +48,16 @@ class Archive:
                 raise limits.too_large("an image", limits.IMAGE_BYTES)
         except DataError as error:
             raise error.at(file) from None
-        self._members = np.stack([starts, stops, self.entries["size"]], axis=1)
+        self._spans, self._opened = np.stack([starts, stops], axis=1), OpenFile(file)
+        self._sizes = self.entries["size"]
 
     def read(self, numbers: Sequence[int], keys: Sequence[str]) -> list[memoryview]:
-        """The images with these numbers, each checked against its name and CRC. Neighbours share a read."""
-        members = self._members.take(numbers, axis=0).tolist()
-        spans: list[Span] = []
-        for start, stop, _ in members:
-            spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, stop))
-        runs, images = iter(self.file.read_spans(spans)), []
-        run, at = memoryview(b""), 0
-        for key, (start, stop, size) in zip(keys, members, strict=True):
-            if at == len(run):
-                run, at = memoryview(next(runs)), 0
+        """The images with these numbers, each checked against its name and CRC."""
+        members = self._opened.read_spans(self._spans.take(numbers, axis=0).tolist())
+        images = []
+        for number, key, member in zip(numbers, keys, members, strict=True):
             try:
-                images.append(_content(run[at : (at := at + stop - start)], size, f"{key}.".encode()))
+                images.append(_content(memoryview(member), self._sizes.item(number), f"{key}.".encode()))
             except DataError as error:
                 raise error.at(self.file, key) from None
         return images

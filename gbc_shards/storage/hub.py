@@ -1,6 +1,7 @@
 """One commit of a dataset repo on the Hugging Face Hub, read with range requests."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,7 +13,7 @@ from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
 from gbc_shards.errors import GbcError
-from gbc_shards.storage.location import Span, Stat
+from gbc_shards.storage.location import ReadRange, Stat
 
 Token = str | bool | None
 _TIMEOUT_SECONDS = 60
@@ -66,17 +67,18 @@ class HubTree:
         file = self.listing.get(self._in_repo(path))
         return Stat(file.size, file.oid) if file else None
 
-    def folders(self, path: str) -> list[str]:
-        return list({name.partition("/")[0] for name in self.files(path) if "/" in name})
+    def entries(self, path: str) -> tuple[list[str], list[str]]:
+        folders, files = _folders(self.repo, self.commit, self.token).get(self._in_repo(path), ((), ()))
+        return list(folders), list(files)
 
-    def files(self, path: str) -> list[str]:
-        prefix = f"{self._in_repo(path)}/".lstrip("/")
-        return [name[len(prefix) :] for name in self.listing if name.startswith(prefix)]
-
-    def read(self, path: str, spans: Sequence[Span]) -> list[bytes]:
+    def open(self, path: str) -> ReadRange:
         url = hf_hub_url(self.repo, self._in_repo(path), repo_type="dataset", revision=self.commit)
-        with _explained(f"{self.root}/{path}"):
-            return [_get_range(url, self.token, *span) for span in spans]
+
+        def read(start: int, stop: int) -> bytes:
+            with _explained(f"{self.root}/{path}"):
+                return _get_range(url, self.token, start, stop)
+
+        return read
 
     def _in_repo(self, path: str) -> str:
         return f"{self.folder}/{path}".strip("/")
@@ -124,6 +126,19 @@ def _listing(repo: str, commit: str, token: Token) -> dict[str, HubFile]:
                 files[entry["path"]] = HubFile(entry["size"], entry["oid"], sha256, entry.get("xetHash"))
             url = page.links.get("next", {}).get("url")
     return files
+
+
+@lru_cache(maxsize=8)
+def _folders(repo: str, commit: str, token: Token) -> dict[str, tuple[set[str], set[str]]]:
+    """The names of the folders and of the files in each folder."""
+    found: dict[str, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
+    for path in _listing(repo, commit, token):
+        folder, _, name = path.rpartition("/")
+        found[folder][1].add(name)
+        while folder:
+            folder, _, name = folder.rpartition("/")
+            found[folder][0].add(name)
+    return dict(found)
 
 
 @contextmanager

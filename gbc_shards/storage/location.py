@@ -4,7 +4,7 @@ import hashlib
 import mmap
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,9 @@ from gbc_shards import limits
 from gbc_shards.errors import DataError, NotDownloaded
 
 Span = tuple[int, int]
+ReadRange = Callable[[int, int], bytes]
 _GAP_BYTES, _REQUEST_BYTES = 2 * limits.MIB, 32 * limits.MIB
+_DEEPEST = 6  # levels of folders: more than any layout has, and an end to a loop of links
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -34,12 +36,10 @@ class Tree(Protocol):
 
     def stat(self, path: str) -> Stat | None: ...
 
-    def folders(self, path: str) -> list[str]: ...
+    def entries(self, path: str) -> tuple[list[str], list[str]]:
+        """The names of the folders and of the files in a folder."""
 
-    def files(self, path: str) -> list[str]:
-        """Every file below `path`, relative to it."""
-
-    def read(self, path: str, spans: Sequence[Span]) -> list[bytes]: ...
+    def open(self, path: str) -> ReadRange: ...
 
 
 @dataclass(frozen=True)
@@ -62,18 +62,21 @@ class Location:
         return Path(str(self)) if self.tree.is_local else None
 
     def folders(self) -> list["Location"]:
-        return [self / name for name in sorted(self.tree.folders(self.path)) if not name.startswith(".")]
+        return [self / name for name in sorted(_visible(self.tree.entries(self.path)[0]))]
 
-    def files(self) -> list[str]:
+    def files(self, depth: int = _DEEPEST) -> list[str]:
         """The relative paths of all files below, apart from hidden ones."""
-        return sorted(path for path in self.tree.files(self.path) if "/." not in f"/{path}")
+        folders, files = map(_visible, self.tree.entries(self.path))
+        for folder in folders if depth else ():
+            files += [f"{folder}/{path}" for path in (self / folder).files(depth - 1)]
+        return sorted(files)
 
     def exists(self) -> bool:
         return self.tree.stat(self.path) is not None
 
     def stat(self) -> Stat:
         if (stat := self.tree.stat(self.path)) is None:
-            raise NotDownloaded("the file is missing", "Download or copy it again.", self)
+            raise missing(self, NotDownloaded)
         return stat
 
     def data_size(self) -> int:
@@ -85,28 +88,12 @@ class Location:
         return size
 
     def read(self, start: int, stop: int) -> bytes:
-        return self.read_spans([(start, stop)])[0] if stop > start else b""
+        return OpenFile(self).read(start, stop) if stop > start else b""
 
     def read_all(self, limit: int) -> bytes:
         if (size := self.data_size()) > limit:
             raise limits.too_large("the file", limit).at(self)
         return self.read(0, size)
-
-    def read_spans(self, spans: Sequence[Span]) -> list[bytes]:
-        if self.tree.is_local or len(spans) == 1:
-            return self._read_whole(spans)
-        parts = []
-        for group in _neighbours(spans):
-            (data,) = self._read_whole([(first := group[0][0], group[-1][1])])
-            parts += [data[start - first : stop - first] for start, stop in group]
-        return parts
-
-    def _read_whole(self, spans: Sequence[Span]) -> list[bytes]:
-        parts = self.tree.read(self.path, spans)
-        for (start, stop), part in zip(spans, parts, strict=True):
-            if len(part) != stop - start:
-                raise DataError(f"reading bytes {start:,} to {stop:,} gave {len(part):,} bytes", file=self)
-        return parts
 
     def chunks(self) -> Iterator[bytes]:
         size = self.stat().size
@@ -126,7 +113,7 @@ class Location:
 
     def sha256(self) -> str:
         if path := self.local_path:
-            self.read(0, min(1, self.stat().size))  # explains a file that cannot be opened
+            OpenFile(self)  # explains a file that cannot be opened
             return file_sha256(path)
         digest = hashlib.sha256()
         for chunk in self.chunks():
@@ -134,24 +121,52 @@ class Location:
         return digest.hexdigest()
 
 
+class OpenFile:
+    """For many reads of one file. Threads can share it, and a fork cannot."""
+
+    def __init__(self, file: Location) -> None:
+        self._file, self._read = file, file.tree.open(file.path)
+
+    def read(self, start: int, stop: int) -> bytes:
+        if len(content := self._read(start, stop)) != stop - start:
+            raise DataError(f"reading bytes {start:,} to {stop:,} gave {len(content):,} bytes", file=self._file)
+        return content
+
+    def read_spans(self, spans: Sequence[Span]) -> list[bytes | memoryview]:
+        """Neighbours share a read, and in a remote file so do those with a small gap between them."""
+        is_local = self._file.tree.is_local
+        parts: list[bytes | memoryview] = []
+        for group in _neighbours(spans, 0 if is_local else _GAP_BYTES):
+            content = self.read(first := group[0][0], group[-1][1])
+            run = memoryview(content) if is_local else content  # a view would keep the gaps in memory too
+            parts += [run[start - first : stop - first] for start, stop in group]
+        return parts
+
+
+def missing(file: object, kind: type[DataError] = DataError) -> DataError:
+    return kind("the file is missing", "Download or copy it again.", file)
+
+
 def file_sha256(path: Path) -> str:
     """Through a moving map, which spares the copy that reading makes."""
-    digest = hashlib.sha256()
+    digest, size = hashlib.sha256(), path.stat().st_size
     with path.open("rb") as file:
-        for start in range(0, size := path.stat().st_size, _REQUEST_BYTES):
-            with mmap.mmap(
-                file.fileno(), min(_REQUEST_BYTES, size - start), access=mmap.ACCESS_READ, offset=start
-            ) as part:
+        for start in range(0, size, _REQUEST_BYTES):
+            length = min(_REQUEST_BYTES, size - start)
+            with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start) as part:
                 digest.update(part)
     return digest.hexdigest()
 
 
-def _neighbours(spans: Sequence[Span]) -> list[list[Span]]:
-    """Spans that are cheaper to fetch together, gaps and all, than with a request each."""
+def _neighbours(spans: Sequence[Span], most_gap: int) -> list[list[Span]]:
     groups: list[list[Span]] = []
     for start, stop in spans:
-        if groups and 0 <= start - groups[-1][-1][1] <= _GAP_BYTES and stop - groups[-1][0][0] <= _REQUEST_BYTES:
+        if groups and 0 <= start - groups[-1][-1][1] <= most_gap and stop - groups[-1][0][0] <= _REQUEST_BYTES:
             groups[-1].append((start, stop))
         else:
             groups.append([(start, stop)])
     return groups
+
+
+def _visible(names: list[str]) -> list[str]:
+    return [name for name in names if not name.startswith(".")]

@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from gbc_shards.errors import GbcError
 from gbc_shards.limits import MIB
-from gbc_shards.storage.filesystem import FilesystemTree
+from gbc_shards.storage.local import LocalTree
 from gbc_shards.storage.location import Location
+from gbc_shards.storage.remote import RemoteTree
 from gbc_shards.storage.source import Source
 
 STATE = ".gbc-webmix"  # the lock, and the receipts that let a rerun resume
@@ -63,8 +62,8 @@ class Output:
         if text.startswith(("hf://", "http://", "https://")):
             raise GbcError(f"{out}: cannot write there. Write to a folder, then run `gbc-webmix publish`.")
         if "://" in text:
-            return cls(Location(FilesystemTree(text.rstrip("/"), False, storage_options or {})))
-        return cls(Location(FilesystemTree(os.path.abspath(os.path.expanduser(text)), True)))
+            return cls(Location(RemoteTree(text.rstrip("/"), storage_options or {})))
+        return cls(Location(LocalTree.at(text)))
 
     @classmethod
     def existing(cls, folder: Source) -> "Output":
@@ -73,9 +72,9 @@ class Output:
         return cls.at(folder)
 
     @property
-    def _remote(self) -> FilesystemTree | None:
+    def _remote(self) -> RemoteTree | None:
         tree = self.root.tree
-        return tree if isinstance(tree, FilesystemTree) and not tree.is_local else None
+        return tree if isinstance(tree, RemoteTree) else None
 
     def _local(self, path: str) -> Path:
         return Path(str(self.root / path))
@@ -83,6 +82,8 @@ class Output:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The operating system frees the lock when its process ends. An object store has no such lock."""
+        import filelock  # slow to import, and readers do without it
+
         with ExitStack() as held:
             if not self._remote:
                 with self._explained(""):

@@ -6,8 +6,9 @@ from typing import Any
 from urllib.parse import unquote
 
 from gbc_shards.errors import GbcError
-from gbc_shards.storage.filesystem import FilesystemTree
+from gbc_shards.storage.local import LocalTree
 from gbc_shards.storage.location import Location
+from gbc_shards.storage.remote import RemoteTree
 
 Source = str | os.PathLike[str]
 REPO_ID = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
@@ -35,13 +36,12 @@ def locate(
     if revision:
         raise GbcError(f"{text} is not a Hub dataset, so it has no revision {revision}. Leave that out.")
     if "://" in text:
-        return Location(FilesystemTree(text.rstrip("/"), False, dict(storage_options or {})))
-    # Not resolved: in the Hub's cache every file is a link into another folder.
-    path = os.path.abspath(os.path.expanduser(text))
-    if not os.path.isdir(path):
-        problem = "this is a file" if os.path.exists(path) else "there is no such folder"
+        return Location(RemoteTree(text.rstrip("/"), dict(storage_options or {})))
+    tree = LocalTree.at(text)
+    if not os.path.isdir(tree.root):
+        problem = "this is a file" if os.path.exists(tree.root) else "there is no such folder"
         raise GbcError(f"{text}: {problem}. Give a dataset's folder, a Hub id such as owner/name, or a URL.")
-    return Location(FilesystemTree(path, True))
+    return Location(tree)
 
 
 def _is_hub_id(text: str) -> bool:

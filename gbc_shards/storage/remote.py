@@ -1,0 +1,107 @@
+"""A folder at an fsspec URL."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gbc_shards.errors import DataError, GbcError
+from gbc_shards.storage.location import ReadRange, Stat, missing
+
+_T = TypeVar("_T")
+_RETRY_WAITS = (0.5, 1, 2, 4)
+# What filesystems call the properties that change with a file's content.
+_STAMP_KEYS = ("mtime", "created", "ETag", "etag", "LastModified", "last_modified", "generation", "CRC")
+
+
+@dataclass(frozen=True)
+class RemoteTree:
+    url: str
+    options: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
+    is_local = False
+
+    @property
+    def root(self) -> str:
+        """The URL for messages, without any password."""
+        scheme, separator, rest = self.url.partition("://")
+        host, slash, path = rest.partition("/")
+        return scheme + separator + host.rpartition("@")[2] + slash + path
+
+    def stat(self, path: str) -> Stat | None:
+        info = self._call(path, lambda fs, full: fs.info(full))
+        if info is None or info["type"] == "directory":
+            return None
+        if info["size"] is None:
+            raise GbcError(f"{self.root}/{path}: the server gives no file size. Download the dataset first.")
+        changes = [str(info[key]) for key in _STAMP_KEYS if info.get(key)]
+        return Stat(info["size"], " ".join(changes) or None)
+
+    def entries(self, path: str) -> tuple[list[str], list[str]]:
+        def listed(fs: Any, full: str) -> list[Any]:
+            return [entry for entry in fs.ls(full, detail=True) if entry["name"].rstrip("/") != full]
+
+        folders: list[str] = []
+        files: list[str] = []
+        for entry in self._call(path, listed) or ():
+            (folders if entry["type"] == "directory" else files).append(entry["name"].rstrip("/").rpartition("/")[2])
+        return folders, files
+
+    def open(self, path: str) -> ReadRange:
+        return partial(self._read, path)
+
+    def _read(self, path: str, start: int, stop: int) -> bytes:
+        if (content := self._call(path, lambda fs, full: fs.cat_file(full, start=start, end=stop))) is None:
+            raise missing(f"{self.root}/{path}")
+        return content
+
+    def upload(self, file: Path, path: str) -> None:
+        def put(fs: Any, full: str) -> bool:
+            fs.put_file(str(file), full)
+            return True
+
+        if not self._call(path, put):
+            raise GbcError(f"{self.root}: there is no such bucket or folder. Create it first.")
+
+    def remove(self, path: str) -> None:
+        self._call(path, lambda fs, full: fs.rm_file(full))
+
+    def _call(self, path: str, action: Callable[[Any, str], _T]) -> _T | None:
+        """None if the path is missing. Other failures are retried."""
+        fs, base = _filesystem(self, os.getpid())
+        waits = iter(_RETRY_WAITS)
+        while True:
+            try:
+                return action(fs, f"{base}/{path}" if base and path else base or path)
+            except PermissionError as error:
+                raise GbcError(f"{self.root}/{path}: {error}. Check your permissions.") from None
+            except Exception as error:  # each filesystem raises its own client's errors
+                if _means_missing(error):
+                    return None
+                if (wait := next(waits, None)) is None:
+                    problem = f"access failed ({type(error).__name__}: {error})"
+                    remedy = "Check the storage or the connection, and try again."
+                    raise DataError(problem, remedy, f"{self.root}/{path}") from None
+                time.sleep(wait)
+
+
+def _means_missing(error: Exception) -> bool:
+    """fsspec's HTTP filesystem reports every failure as FileNotFoundError, with the real one as its cause."""
+    cause = error.__cause__
+    return isinstance(error, FileNotFoundError | NotADirectoryError) and (
+        cause is None or not type(cause).__module__.startswith("aiohttp") or getattr(cause, "status", 0) == 404
+    )
+
+
+@lru_cache(maxsize=32)
+def _filesystem(tree: RemoteTree, _process: int) -> tuple[Any, str]:
+    """Made once in each process, since a connection must not cross a fork."""
+    import fsspec  # slow to import, and local runs do without it
+
+    try:
+        fs, base = fsspec.core.url_to_fs(tree.url, **{"use_listings_cache": False, **tree.options})
+    except (ImportError, ValueError, OSError, TypeError) as error:
+        raise GbcError(f"{tree.root}: cannot open this URL ({error}). Check it and its options.") from None
+    return fs, base.rstrip("/")
