@@ -30,7 +30,8 @@ from gbc_shards.subset import Subset
 from gbc_shards.training.collate import collate
 from gbc_shards.training.indexed import GbcDataset
 from gbc_shards.training.order import stream_shards
-from gbc_shards.training.stream import NativeRows, NativeStream
+from gbc_shards.training.pipeline import NativeStream
+from gbc_shards.training.stream import NativeRows
 from gbc_shards.verify import verify
 
 __all__ = [

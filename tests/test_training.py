@@ -1,3 +1,4 @@
+import gc
 import io
 import itertools
 import json
@@ -64,17 +65,17 @@ def test_our_shuffle_is_seeded_mixes_shards_and_changes_with_the_epoch(large):
 
 
 @pytest.mark.parametrize("shuffle", [None, 5])
-@pytest.mark.parametrize("way", ["rows", "decoded", "mapped", "rank"])
+@pytest.mark.parametrize("way", ["rows", "decoded", "mapped", "filtered", "rank"])
 def test_resume_is_exact(large, shuffle, way):
+    steps = {
+        "mapped": lambda stream: stream.map(lambda row: row),
+        "filtered": lambda stream: stream.filter(lambda row: row["key"][-1] != "7"),
+        "rank": lambda stream: split_dataset_by_node(stream, 1, 2),
+    }
+
     def make():
-        stream = stream_of(large, shuffle=shuffle, columns=["key", "image"] if way == "decoded" else ["key"])
-        stream = (
-            stream.map(lambda row: row)
-            if way == "mapped"
-            else split_dataset_by_node(stream, 1, 2)
-            if way == "rank"
-            else stream
-        )
+        stream = stream_of(large, shuffle=shuffle, columns=["key"] if way in ("rows", "rank") else ["key", "image"])
+        stream = steps[way](stream) if way in steps else stream
         stream.set_epoch(2)
         return stream
 
@@ -184,6 +185,65 @@ def test_decoded_pixels_are_those_of_stock_datasets(tmp_path, out):
         )
     )
     assert ours == indexed == stock
+
+
+STEPS = {
+    "map": lambda stream: stream.map(lambda row: {"area": row["image"].width * row["image"].height}),
+    "batched map": lambda stream: stream.map(lambda rows: {"n": [len(rows["key"])] * len(rows["key"])}, batched=True),
+    "filter": lambda stream: stream.filter(lambda row: "laion" in row["key"]),
+    "filter and map": lambda stream: stream.filter(lambda row: "laion" in row["key"]).map(lambda row: {"x": 1}),
+    "undecoded map": lambda stream: stream.decode(False).map(lambda row: {"size": len(row["image"]["bytes"])}),
+    "select": lambda stream: stream.select_columns(["prompt", "image"]),
+    "select without the image": lambda stream: stream.select_columns("vertices"),
+    "remove": lambda stream: stream.decode(False).remove_columns(["meta", "vertices"]),
+    "rename": lambda stream: stream.decode(False).rename_column("key", "id"),
+    "batch": lambda stream: stream.batch(5),
+    "skip and take": lambda stream: stream.skip(3).take(4),
+    "threads": lambda stream: stream.decode(num_threads=2),
+}
+
+
+def comparable(value):
+    if isinstance(value, dict):
+        return {name: comparable(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(comparable, value))
+    return (value.mode, value.size, value.tobytes()) if isinstance(value, Image.Image) else value
+
+
+def test_each_step_of_a_pipeline_gives_what_it_does_on_stock_datasets(release, out):
+    gbc_webmix.convert(release, out, variant=LARGE, split="train")
+    streams = stream_of(release, name=LARGE, columns=None), datasets.load_dataset(str(out), streaming=True)["train"]
+    for name, step in STEPS.items():
+        ours, stock = map(step, streams)
+        assert comparable(list(ours)) == comparable(list(stock)) and ours.features == stock.features, name
+
+
+def test_removing_or_renaming_a_column_leaves_the_pixels_alone(release):
+    stream = stream_of(release, columns=None)
+    pixels = [comparable(row["image"]) for row in stream]
+    assert [comparable(row["image"]) for row in stream.remove_columns("meta")] == pixels
+    assert [comparable(row["picture"]) for row in stream.rename_column("image", "picture")] == pixels
+    with pytest.raises(GbcError, match="no column 'metta'"):
+        stream.remove_columns("metta")
+
+
+def test_removed_columns_are_not_read(release):
+    stream = stream_of(release, columns=None)
+    (data.shard(release / data.SMALL / "train") / "images.zip").write_bytes(b"")
+    assert keys_of(stream.remove_columns("image")) == keys_of(stream.select_columns(["key"])) == keys("train")
+
+
+@pytest.mark.parametrize("epoch", [0, 2])
+def test_the_stock_shuffle_buffers_no_decoded_image(large, epoch):
+    def images_alive():
+        gc.collect()
+        return sum(issubclass(type(item), Image.Image) for item in gc.get_objects())
+
+    stream = split_dataset_by_node(stream_of(large, columns=["key", "image"]), 0, 2).shuffle(seed=1)
+    stream.set_epoch(epoch)
+    before, rows = images_alive(), iter(stream)
+    assert next(rows)["image"].size == (24, 16) and images_alive() - before < 10
 
 
 def test_an_image_that_does_not_decode_names_its_key(tmp_path):

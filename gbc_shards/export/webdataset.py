@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 
 from gbc_shards.export.features import card_features
 from gbc_shards.export.manifest import FileEntry, Manifest
-from gbc_shards.export.samples import TarFiles, encoded_sidecars, sidecars, texts
+from gbc_shards.export.samples import STORED_META, TarFiles, encoded_sidecars, sidecars, texts
 from gbc_shards.front_matter import Entry
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.fit import fitter
@@ -24,6 +25,10 @@ _WHOLE_DESC = pa.struct(
         ("toxicity_scores", pa.null()),
     ]
 )
+
+
+def _has_published_types(sidecar: dict[str, Any], fitted_meta: tuple[Any, bool]) -> bool:
+    return (fitted_meta[1] and STORED_META not in sidecar) or _fit_sidecar(sidecar)[1]
 
 
 def _replaced(struct: pa.StructType, name: str, kind: pa.DataType) -> pa.StructType:
@@ -49,7 +54,7 @@ class WebDataset(TarFiles):
     def members(self, batch: Batch, entry: FileEntry) -> dict[str, Sequence[bytes]]:
         values = sidecars(batch)
         untyped = set(entry.untyped_members)
-        if "json" not in untyped and not all(exact for _, exact in map(_fit_sidecar, values)):
+        if "json" not in untyped and not all(map(_has_published_types, values, batch.fitted_metas)):
             untyped.add("json")
         if any(graph and (graph.has_extras or graph.raw is not None) for graph in batch.graphs):
             untyped.add("graph.json")

@@ -1,5 +1,6 @@
 """A graph in the index-linked form that records store. Field order is the stored order."""
 
+import math
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -30,6 +31,14 @@ class Box(Struct, array_like=True, gc=False):
     right: float
     bottom: float
     confidence: float | None
+
+    def clamped(self) -> tuple[float, float, float, float] | None:
+        """Within the image, with no end before its start. None if a side is not a number."""
+        sides = (self.left, self.top, self.right, self.bottom)
+        if any(map(math.isnan, sides)):
+            return None
+        left, top, right, bottom = (min(max(side, 0.0), 1.0) for side in sides)
+        return left, top, max(left, right), max(top, bottom)
 
 
 class Desc(Struct, array_like=True, gc=False):

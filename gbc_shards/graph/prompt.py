@@ -1,20 +1,18 @@
 """A graph as prompt text."""
 
 import graphlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any, Literal
-
-import numpy as np
+from math import ceil, floor
+from typing import Literal
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.graph.model import Box, Graph, Vertex
-from gbc_shards.graph.text import tidy, tidy_all
+from gbc_shards.graph.text import tidy
 
 _CAPTION_RANK = {"detail": 0, "composition": 1, "short": 2, "hardcode": 3}
-_NO_BOX = Box(np.nan, np.nan, np.nan, np.nan, None)
+_NOISE = 5e-10  # of a pixel: as if rounded to nine decimals first, and far quicker
 # A vertex, the indent of its children, its targets still to write, and the relations among them.
 _Visit = tuple[int, str, Iterator[tuple[int, str]], list[int]]
 
@@ -45,96 +43,23 @@ class PromptStyle:
 DEFAULT_STYLE = PromptStyle()
 
 
-def prompts(
-    graphs: Sequence[Graph | None], widths: Sequence[int], heights: Sequence[int], style: PromptStyle = DEFAULT_STYLE
-) -> Iterator[str | None]:
-    """Each graph's prompt, or None where there is no graph or none can be written."""
-    shown = [[v for v in graph.vertices if v.label != "relation"] if graph else [] for graph in graphs]
-    vertices = list(chain.from_iterable(shown))
-    canvases = np.repeat(np.array([widths, heights], np.int64), list(map(len, shown)), axis=1)
-    boxes = iter(_box_texts(vertices, canvases, style) if style.boxes else [""] * len(vertices))
-    captions = iter(_captions(vertices) if style.captions else [""] * len(vertices))
-    relations = iter(_relation_captions(graphs, style))
-    for graph, width, height in zip(graphs, widths, heights, strict=True):
-        body = None
-        if graph:
-            texts = [
-                next(relations) if vertex.label == "relation" else (next(boxes), next(captions))
-                for vertex in graph.vertices
-            ]
-            body = _body(graph, texts, style.tag_threshold)
-        if body and style.header:
-            canvas = f"scale={style.scale}" if style.space == "relative" else f"canvas={width}x{height}"
-            yield f"<gbc bbox={style.order} space={style.space} {canvas}>\n{body}"
-        else:
-            yield body
-
-
-def _box_texts(vertices: list[Vertex], canvases: np.ndarray, style: PromptStyle) -> list[str]:
-    """` [top,left,bottom,right]` for each vertex, computed for the whole batch at once."""
-    boxes = [vertex.box or _NO_BOX for vertex in vertices]
-    starts = np.array([[box.left for box in boxes], [box.top for box in boxes]]).clip(0, 1)
-    ends = np.array([[box.right for box in boxes], [box.bottom for box in boxes]]).clip(starts, 1)
-    present = ~np.isnan(ends).any(axis=0)
-    sides = style.scale if style.space == "relative" else canvases
-    starts, ends = (starts * sides).round(9), (ends * sides).round(9)
-    if style.rounding == "outward":
-        starts, ends = np.floor(starts), np.ceil(ends)
-    corners = np.where(present, np.rint([starts, ends]), 0).astype(np.int64)
-    if style.space != "relative":
-        corners -= canvases // 2
-    if style.order == "yxyx":
-        corners = corners[:, ::-1]
-    (first, second), (third, fourth) = corners.tolist()
-    texts = [f" [{a},{b},{c},{d}]" for a, b, c, d in zip(first, second, third, fourth, strict=True)]
-    for position in np.flatnonzero(~present).tolist():
-        texts[position] = ""
-    return texts
-
-
-def _captions(vertices: list[Vertex]) -> list[str]:
-    captions = []
-    for vertex in vertices:
-        best, caption = len(_CAPTION_RANK), ""
-        for desc in vertex.descs:
-            if (rank := _CAPTION_RANK.get(desc.label, best)) < best:
-                best, caption = rank, desc.text
-                if not rank:
-                    break
-        captions.append(caption)
-    tidy_all(captions)
-    return captions
-
-
-def _relation_captions(graphs: Sequence[Graph | None], style: PromptStyle) -> list[list[str]]:
-    """For each relation, the endings of its lines."""
-    relations = [v for graph in graphs if graph for v in graph.vertices if v.label == "relation"]
-    owners = [n for n, vertex in enumerate(relations) for desc in vertex.descs if desc.label == "relation"]
-    texts = [desc.text for vertex in relations for desc in vertex.descs if desc.label == "relation"]
-    tidy_all(texts)
-    endings: list[list[str]] = [[] for _ in relations]
-    for owner, text in zip(owners, texts, strict=True):
-        if text:
-            endings[owner].append(f": {_unbracketed(text)}\n" if style.captions else "\n")
-    return endings
-
-
-def _body(graph: Graph, texts: list[Any], tag_threshold: float | None) -> str | None:
-    """Walk depth first, with an explicit stack so that depth cannot overflow Python's.
-
-    `texts` has a box and a caption for each vertex, or for a relation the endings of its lines.
-    """
+def prompt_text(graph: Graph, width: int, height: int, style: PromptStyle = DEFAULT_STYLE) -> str | None:
+    """None where no prompt can be written. The walk has its own stack, so that depth cannot overflow Python's."""
     vertices = graph.vertices
-    for root, vertex in enumerate(vertices):  # noqa: B007
-        if vertex.label == "image":
-            break
-    else:
+    if (root := next((n for n, vertex in enumerate(vertices) if vertex.label == "image"), None)) is None:
         return None
-
+    if style.space == "relative":
+        canvas, frame = f"scale={style.scale}", (style.scale, style.scale, 0, 0)
+    else:
+        canvas, frame = f"canvas={width}x{height}", (width, height, width // 2, height // 2)
+    lines = [
+        f"<gbc bbox={style.order} space={style.space} {canvas}>\n" if style.header else "",
+        f"# [image]{_caption(vertices[root]) if style.captions else ''}\n",
+        _tags(graph, vertices[root], "", style.tag_threshold),
+    ]
     handles, taken, path = {root: "image"}, {"image": 1}, {root}
-    lines = [f"# [image] {texts[root][1]}".rstrip() + "\n", _tags(graph, vertex, "", tag_threshold)]
     relations: list[tuple[int, str, list[int]]] = []  # written last: members may be defined further down
-    stack: list[_Visit] = [(root, "", iter(_targets(vertex).items()), [])]
+    stack: list[_Visit] = [(root, "", iter(_targets(vertices[root]).items()), [])]
     room, count = limits.VALUE_BYTES, len(vertices)
     while stack:
         parent, indent, targets, own_relations = stack[-1]
@@ -146,14 +71,14 @@ def _body(graph: Graph, texts: list[Any], tag_threshold: float | None) -> str | 
                 own_relations.append(number)
                 continue
             if first_visit := number not in handles:
-                handle = text if text.isalnum() else _unbracketed(tidy(text) or tidy(vertex.id) or "vertex")
+                handle = text if text.isalnum() else _unbracketed(text) or _unbracketed(vertex.id) or "vertex"
                 if handle in taken:
                     handle = _numbered(handle, taken)
                 handles[number], taken[handle] = handle, 1
-                box, caption = texts[number]
-                line = f"{indent}- [{handle}]{box} {caption}\n" if caption else f"{indent}- [{handle}]{box}\n"
+                box = _box_text(vertex.box, frame, style) if vertex.box and style.boxes else ""
+                line = f"{indent}- [{handle}]{box}{_caption(vertex) if style.captions else ''}\n"
                 if vertex.scores:
-                    line += _tags(graph, vertex, indent + "  ", tag_threshold)
+                    line += _tags(graph, vertex, indent + "  ", style.tag_threshold)
             else:
                 line = f"{indent}- [{handles[number]}]\n"
             lines.append(line)
@@ -170,21 +95,63 @@ def _body(graph: Graph, texts: list[Any], tag_threshold: float | None) -> str | 
             path.remove(parent)
             stack.pop()
 
-    members: dict[int, str] = {}
+    written: dict[int, list[str] | None] = {}
     for position, indent, numbers in relations:
         block = []
         for number in numbers:
-            for ending in texts[number]:
-                if number not in members:
-                    names = {edge.target: handles.get(edge.target, "") for edge in vertices[number].out_edges}
-                    if not names or "" in names.values():
-                        return None
-                    members[number] = "] [".join(names.values())
-                block.append(line := f"{indent}- relation [{members[number]}]{ending}")
-                if (room := room - len(line)) < 0:
+            if number not in written:
+                written[number] = _relation_lines(vertices[number], handles, style.captions)
+            if (relation_lines := written[number]) is None:
+                return None
+            for line in relation_lines:
+                block.append(indent + line)
+                if (room := room - len(indent) - len(line)) < 0:
                     raise _too_long()
         lines[position] = "".join(block)
-    return "".join(lines) if len(handles) + len(members) == count or _is_sound(graph) else None
+    all_seen = len(handles) + len(written) == count and all(written.values())
+    return "".join(lines) if all_seen or _is_sound(graph) else None
+
+
+def _box_text(box: Box, frame: tuple[int, int, int, int], style: PromptStyle) -> str:
+    """`frame` is the canvas, and the origin on it."""
+    left, top, right, bottom = box.left, box.top, box.right, box.bottom
+    if not (0.0 <= left <= right <= 1.0 and 0.0 <= top <= bottom <= 1.0):
+        if not (sides := box.clamped()):
+            return ""
+        left, top, right, bottom = sides
+    width, height, x, y = frame
+    if style.rounding == "outward":
+        x0, y0 = floor(left * width + _NOISE) - x, floor(top * height + _NOISE) - y
+        x1, y1 = ceil(right * width - _NOISE) - x, ceil(bottom * height - _NOISE) - y
+    else:
+        x0, y0 = round(round(left * width, 9)) - x, round(round(top * height, 9)) - y
+        x1, y1 = round(round(right * width, 9)) - x, round(round(bottom * height, 9)) - y
+    return f" [{y0},{x0},{y1},{x1}]" if style.order == "yxyx" else f" [{x0},{y0},{x1},{y1}]"
+
+
+def _caption(vertex: Vertex) -> str:
+    best, caption = len(_CAPTION_RANK), ""
+    for desc in vertex.descs:
+        if (rank := _CAPTION_RANK.get(desc.label, best)) < best:
+            best, caption = rank, desc.text
+    return f" {caption}" if (caption := tidy(caption)) else ""
+
+
+def _relation_lines(relation: Vertex, handles: dict[int, str], captions: bool) -> list[str] | None:
+    """None if it has a line to write, and a member without a handle."""
+    lines: list[str] = []
+    members = ""
+    for desc in relation.descs:
+        if desc.label == "relation" and (text := _unbracketed(desc.text)):
+            if not members:
+                names = {edge.target: handles.get(edge.target, "") for edge in relation.out_edges}.values()
+                if not names or "" in names:
+                    return None
+                members = "] [".join(names)
+            if len(members) * len(lines) > limits.VALUE_BYTES:
+                raise _too_long()
+            lines.append(f"- relation [{members}]: {text}\n" if captions else f"- relation [{members}]\n")
+    return lines
 
 
 def _targets(vertex: Vertex) -> dict[int, str]:
@@ -224,4 +191,4 @@ def _too_long() -> DataError:
 
 
 def _unbracketed(text: str) -> str:
-    return text.replace("[", "(").replace("]", ")")
+    return tidy(text).replace("[", "(").replace("]", ")")

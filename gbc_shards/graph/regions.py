@@ -1,7 +1,5 @@
 """The boxes of a graph, with the names that its edges give them."""
 
-import math
-
 from gbc_shards.graph.model import Graph
 from gbc_shards.graph.text import tidy
 
@@ -12,10 +10,6 @@ def named_boxes(graph: Graph) -> list[tuple[str, tuple[float, float, float, floa
     names = {edge.target: edge.text for vertex in parents for edge in vertex.out_edges}
     boxes = []
     for number, vertex in enumerate(graph.vertices):
-        if vertex.label not in ("image", "relation") and (box := vertex.box):
-            sides = (box.left, box.top, box.right, box.bottom)
-            if not any(map(math.isnan, sides)):
-                left, top, right, bottom = (min(max(side, 0), 1) for side in sides)
-                name = tidy(names.get(number, "")) or tidy(vertex.id)
-                boxes.append((name, (left, top, max(left, right), max(top, bottom))))
+        if vertex.label not in ("image", "relation") and vertex.box and (sides := vertex.box.clamped()):
+            boxes.append((tidy(names.get(number, "")) or tidy(vertex.id), sides))
     return boxes

@@ -45,7 +45,14 @@ def open_image(data: Any) -> Image.Image:
             AvifImagePlugin.DEFAULT_MAX_THREADS = threads
     if image.width * image.height > limits.PIXELS:
         raise DataError(f"the image has more than the limit of {limits.PIXELS:,} pixels", OVER_LIMIT)
+    image.decodermaxblock = 1 << 30  # the bytes are in memory, and small blocks would wait for the GIL one by one
     return image
+
+
+def load_pixels(image: Image.Image) -> None:
+    image.load()
+    if image.format in ("AVIF", "WEBP") and getattr(image, "n_frames", 1) == 1:
+        vars(image).pop("_decoder", None)  # which takes more memory than the pixels
 
 
 def decode_rgb(data: Any, codec: str = "", size: tuple[int, int] | None = None) -> Image.Image:

@@ -14,14 +14,14 @@ def _header(encoding: int) -> bytes:
     return b"\x89K\x01" + bytes([encoding]) + b"\0\0\0\0VK"
 
 
-_PICKLE, _JSON, _MSGPACK = _header(1), _header(3), _header(4)
+_PICKLE, _JSON, MSGPACK = _header(1), _header(3), _header(4)
 _decode_msgpack = msgspec.msgpack.Decoder().decode
 
 
 def decode_meta(stored: bytes) -> Any:
     header, body = stored[:10], stored[10:]
     try:
-        if header == _MSGPACK:
+        if header == MSGPACK:
             return _decode_msgpack(body)
         if header not in (_JSON, _PICKLE):
             raise DataError(f"the metadata has an unknown header ({header.hex(' ')})", UPGRADE)
@@ -36,4 +36,4 @@ def decode_meta(stored: bytes) -> Any:
 
 
 def encode_meta(meta: dict[str, Any]) -> bytes:
-    return _MSGPACK + msgspec.msgpack.encode(meta)
+    return MSGPACK + msgspec.msgpack.encode(meta)

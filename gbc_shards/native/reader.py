@@ -7,6 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -42,7 +43,7 @@ class Part(enum.Flag):
 class Samples:
     """Parallel lists. A part that was not asked for is all None, as is a held-out graph."""
 
-    manifest: pa.Table
+    manifest: pa.RecordBatch
     keys: list[str]
     shards: list[Shard]
     images: list[Any]
@@ -66,9 +67,10 @@ class Samples:
     def joined(pieces: Sequence["Samples"]) -> "Samples":
         if len(pieces) == 1:
             return pieces[0]
-        manifest = pa.concat_tables([piece.manifest for piece in pieces], promote_options="permissive")
+        tables = [pa.Table.from_batches([piece.manifest]) for piece in pieces]
+        manifest = _one_batch(pa.concat_tables(tables, promote_options="permissive"))
         lists = zip(*(piece._lists() for piece in pieces), strict=True)
-        return Samples(manifest.combine_chunks(), *([x for part in parts for x in part] for parts in lists))
+        return Samples(manifest, *([x for part in parts for x in part] for parts in lists))
 
 
 class OpenShard:
@@ -76,8 +78,8 @@ class OpenShard:
 
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
-        self.manifest = read_manifest(shard)
-        self._numbers, self._graph_bytes = (self.manifest[name].to_numpy() for name in ("index", "graph_bytes"))
+        self.manifest = _one_batch(read_manifest(shard))
+        self._places = np.column_stack([self.manifest["index"], self.manifest["graph_bytes"]])
         self._archive: Archive | None = None
         self._stores: dict[str, Store] = {}
         self._locks = {name: threading.Lock() for name in (IMAGES, GRAPHS, META)}
@@ -90,17 +92,15 @@ class OpenShard:
 
     def read(self, rows: Rows, parts: Part) -> Samples:
         """`rows` ascend, and count from the start of the shard."""
-        chosen: Any = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
-        manifest = self.manifest.slice(rows.start, len(rows)) if isinstance(rows, range) else self.manifest.take(rows)
-        keys, numbers = manifest.column("key").to_pylist(), self._numbers[chosen].tolist()
+        if isinstance(rows, range):
+            manifest, places = self.manifest.slice(rows.start, len(rows)), self._places[rows.start : rows.stop]
+        else:
+            manifest, places = self.manifest.take(rows), self._places[rows]
+        keys, (numbers, graph_bytes) = manifest.column("key").to_pylist(), places.T.tolist()
         absent: list[Any] = [None] * len(keys)
-        samples = Samples(manifest, keys, [self.shard] * len(keys), absent, absent.copy(), absent)
-        # The manifest alone says who has a graph, so a stray store cannot leak held-out ones.
-        if Part.GRAPH in parts and (wanted := self._graph_bytes[chosen].nonzero()[0].tolist()):
-            with self._locks[GRAPHS]:
-                records = self.store(GRAPHS).read([numbers[n] for n in wanted], [keys[n] for n in wanted])
-            for position, record in zip(wanted, records, strict=True):
-                samples.records[position] = record
+        samples = Samples(manifest, keys, [self.shard] * len(keys), absent, absent, absent)
+        if Part.GRAPH in parts:
+            samples.records = self._records(numbers, keys, graph_bytes)
         if Part.META in parts:
             with self._locks[META]:
                 samples.metas = self.store(META).read(numbers, keys)
@@ -110,9 +110,18 @@ class OpenShard:
             samples.images = self._archive.read(numbers, keys)
         return samples
 
+    def _records(self, numbers: list[int], keys: list[str], graph_bytes: list[int]) -> list[Any]:
+        """The manifest alone says who has a graph, so a stray store cannot leak held-out ones."""
+        if all(graph_bytes):
+            with self._locks[GRAPHS]:
+                return self.store(GRAPHS).read(numbers, keys)
+        wanted: list[Any] = [list(compress(items, graph_bytes)) for items in (numbers, keys, graph_bytes)]
+        records = iter(self._records(*wanted) if any(graph_bytes) else ())
+        return [next(records) if size else None for size in graph_bytes]
+
     def _open_archive(self) -> Archive:
         archive = Archive(self.shard.folder / IMAGES, self.shard.samples)
-        entries = archive.entries[self._numbers]
+        entries = archive.entries[self.manifest["index"].to_numpy()]
         for column, field in (("image_bytes", "size"), ("w", "w"), ("h", "h")):
             listed = self.manifest[column].to_numpy()
             for row in np.flatnonzero(listed != entries[field])[:1]:
@@ -185,9 +194,10 @@ class Reader:
         if self._process != os.getpid():
             self._reset()
         with self._lock:
-            self._open[shard] = opened = self._open.pop(shard, None) or OpenShard(shard)
-            if len(self._open) > self._capacity:
-                del self._open[next(iter(self._open))]
+            if not (opened := self._open.get(shard)):
+                self._open[shard] = opened = OpenShard(shard)
+                if len(self._open) > self._capacity:
+                    del self._open[next(iter(self._open))]
             return opened
 
 
@@ -199,6 +209,11 @@ def shared_reader(_stamp: str) -> Reader:
 
 def as_array(rows: Rows) -> np.ndarray:
     return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+
+
+def _one_batch(table: pa.Table) -> pa.RecordBatch:
+    """Far cheaper to slice than a table."""
+    return table.combine_chunks().to_batches()[0]
 
 
 def _ascends(rows: Rows) -> bool:

@@ -19,6 +19,10 @@ class Store:
     def __init__(self, file: Location, table: str) -> None:
         self.file = file
         self._table = '"' + table.replace('"', '""') + '"'
+        self._select_range = f"SELECT key, value FROM {self._table} WHERE rowid BETWEEN ? + 1 AND ? + 1"
+        self._select_listed = (
+            f"SELECT key, value FROM {self._table} WHERE rowid IN (SELECT value + 1 FROM json_each(?))"
+        )
         size = file.data_size()
         log = file.tree.stat(f"{file.path}-wal")
         if log and log.size:  # an immutable connection would not see those rows
@@ -42,14 +46,13 @@ class Store:
 
     def read(self, numbers: list[int], keys: Sequence[str]) -> list[bytes]:
         """The values of `keys`. Rows usually stand in sample order, which is far cheaper to read."""
-        in_order = f"SELECT key, value FROM {self._table} WHERE rowid BETWEEN ? + 1 AND ? + 1"
-        bindings: tuple[int | str, ...] = (numbers[0], numbers[-1])
+        bindings: tuple[int | str, ...]
+        query, bindings = self._select_range, (numbers[0], numbers[-1])
         if numbers[-1] - numbers[0] != len(numbers) - 1:
-            in_order = f"SELECT key, value FROM {self._table} WHERE rowid IN (SELECT value + 1 FROM json_each(?))"
-            bindings = (str(numbers),)
+            query, bindings = self._select_listed, (str(numbers),)
         found, size = {}, 0
         try:
-            for key, value in self._db.execute(in_order, bindings):
+            for key, value in self._db.execute(query, bindings):
                 found[key] = value
                 if type(value) is bytes and (size := size + len(value)) > limits.BATCH_BYTES:
                     raise limits.too_large("a batch of values", limits.BATCH_BYTES).at(self.file)

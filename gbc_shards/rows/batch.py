@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -12,7 +11,7 @@ from gbc_shards.errors import DataError
 from gbc_shards.graph.counts import manifest_counts
 from gbc_shards.graph.links import check_links
 from gbc_shards.graph.model import Graph
-from gbc_shards.graph.prompt import prompts
+from gbc_shards.graph.prompt import prompt_text
 from gbc_shards.graph.record import RecordDecoder, StoredGraph
 from gbc_shards.native.archive import extension
 from gbc_shards.native.dataset import GRAPHS, META
@@ -21,13 +20,15 @@ from gbc_shards.native.reader import Samples
 from gbc_shards.rows import schema
 from gbc_shards.rows.arrays import binary_array
 from gbc_shards.rows.fit import fitter
+from gbc_shards.rows.lazy import lazy
+from gbc_shards.rows.meta import fitted_meta
 from gbc_shards.rows.restore import graph_from_columns
 from gbc_shards.rows.schema import COUNT_COLUMNS, Columns
 from gbc_shards.rows.vertices import vertices_array, vertices_list
 from gbc_shards.values import check_nesting, exact_json, identical, standard_json
 
 _T = TypeVar("_T")
-_fit_meta, _fit_graph = fitter(schema.META, schema.OPTIONAL_META), fitter(schema.GRAPH, widen=True)
+_fit_graph = fitter(schema.GRAPH, widen=True)
 
 
 class Batch:
@@ -46,7 +47,7 @@ class Batch:
         for values in zip(*map(self.values, names), strict=True):
             yield dict(zip(names, values, strict=True))
 
-    def array(self, name: str) -> pa.Array | pa.ChunkedArray:
+    def array(self, name: str) -> pa.Array:
         kind = self.columns.types[name]
         if name in self.columns.stored_as:
             return self._stored(name, kind)
@@ -54,7 +55,7 @@ class Batch:
             fields = [binary_array(self.samples.images), pa.array(self._image_names, pa.string())]
             return pa.StructArray.from_arrays(fields, type=kind)
         if name == "vertices":
-            return pa.array(self.values(name), kind) if self._untyped else self._typed_vertices()
+            return pa.array(list(self._vertices()), kind) if self._untyped else self._typed_vertices()
         return pa.array(self.values(name), kind)
 
     def values(self, name: str) -> Iterable[Any]:
@@ -63,47 +64,52 @@ class Batch:
         if name in self.columns.stored_as:
             return self.array(name).to_pylist()
         if name == "meta":
-            return [meta for meta, _ in self._meta]
+            return [meta for meta, _ in self.fitted_metas]
         if name == "image":
             pairs = zip(self.samples.images, self._image_names, strict=True)
             return ({"bytes": bytes(image), "path": path} for image, path in pairs)
         if name == "prompt":
             return self.prompts
         if name == "meta_json":
-            fitted = zip(self.metas, self._meta, strict=True)
-            return self.collect(META, (None if exact else _json(meta) for meta, (_, exact) in fitted))
+            metas = zip(self.samples.metas, self.fitted_metas, strict=True)
+            return self.collect(META, (None if exact else _meta_json(stored) for stored, (_, exact) in metas))
         if name == "graph_json":
             return self.collect(GRAPHS, map(self._graph_json, range(len(self)), self.graphs))
         if name in COUNT_COLUMNS:
             return [counts and counts[COUNT_COLUMNS[name]] for counts in self._counts]
-        return self._located(GRAPHS, self._graph_field(name))
+        return self._vertices() if name == "vertices" else self._graph_field(name)
 
-    @cached_property
+    @lazy
     def graphs(self) -> list[StoredGraph | None]:
         decode = RecordDecoder(self.columns.need_vertices)
         return self.collect(GRAPHS, (None if record is None else decode(record) for record in self.samples.records))
 
-    @cached_property
+    @lazy
     def metas(self) -> list[Any]:
         return self.collect(META, map(decode_meta, self.samples.metas))
 
-    @cached_property
+    @lazy
+    def fitted_metas(self) -> list[tuple[Any, bool]]:
+        return self.collect(META, map(fitted_meta, self.samples.metas))
+
+    @lazy
     def prompts(self) -> list[str | None]:
-        texts = self.collect(GRAPHS, prompts(self._linked, *self.sizes))
+        canvases = zip(self._linked, *self.sizes, strict=True)
+        texts = self.collect(GRAPHS, (prompt_text(graph, w, h) if graph else None for graph, w, h in canvases))
         if texts.count(None) > self._linked.count(None):
             self._check_links()
         return texts
 
-    @cached_property
+    @lazy
     def graph_texts(self) -> list[bytes]:
         """Each whole graph as JSON, `null` where there is none."""
         return self.collect(GRAPHS, (standard_json(graph and graph.json_form()) for graph in self.graphs))
 
-    @cached_property
+    @lazy
     def sizes(self) -> tuple[list[int], list[int]]:
-        return self.samples.manifest["w"].to_pylist(), self.samples.manifest["h"].to_pylist()
+        return self.samples.manifest.column("w").to_pylist(), self.samples.manifest.column("h").to_pylist()
 
-    @cached_property
+    @lazy
     def codecs(self) -> list[str]:
         return self.samples.manifest.column("codec").to_pylist()
 
@@ -113,24 +119,22 @@ class Batch:
             delattr(self, name)
 
     def collect(self, file: str, results: Iterable[_T]) -> list[_T]:
-        """Paused meanwhile, the cycle collector looks at a batch once and not every few samples."""
+        """One result per sample. A fault gets the file and key of the sample that it met."""
+        done: list[_T] = []
         collecting = gc.isenabled()
-        gc.disable()
+        gc.disable()  # the cycle collector then looks at a batch once, and not every few samples
         try:
-            return list(self._located(file, results))
+            for result in results:
+                done.append(result)
+            return done
+        except DataError as error:
+            raise self.located(error, file, len(done)) from None
         finally:
             if collecting:
                 gc.enable()
 
-    def _located(self, file: str, results: Iterable[_T]) -> Iterator[_T]:
-        """One result per sample. A fault gets the file and key of the sample that it met."""
-        position = 0
-        try:
-            for result in results:
-                yield result
-                position += 1
-        except DataError as error:
-            raise error.at(self.samples.shards[position].folder / file, self.samples.keys[position]) from None
+    def located(self, error: DataError, file: str, position: int) -> DataError:
+        return error.at(self.samples.shards[position].folder / file, self.samples.keys[position])
 
     def _check_links(self) -> None:
         self.collect(GRAPHS, map(_check_typed_links, self.graphs))
@@ -142,55 +146,57 @@ class Batch:
             self._check_links()
             raise
 
-    def _stored(self, name: str, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
-        manifest, stored_name = self.samples.manifest, self.columns.stored_as[name]
-        if manifest.schema.get_field_index(stored_name) < 0:
+    def _stored(self, name: str, kind: pa.DataType) -> pa.Array:
+        try:
+            column = self.samples.manifest.column(self.columns.stored_as[name])
+        except KeyError:
             return pa.nulls(len(self), kind)
-        column = manifest[stored_name]
         if column.type != kind:
             column = pa.array(column.to_pylist(), kind)
         if name in COUNT_COLUMNS and not all(self._has_graph):
             column = pc.if_else(self._has_graph, column, None)
         return column
 
-    @cached_property
+    @lazy
     def _has_graph(self) -> list[bool]:
-        return list(map(bool, self.samples.manifest["graph_bytes"].to_pylist()))
+        return list(map(bool, self.samples.manifest.column("graph_bytes").to_pylist()))
 
-    @cached_property
+    @lazy
     def _image_names(self) -> list[str]:
         """Never a path: `datasets` would take a local file of that name for the image."""
-        names = zip(self.samples.keys, map(extension, self.codecs), strict=True)
-        return [f"{key}.{ending}".replace("/", "%2F").replace("\\", "%5C") for key, ending in names]
+        names = zip(self.samples.keys, self.codecs, strict=True)
+        return [f"{key}.{extension(codec)}".replace("/", "%2F").replace("\\", "%5C") for key, codec in names]
 
-    @cached_property
+    @lazy
     def _linked(self) -> list[Graph | None]:
         return [graph.linked if graph else None for graph in self.graphs]
 
-    @cached_property
+    @lazy
     def _counts(self) -> list[dict[str, int] | None]:
         self._check_links()
         return [manifest_counts(graph) if graph else None for graph in self._linked]
 
-    @cached_property
-    def _meta(self) -> list[tuple[Any, bool]]:
-        return list(map(_fit_meta, self.metas))
-
-    @cached_property
+    @lazy
     def _untyped(self) -> dict[int, dict[str, Any]]:
         """By position, the columns of the graphs that are stored as plain maps."""
         raws = {n: graph.raw for n, graph in enumerate(self.graphs) if graph and graph.raw is not None}
         return {n: _fit_graph(raw)[0] or dict.fromkeys(schema.GRAPH.names) for n, raw in raws.items()}
 
-    def _graph_field(self, name: str) -> Iterator[Any]:
+    def _graph_field(self, name: str) -> list[Any]:
+        values = [graph and getattr(graph, name) for graph in self._linked]
+        for position, columns in self._untyped.items():
+            values[position] = columns[name]
+        return values
+
+    def _vertices(self) -> Iterator[Any]:
+        """Row by row, so that these many small objects are short-lived."""
         untyped = self._untyped
         for position, graph in enumerate(self._linked):
-            if position in untyped:
-                yield untyped[position][name]
-            elif name == "vertices":
-                yield graph and vertices_list(graph)
-            else:
-                yield graph and getattr(graph, name)
+            try:
+                yield untyped[position]["vertices"] if position in untyped else graph and vertices_list(graph)
+            except IndexError:
+                self._check_links()
+                raise
 
     def _graph_json(self, position: int, graph: StoredGraph | None) -> str | None:
         if graph is None or (graph.raw is None and not graph.has_extras):
@@ -212,6 +218,6 @@ def _gives_back(columns: dict[str, Any], graph: Any) -> bool:
         return False
 
 
-def _json(meta: Any) -> str:
-    check_nesting(meta)
+def _meta_json(stored: bytes) -> str:
+    check_nesting(meta := decode_meta(stored))
     return exact_json(meta)

@@ -46,32 +46,14 @@ def _list_fitter(fit_item: Fit) -> Fit:
 
 def _struct_fitter(kind: pa.StructType, optional: Set[str], widen: bool) -> Fit:
     fields = {field.name: fitter(field.type, optional, widen) for field in kind}
-    nested = {field.name: fields[field.name] for field in kind if pa.types.is_nested(field.type)}
-    integers = [field.name for field in kind if field.type == pa.int64()]
-    blank = dict.fromkeys(fields)
-    # Keys and value types that have fitted exactly before. Real dicts come in a handful of such shapes.
-    known: set[tuple[Any, ...]] = set()
 
     def fit(value: Any) -> tuple[Any, bool]:
         if type(value) is not dict:
             return None, value is None
-        shape = (*value, *map(type, value.values()))
-        usual = shape in known
-        for name in integers if usual else ():
-            if (number := value.get(name)) and not -_BOUND < number < _BOUND:
-                usual = False
-        if usual and not nested and len(value) == len(blank):
-            return value, True
-        result = blank | value if usual else {}
-        exact = usual or (
-            value.keys() <= fields.keys()
-            and all(value.get(name, 0) is not None if name in optional else name in value for name in fields)
-        )
-        for name, fit_field in (nested if usual else fields).items():
+        result, exact = {}, value.keys() <= fields.keys()
+        for name, fit_field in fields.items():
             result[name], field_exact = fit_field(value.get(name))
-            exact &= field_exact
-        if exact and not usual and len(known) < 256:
-            known.add(shape)
+            exact &= field_exact and (value.get(name, 0) is not None if name in optional else name in value)
         return result, exact
 
     return fit

@@ -7,7 +7,7 @@ from typing import Any
 from gbc_shards.errors import GbcError
 from gbc_shards.graph.model import GRAPH_FIELDS
 from gbc_shards.graph.plain import Plain, link, plain_desc
-from gbc_shards.graph.prompt import PromptStyle, prompts
+from gbc_shards.graph.prompt import PromptStyle, prompt_text
 from gbc_shards.rows.schema import OPTIONAL_META
 
 Row = Mapping[str, Any]
@@ -56,7 +56,7 @@ def prompt(row_or_graph: Row, width: int | None = None, height: int | None = Non
             width = height = options.scale
     if width is None or height is None or min(width, height) < 1:
         raise GbcError("prompt() needs a canvas. Pass a positive width and height.")
-    return next(prompts([link(graph)], [int(width)], [int(height)], options))
+    return prompt_text(link(graph), int(width), int(height), options)
 
 
 def _without_absent(value: Any) -> Any:

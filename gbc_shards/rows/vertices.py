@@ -6,7 +6,6 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from gbc_shards.graph.links import check_links
 from gbc_shards.graph.model import Box, Graph
 from gbc_shards.graph.plain import Plain
 from gbc_shards.rows.arrays import null_mask, offsets
@@ -74,16 +73,7 @@ def _boxes(boxes: list[Box | None]) -> pa.Array:
 
 
 def vertices_list(graph: Graph) -> list[Plain]:
-    """One row of `vertices_array`, as Python values."""
-    try:
-        return _vertices_list(graph)
-    except IndexError:
-        check_links(graph)
-        raise
-
-
-def _vertices_list(graph: Graph) -> list[Plain]:
-    """Plain loops throughout: in Python 3.11 each comprehension costs a call."""
+    """One row of `vertices_array`, as Python values. Plain loops: in Python 3.11 each comprehension costs a call."""
     ids = [vertex.id for vertex in graph.vertices]
     edges: list[Plain] = []
     result: list[Plain] = []

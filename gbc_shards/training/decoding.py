@@ -2,12 +2,11 @@
 
 import os
 import sys
-from typing import Any
 
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from gbc_shards.errors import DataError
-from gbc_shards.images.pixels import explained, open_image
+from gbc_shards.images.pixels import explained, load_pixels, open_image
 from gbc_shards.native.dataset import IMAGES
 from gbc_shards.rows.batch import Batch
 from gbc_shards.workers import usable_cores
@@ -27,13 +26,12 @@ def decoding_threads() -> int:
     return 0 if in_loader_worker() or cores < 2 else min(cores, _MOST_THREADS)
 
 
-def decode_row(row: dict[str, Any], batch: Batch, position: int, mode: str | None = None) -> dict[str, Any]:
+def decoded(batch: Batch, position: int, mode: str | None = None) -> Image.Image:
     try:
         with explained(batch.codecs[position]):
-            image = open_image(row["image"]["bytes"])
-            image.load()
+            image = open_image(batch.samples.images[position])
+            load_pixels(image)
             ImageOps.exif_transpose(image, in_place=True)
     except DataError as error:
-        raise error.at(batch.samples.shards[position].folder / IMAGES, batch.samples.keys[position]) from None
-    row["image"] = image.convert(mode) if mode and mode != image.mode else image
-    return row
+        raise batch.located(error, IMAGES, position) from None
+    return image.convert(mode) if mode and mode != image.mode else image

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,9 @@ from gbc_shards.native.release import DEFAULT_SOURCE, DEFAULT_SPLIT, open_releas
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.source import Source, locate
-from gbc_shards.training.decoding import decode_row, decoding_threads
+from gbc_shards.training.decoding import decoded, decoding_threads
+
+_OPEN_SHARDS = 256  # with three files each, below the usual limit of a process
 
 
 class GbcDataset:
@@ -54,7 +56,7 @@ class GbcDataset:
                     f"{dataset.folder} has no shard {unknown!r}. Give a name or a number below {len(dataset.shards)}."
                 )
             dataset = replace(dataset, shards=tuple(dict.fromkeys(named[shard] for shard in shards)))
-        self._dataset, self._reader = dataset, Reader(open_shards=len(dataset.shards))
+        self._dataset, self._reader = dataset, Reader(_OPEN_SHARDS)
         self._columns = variant_columns(release, variant, [dataset]).select(columns)
         self._decode, self.transform = decode and "image" in self._columns.names, transform
 
@@ -83,7 +85,9 @@ class GbcDataset:
         rows = batch.collect(GRAPHS, batch.rows())
         if self._decode:
             threads = decoding_threads() if len(rows) > 1 else 0
-            rows = list(map_ahead(lambda n: decode_row(rows[n], batch, n), range(len(rows)), threads, len(rows)))
+            images = map_ahead(partial(decoded, batch), range(len(rows)), threads, len(rows))
+            for row, image in zip(rows, images, strict=True):
+                row["image"] = image
         return list(map(self.transform, rows)) if self.transform else rows
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,9 +95,10 @@ class GbcDataset:
 
     def _row_number(self, item: int | str) -> int:
         if not isinstance(item, str):
-            if not -len(self) <= (number := operator.index(item)) < len(self):
-                raise IndexError(f"row {number} is outside a dataset of {len(self):,} rows")
-            return number % len(self)
+            number, count = operator.index(item), len(self)
+            if not -count <= number < count:
+                raise IndexError(f"row {number} is outside a dataset of {count:,} rows")
+            return number % count
         if (row := self._by_key.find(item)) is None:
             raise KeyError(item)
         return row

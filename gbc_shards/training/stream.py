@@ -17,7 +17,7 @@ from gbc_shards.native.reader import BATCH_ROWS, Reader, Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.sharding import cut
-from gbc_shards.training.decoding import decode_row, decoding_threads, in_loader_worker
+from gbc_shards.training.decoding import decoded, decoding_threads, in_loader_worker
 from gbc_shards.training.order import runs
 from gbc_shards.workers import keep_freed_memory
 
@@ -29,7 +29,8 @@ _Place = tuple[int, int]  # a shard, and the rows of it that are done
 class NativeRows(_BaseExamplesIterable):
     """Gives Arrow tables to whatever asks for them, and builds Python rows directly for the rest.
 
-    `datasets` iterates this object itself as long as its `features` equal the dataset's.
+    `datasets` iterates this object itself as long as its `features` equal the dataset's. Otherwise it takes the
+    tables, and decodes each row at the end of the pipeline.
     """
 
     dataset: Dataset
@@ -38,6 +39,8 @@ class NativeRows(_BaseExamplesIterable):
     row_features: datasets.Features
     seed: int | None = None
     reader: Reader = field(default_factory=lambda: Reader(_OPEN_SHARDS))
+    buffers: int = 0  # the stock shuffles that follow
+    rows_only: bool = False
 
     _state_dict: Any = field(init=False, default=None)
 
@@ -46,8 +49,12 @@ class NativeRows(_BaseExamplesIterable):
         self._sleep_on_threads_shutdown = False
 
     @property
-    def features(self) -> datasets.Features:
-        return self.row_features
+    def features(self) -> datasets.Features | None:
+        return None if self.buffers else self.row_features  # a buffer of decoded images would take gigabytes
+
+    @property
+    def is_typed(self) -> bool:
+        return self.rows_only
 
     @property
     def num_shards(self) -> int:
@@ -55,7 +62,7 @@ class NativeRows(_BaseExamplesIterable):
 
     @property
     def iter_arrow(self) -> Any:
-        return self._iter_arrow
+        return None if self.rows_only else self._iter_arrow
 
     def _init_state_dict(self) -> dict[str, Any]:
         self._state_dict = {"shard_idx": 0, "shard_example_idx": 0, "type": type(self).__name__}
@@ -83,18 +90,25 @@ class NativeRows(_BaseExamplesIterable):
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
         # Few objects live at once, which spares the cycle collector. Prompts need more rows to repay their set-up.
-        most_rows = 32 if "prompt" in self.columns.names else 8
-        rows: Iterator[tuple[_Place, Batch, int, dict[str, Any]]] = (
-            (place, batch, n, row) for place, batch in self.batches(most_rows) for n, row in enumerate(batch.rows())
-        )
-        if (image := self.row_features.get("image")) and image.decode:
-            threads = decoding_threads()
-            keep_freed_memory()
-            rows = map_ahead(lambda r: (*r[:3], decode_row(r[3], r[1], r[2], image.mode)), rows, threads, 8 * threads)
-        for (shard, position), batch, number, row in rows:
+        batches = self.batches(32 if "prompt" in self.columns.names else 8)
+        for (shard, position), batch, number, image in self._with_images(batches):
+            if number == 0:
+                rows = batch.rows()
+            row = next(rows)
+            if image is not None:
+                row["image"] = image
             self._reached(shard, position + number + 1)
             yield batch.samples.keys[number], row
         self._reached(self.num_shards, 0)
+
+    def _with_images(self, batches: Iterator[tuple[_Place, Batch]]) -> Iterator[tuple[_Place, Batch, int, Any]]:
+        """Each row's number in its batch, with its decoded image if that is wanted. Only images are made ahead."""
+        rows = ((place, batch, number, None) for place, batch in batches for number in range(len(batch)))
+        if not (feature := self.row_features.get("image")) or not feature.decode:
+            return rows
+        keep_freed_memory()
+        threads = decoding_threads()
+        return map_ahead(lambda row: (*row[:3], decoded(row[1], row[2], feature.mode)), rows, threads, 8 * threads)
 
     def _iter_arrow(self) -> Iterator[tuple[str, pa.Table]]:
         if in_loader_worker():  # `datasets` will decode, and Pillow would give each worker every core
@@ -106,11 +120,15 @@ class NativeRows(_BaseExamplesIterable):
         self._reached(self.num_shards, 0)
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> "NativeRows":
-        """Also what `set_epoch` calls. It leaves the seed out of the generator, so that is mixed in here."""
+        """What both `shuffle` and `set_epoch` call. The generator lacks our seed, so that is mixed in here."""
         drawn = int(deepcopy(generator).integers(2**32))
         seed = None if self.seed is None else drawn ^ self.seed
         order = np.random.RandomState(drawn if seed is None else seed).permutation(self.num_shards)
-        return replace(self, shards=[self.shards[n] for n in order], seed=seed)
+        return replace(self, shards=[self.shards[n] for n in order], seed=seed, buffers=self.buffers + 1)
+
+    def shift_rngs(self, value: int) -> "NativeRows":
+        """Follows the shuffle of `set_epoch`, which has no buffer."""
+        return replace(self, buffers=max(0, self.buffers - 1))
 
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "NativeRows":
         numbers = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
@@ -118,22 +136,3 @@ class NativeRows(_BaseExamplesIterable):
 
     def reshard_data_sources(self) -> "NativeRows":
         return replace(self, shards=[half for rows in self.shards for half in cut(rows, min(2, len(rows)))])
-
-
-class NativeStream(datasets.IterableDataset):
-    """Stays on the direct path when only the image's decoding changes, as with `decode(False)`."""
-
-    def cast(self, features: datasets.Features) -> datasets.IterableDataset:
-        return self._direct(super().cast(features))
-
-    def cast_column(self, column: str, feature: Any) -> datasets.IterableDataset:
-        return self._direct(super().cast_column(column, feature))
-
-    def _direct(self, cast: datasets.IterableDataset) -> datasets.IterableDataset:
-        image = cast.features.get("image")
-        if not isinstance(image, datasets.Image) or list(cast.features.items()) != list(
-            {**self.features, "image": image}.items()
-        ):
-            return cast
-        rows = replace(self._ex_iterable, row_features=cast.features)
-        return NativeStream(rows, cast.info, self.split, self._formatting, self._distributed)

@@ -10,7 +10,7 @@ from PIL import Image
 from gbc_shards.export.settings import CAPTIONS
 from gbc_shards.graph.counts import manifest_counts
 from gbc_shards.graph.plain import link
-from gbc_shards.graph.prompt import prompts
+from gbc_shards.graph.prompt import prompt_text
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.native.dataset import GRAPHS, Dataset
@@ -76,8 +76,7 @@ def check_deeply(sample: Found, file: object, faults: Faults) -> None:
 def _has_own_prompt(sample: Found) -> bool:
     if sample.prompt is ABSENT:
         return True
-    graph, (width, height) = None if sample.graph is None else link(sample.graph), sample.size
-    return (sample.prompt or None) == next(prompts([graph], [width], [height]))
+    return (sample.prompt or None) == (None if sample.graph is None else prompt_text(link(sample.graph), *sample.size))
 
 
 def check_counts(

@@ -45,7 +45,7 @@ class ShardCheck:
         with faults.noting("file", folder):
             opened = OpenShard(self.shard)
             self._check(opened, faults)
-            return faults, opened.manifest["key"]
+            return faults, pa.chunked_array([opened.manifest["key"]])
         return faults, None
 
     def _check(self, opened: OpenShard, faults: Faults) -> None:
