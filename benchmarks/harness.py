@@ -1,5 +1,6 @@
 """Synthetic inputs, made once, and timing side by side."""
 
+import compileall
 import json
 import os
 import shutil
@@ -27,6 +28,11 @@ class Bench:
     work: Path
     data: Path
     rounds: int
+
+    def __post_init__(self):
+        """Both sides start from bytecode, as installed code does, even where Python is told to write none."""
+        for folder in ("gbc_shards", "publish", "card", "benchmarks", "tests/support"):
+            compileall.compile_dir(Path(__file__).parents[1] / folder, quiet=1)
 
     @property
     def out(self):

@@ -74,6 +74,9 @@ class Card:
 
     @cached_property
     def _root(self) -> Any:
+        return self._composed()
+
+    def _composed(self) -> Any:
         if len(self.front) > _YAML_BYTES:
             raise self._fault(f"is longer than the limit of {_YAML_BYTES // MIB} MiB")
         try:
@@ -88,9 +91,10 @@ class Card:
 
     @cached_property
     def data(self) -> dict[str, Any]:
+        root = self._composed()  # its own, since constructing changes the nodes
         try:
-            return yaml.safe_load(self.front) if self._root else {}
-        except (yaml.YAMLError, ValueError) as error:
+            return yaml.constructor.SafeConstructor().construct_document(root) if root else {}
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
             raise self._invalid(error) from None
 
     def entries(self, key: str) -> dict[str, Entry]:

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -47,23 +47,26 @@ def members(names: Sequence[str], contents: Sequence[Any]) -> bytes:
     return _members(encoded, contents)
 
 
-def scan(archive: Any) -> Iterator[tuple[str, int, int]]:
-    """The name, offset and size of each member of a tar that we wrote. Raises ValueError on any other."""
-    at, long_name, end = 0, b"", len(archive)
-    while at + BLOCK <= end and archive[at]:
-        name, octal_size, kind, magic = _HEADER.unpack_from(archive, at)
-        if magic != b"ustar" or kind not in b"0x":
+def scan(archive: Any) -> tuple[list[bytes], list[int], list[int]]:
+    """The names, offsets and sizes of the members of a tar that we wrote. Raises ValueError on any other."""
+    names, offsets, sizes, unpack = [], [], [], _HEADER.unpack_from
+    at, long_name, last = 0, b"", len(archive) - len(END)
+    while at < last:
+        name, octal_size, kind, magic = unpack(archive, at)
+        if magic != b"ustar" or (size := int(octal_size, 8)) < 0 or not (kind == b"0" or kind == b"x"):
             raise ValueError(f"there is no file header at byte {at:,}")
-        if not 0 <= (size := int(octal_size, 8)) <= end - (at := at + BLOCK):
-            raise ValueError("it is cut short inside a member")
+        at += BLOCK
         if kind == b"x":
             long_name = archive[at : at + size - 1].partition(b" path=")[2]
         else:
-            yield (long_name or name.rstrip(b"\0")).decode(), at, size
+            names.append(long_name or name.partition(b"\0")[0])
+            offsets.append(at)
+            sizes.append(size)
             long_name = b""
         at += size + -size % BLOCK
-    if len(archive) != at + len(END) or archive[at:] != END:
-        raise ValueError("it does not close with a tar's end marker")
+    if at != last or archive[at:] != END:
+        raise ValueError("it is cut short, or does not close with a tar's end marker")
+    return names, offsets, sizes
 
 
 def _members(names: Sequence[bytes], contents: Sequence[Any], kind: bytes = b"0") -> bytes:

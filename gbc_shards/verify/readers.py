@@ -3,7 +3,7 @@
 import json
 import mmap
 from collections.abc import Iterator
-from itertools import chain
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ def read_keys(path: Path, manifest: Manifest) -> pa.ChunkedArray:
         chunks = [[msgspec.json.decode(line, type=_Keyed).key for line in _lines(path)]]
     else:
         with _mapped(path) as archive:
-            chunks = [[key for key, _ in _tar_samples(archive, manifest)]]
+            chunks = [_tar_keys(tar.scan(archive)[0], manifest)]
     return pa.chunked_array(chunks, pa.string())
 
 
@@ -58,8 +58,12 @@ def read_samples(path: Path, manifest: Manifest) -> Iterator[Found]:
         yield from (Found(line["key"], graph=line["graph"]) for line in map(json.loads, _lines(path)))
     else:
         with _mapped(path) as archive:
-            for key, members in _tar_samples(archive, manifest):
-                yield _of_members(key, {ending: archive[at : at + size] for ending, (at, size) in members.items()})
+            names, offsets, sizes = tar.scan(archive)
+            keys, members = _tar_keys(names, manifest), zip(names, offsets, sizes, strict=True)
+            for key in keys:
+                own = islice(members, len(names) // len(keys))
+                contents = {name.decode().partition(".")[2]: archive[at : at + size] for name, at, size in own}
+                yield _of_members(key, contents)
 
 
 def holds_graph(sample: Found) -> bool:
@@ -128,19 +132,21 @@ def _mapped(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _tar_samples(archive: mmap.mmap, manifest: Manifest) -> Iterator[tuple[str, dict[str, tuple[int, int]]]]:
+def _tar_keys(names: list[bytes], manifest: Manifest) -> list[str]:
+    """Having checked that each sample has the format's members, in its order."""
     texts = ["txt", "json"] if manifest.settings.to == "buckets" else ["txt", "json", "graph.json", "prompt.txt"]
-    layouts = [[ending, *texts] for ending in manifest.image_types] or [texts]
-    key, members = None, dict[str, tuple[int, int]]()
-    for name, at, size in chain(tar.scan(archive), [("", 0, 0)]):  # a nameless member closes the last sample
-        stem, _, ending = name.partition(".")
-        if stem != key or ending in members:
-            if key is not None:
-                if list(members) not in layouts:
-                    raise ValueError(f"sample {key!r} has the members {', '.join(members)}")
-                yield tar.unescape_key(key), members
-            key, members = stem, {}
-        members[ending] = at, size
+    layout = [[text] for text in texts]
+    if manifest.image_types:
+        layout.insert(0, manifest.image_types)
+    if len(names) % len(layout):
+        raise ValueError(f"its {len(names):,} members are not {len(layout)} for each sample")
+    stems = [name.partition(b".")[0] for name in names[:: len(layout)]]
+    for position, allowed in enumerate(layout):
+        endings = [f".{ending}".encode() for ending in allowed]
+        for stem, name in zip(stems, names[position :: len(layout)], strict=True):
+            if name != stem + endings[0] and name not in map(stem.__add__, endings):
+                raise ValueError(f"sample {stem.decode()!r} has {name.decode()!r} in place of its .{allowed[0]}")
+    return [tar.unescape_key(stem.decode()) for stem in stems]
 
 
 def _of_members(key: str, members: dict[str, bytes]) -> Found:

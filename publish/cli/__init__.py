@@ -6,7 +6,6 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from importlib.abc import MetaPathFinder
 
 import typer
 
@@ -29,7 +28,7 @@ for command in (
     app.command()(command)
 
 
-class _WithoutPandas(MetaPathFinder):
+class _WithoutPandas:
     """pyarrow imports pandas wherever it is installed, which is a third of a small run's time."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
@@ -38,6 +37,7 @@ class _WithoutPandas(MetaPathFinder):
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # imports make many objects and little garbage
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin at start-up, and we use processes
     os.environ.setdefault("MIMALLOC_PURGE_DELAY", "-1")  # Arrow keeps one file's memory for the next
     # `datasets` and transformers do need it.
