@@ -26,7 +26,7 @@ from gbc_shards.native.release import DEFAULT_SOURCE, open_release
 from gbc_shards.rows.restore import graph_of, meta_of, prompt
 from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.source import Source, locate
-from gbc_shards.subset import Subset
+from gbc_shards.subset import Subset, checked_seed
 from gbc_shards.training.collate import collate
 from gbc_shards.training.indexed import GbcDataset
 from gbc_shards.training.order import stream_shards
@@ -77,10 +77,8 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
         variant = release.variant_named(config_name)
         chosen = release.select(variant, splits)
         all_columns, subset = variant_columns(release, variant, chosen), Subset(where)
-        self.columns, self.seed = (
-            all_columns.select(columns),
-            Subset(shuffle=None if shuffle is False else shuffle).shuffle,
-        )
+        self.columns = all_columns.select(columns)
+        self.seed = checked_seed(None if shuffle is False else shuffle)
         self.rows = {dataset: rows for dataset in chosen if len(rows := subset.rows(dataset, all_columns))}
         if empty := [dataset.split for dataset in chosen if dataset not in self.rows and (splits or not self.rows)]:
             cause = (
@@ -111,6 +109,15 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
 
     def _generate_tables(self, dataset: Dataset, shards: list[Rows]) -> Iterator[tuple[str, pa.Table]]:
         return NativeRows(dataset, shards, self.columns, self.info.features, self.seed).iter_arrow()
+
+    def _prepare_split_single(self, *arguments: Any, **options: Any) -> Iterator[Any]:
+        """`datasets` wraps our error in its own, whose cause is lost on the way back from a worker."""
+        try:
+            yield from super()._prepare_split_single(*arguments, **options)
+        except datasets.exceptions.DatasetGenerationError as error:
+            if isinstance(error.__cause__, GbcError):
+                raise error.__cause__ from None
+            raise
 
     def _as_streaming_dataset_single(self, split: datasets.SplitGenerator) -> datasets.IterableDataset:
         rows = NativeRows(**split.gen_kwargs, columns=self.columns, row_features=self.info.features, seed=self.seed)
@@ -150,15 +157,12 @@ def load(
         storage_options=storage_options,
         cache_dir=cache_dir,
     )
-    try:
-        if streaming:
-            if isinstance(split, list):
-                return [builder.as_streaming_dataset(one) for one in split]
-            return builder.as_streaming_dataset(split)
+    if not streaming:
         builder.download_and_prepare(num_proc=num_proc)
         return builder.as_dataset(split)
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise error.__cause__ if isinstance(error.__cause__, GbcError) else error from None
+    if isinstance(split, list):
+        return [builder.as_streaming_dataset(one) for one in split]
+    return builder.as_streaming_dataset(split)
 
 
 def _named_splits(split: Any) -> list[str]:

@@ -224,3 +224,19 @@ def test_a_split_whose_files_were_deleted_leaves_the_card(release, out):
     (out / "webdataset" / SMALL / "val" / "val-000000.tar.idx").write_text("Energon's")
     assert "Split test" in convert(release, out, "webdataset", variant=SMALL, split="train").notes[-1]
     assert list(datasets.load_dataset(str(out))) == ["train", "val"] and gbc_webmix.verify(out).ok
+
+
+def test_json_lines_from_several_workers_are_those_of_one(large, release, tmp_path):
+    for source in (large, release):
+        alone, shared = (tmp_path / f"{source.name}-{workers}" for workers in (1, 3))
+        convert(source, alone, "jsonl", workers=1)
+        convert(source, shared, "jsonl", workers=3)
+        assert hashes(alone) == hashes(shared)
+    lines = (tmp_path / "large-3" / "jsonl" / "train.jsonl").read_text().splitlines()
+    assert [json.loads(line)["key"] for line in lines] == [f"k{n}" for n in range(6000)]
+
+
+def test_a_fault_in_a_late_piece_of_json_lines_leaves_no_file(tmp_path, out):
+    source = data.write_graphs(tmp_path / "source", [data.simple_graph()] * 1500 + [b"junk"])
+    assert "key 'k1500'" in refusal("convert", source, out, "--to", "jsonl", "--workers", 2)
+    assert not list((out / "jsonl").iterdir())

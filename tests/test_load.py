@@ -112,6 +112,13 @@ def test_several_processes_can_fill_the_cache(large):
     ]
 
 
+@pytest.mark.parametrize("num_proc", [None, 2])
+def test_a_fault_while_the_cache_is_filled_keeps_its_message(release, num_proc):
+    data.store_value(shard(release / SMALL / "train", 1) / "graphs.db", keys("train")[12], b"junk")
+    with pytest.raises(gbc_webmix.GbcError, match=rf"graphs\.db: key '{keys('train')[12]}'"):
+        gbc_webmix.load(release, split="train", num_proc=num_proc)
+
+
 def test_the_cards_default_wins_over_the_smallest(release):
     (release / "README.md").write_text(f"---\nconfigs:\n- config_name: {LARGE}\n  default: true\n---\n")
     assert gbc_webmix.load(release, split="val", streaming=True).config_name == LARGE

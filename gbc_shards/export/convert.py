@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from gbc_shards.export import configs
@@ -11,6 +11,7 @@ from gbc_shards.export.folder import ExportFolder
 from gbc_shards.export.formats import settings_for
 from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.export.plan import Planner
+from gbc_shards.export.run import make_files
 from gbc_shards.export.task import RECEIPTS, StillIntact
 from gbc_shards.front_matter import README, Card
 from gbc_shards.native.release import open_release
@@ -18,7 +19,7 @@ from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.subset import Subset
 from gbc_shards.subset.keys import KeyList
-from gbc_shards.workers import Workers, capacity, run_tasks
+from gbc_shards.workers import Workers, run_tasks
 
 _JPEG_NOTE = (
     "Images are JPEG at quality 95, since trainers drop AVIF; those that were JPEG already are untouched. "
@@ -89,7 +90,7 @@ def convert(
             Card.read(output.root)  # a card that cannot be edited should stop the run now, not at its end
         for folder in folders:
             folder.begin(summary.notes)
-        files = _make_files(folders, pool, progress, summary)
+        files = _keep_or_make(folders, pool, progress, summary)
         manifests = [folder.complete(files) for folder in folders]
         listed = _update_card(output, folders, manifests, summary.notes) if folders[0].format.in_card else set()
         for folder, manifest in zip(folders, manifests, strict=True):
@@ -107,7 +108,7 @@ def _names(given: str | Sequence[str] | None) -> list[str]:
     return [name.strip() for text in texts for name in text.split(",")]
 
 
-def _make_files(
+def _keep_or_make(
     folders: list[ExportFolder], workers: Workers, progress: bool, summary: Summary
 ) -> dict[str, FileEntry]:
     output, tasks = folders[0].output, [task for folder in folders for task in folder.tasks]
@@ -115,16 +116,13 @@ def _make_files(
     intact = run_tasks(checks, workers, progress)
     files = {check.task.path: check.entry for check, kept in zip(checks, intact, strict=True) if kept}
     missing = [task for task in tasks if task.path not in files]
-    # With fewer files than workers, the spare cores encode images.
-    if not isinstance(workers, str):
-        missing = [replace(task, threads=max(1, capacity(workers) // len(missing))) for task in missing]
     summary.files_kept, summary.files_written = len(files), len(missing)
     summary.rows_written = sum(task.size for task in missing)
     for folder in folders:
         folder.withdraw({task.origin.split for task in folder.tasks if task.path not in files})
         output.remove_unfinished(folder.format.own_folder)
     try:
-        entries = run_tasks(missing, workers, progress)
+        entries = make_files(missing, workers, progress)
     finally:
         for folder in folders:
             output.remove_unfinished(folder.format.own_folder)

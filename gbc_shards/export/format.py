@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar, Protocol
 
 from gbc_shards.errors import GbcError
 from gbc_shards.export.manifest import FileEntry, Manifest
@@ -15,10 +15,14 @@ from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.sharding import cut, shard_count
 from gbc_shards.rows.survey import SplitSurvey
-from gbc_shards.storage.output import Sink
 
 GRAPHS_ONLY = "graphs"
+JSON_BATCH_ROWS = 32  # so few that their graphs' text stays in the processor's cache
 _MOST_FILES = 99_999
+
+
+class Writable(Protocol):
+    def write(self, data: Any, /) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Format(ABC):
     one_variant: ClassVar[bool] = False
     batch_rows: ClassVar[int] = BATCH_ROWS
     in_card: ClassVar[bool] = True
+    joinable: ClassVar[bool] = False  # a file is the files of its rows, end to end
     # Measured: what a row takes uncompressed, for each byte of its stored graph and apart from that and its image.
     graph_inflation: ClassVar[int] = 5
     other_bytes: ClassVar[int] = 1024
@@ -76,7 +81,7 @@ class Format(ABC):
     def file_name(self, split: str, number: int, count: int) -> str: ...
 
     @abstractmethod
-    def write(self, batches: Iterable[Batch], sink: Sink, entry: FileEntry) -> None:
+    def write(self, batches: Iterable[Batch], sink: Writable, entry: FileEntry) -> None:
         """Write one file. `entry` takes what only the format knows about it."""
 
     @abstractmethod

@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from functools import cached_property
 
-from gbc_shards.export.format import Format
+from gbc_shards.export.format import JSON_BATCH_ROWS, Format, Writable
 from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.native.reader import Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.survey import SplitSurvey
-from gbc_shards.storage.output import Sink
 from gbc_shards.values import standard_json
 
 
@@ -17,7 +16,8 @@ class JsonLines(Format):
     suffix = ".jsonl"
     default_image = "none"
     options = ()
-    in_card = False
+    batch_rows = JSON_BATCH_ROWS
+    in_card, joinable = False, True
 
     @property
     def folder(self) -> str:
@@ -33,7 +33,7 @@ class JsonLines(Format):
     def files(self, split: SplitSurvey, rows: Rows) -> dict[str, Rows]:
         return {} if split.held_out else super().files(split, rows)
 
-    def write(self, batches: Iterable[Batch], sink: Sink, entry: FileEntry) -> None:
+    def write(self, batches: Iterable[Batch], sink: Writable, entry: FileEntry) -> None:
         for batch in batches:
             pairs = zip(map(standard_json, batch.samples.keys), batch.graph_texts, strict=True)
             sink.write(b"".join([b'{"key":%b,"graph":%b}\n' % pair for pair in pairs]))

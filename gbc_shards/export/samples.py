@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gbc_shards.export import tar
-from gbc_shards.export.format import Format
+from gbc_shards.export.format import JSON_BATCH_ROWS, Format, Writable
 from gbc_shards.export.manifest import FileEntry
 from gbc_shards.export.settings import CAPTIONS
 from gbc_shards.images.encoding import TRAINER_JPEG
 from gbc_shards.native.archive import extension
 from gbc_shards.native.dataset import META
 from gbc_shards.rows.batch import Batch
-from gbc_shards.storage.output import Sink
 from gbc_shards.values import standard_json
 
 STORED_META = "stored_meta"
@@ -21,14 +20,14 @@ STORED_META = "stored_meta"
 class TarFiles(Format):
     suffix = ".tar"
     default_image = str(TRAINER_JPEG)
-    batch_rows = 32  # their JSON then stays in the processor's cache
+    batch_rows = JSON_BATCH_ROWS
     graph_inflation, other_bytes = 9, 5500
 
     @abstractmethod
     def members(self, batch: Batch, entry: FileEntry) -> dict[str, Sequence[bytes]]:
         """Each sample's members after its image and its caption, by their endings."""
 
-    def write(self, batches: Iterable[Batch], sink: Sink, entry: FileEntry) -> None:
+    def write(self, batches: Iterable[Batch], sink: Writable, entry: FileEntry) -> None:
         for batch in batches:
             captions = texts(batch.values(CAPTIONS[self.settings.caption or "short"]))
             others = {"txt": captions} | self.members(batch, entry)

@@ -7,12 +7,11 @@ import pyarrow.parquet as pq
 
 from gbc_shards.errors import GbcError
 from gbc_shards.export.features import card_features
-from gbc_shards.export.format import Format
+from gbc_shards.export.format import Format, Writable
 from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.front_matter import Entry
 from gbc_shards.limits import MIB
 from gbc_shards.rows.batch import Batch
-from gbc_shards.storage.output import Sink
 
 _ROW_GROUP_BYTES = 2000 * MIB  # Arrow cannot read a nested column of 2 GiB back
 _LONG_TEXT = ("short_caption", "detail_caption", "original_caption", "prompt", "graph_json", "meta_json")
@@ -41,7 +40,7 @@ class Arrow(_TableFiles):
 
     suffix = ".arrow"
 
-    def write(self, batches: Iterable[Batch], sink: Sink, entry: FileEntry) -> None:
+    def write(self, batches: Iterable[Batch], sink: Writable, entry: FileEntry) -> None:
         with pa.ipc.new_stream(sink, self.columns.schema) as writer:
             for batch in batches:
                 writer.write_table(batch.table())
@@ -52,11 +51,10 @@ class Parquet(_TableFiles):
 
     suffix = ".parquet"
 
-    def write(self, batches: Iterable[Batch], sink: Sink, entry: FileEntry) -> None:
+    def write(self, batches: Iterable[Batch], sink: Writable, entry: FileEntry) -> None:
         tables, size = [], 0
         for batch in batches:
             tables.append(batch.table())
-            batch.release()
             size += sum(tables[-1][name].get_total_buffer_size() for name in _BULK if name in self.columns.names)
             if size > _ROW_GROUP_BYTES:
                 raise GbcError("The rows of one Parquet file pass 2 GB in memory. Lower --shard-size.")

@@ -1,12 +1,12 @@
 """The making of one output file, and the receipt that lets a rerun keep it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import msgspec
 
 from gbc_shards import limits
-from gbc_shards.export.format import Format
+from gbc_shards.export.format import Format, Writable
 from gbc_shards.export.manifest import FileEntry
 from gbc_shards.export.settings import Settings
 from gbc_shards.images.recode import recoded
@@ -72,9 +72,18 @@ class FileTask:
         return receipt.file if receipt and current and file.exists() else None
 
     def __call__(self) -> FileEntry:
-        entry = FileEntry(self.name, 0, "", len(self.rows), 0, 0, 0)
+        return self.create(self.write)
+
+    def write(self, sink: Writable, entry: FileEntry) -> None:
+        self.format.write(self._batches(entry), sink, entry)
+
+    def blank_entry(self) -> FileEntry:
+        return FileEntry(self.name, 0, "", len(self.rows), 0, 0, 0)
+
+    def create(self, fill: Callable[[Writable, FileEntry], None]) -> FileEntry:
+        entry = self.blank_entry()
         with self.output.create(self.path) as sink:
-            self.format.write(self._batches(entry), sink, entry)
+            fill(sink, entry)
             entry.uncompressed_bytes = entry.uncompressed_bytes or sink.size
             entry.bytes, entry.sha256 = sink.size, sink.sha256
             sink.flush()
@@ -93,6 +102,7 @@ class FileTask:
             counts.graphs += len(batch) - without_graph
             counts.graphs_without_prompt += batch.prompts.count(None) - without_graph
             yield batch
+            batch.release()
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,7 @@ class Subset:
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:
             raise GbcError(f"--limit is {self.limit}. Give 1 or more.")
-        if self.shuffle is not None and not 0 <= self.shuffle < 2**32:
-            raise GbcError(f"--shuffle is {self.shuffle}. Give a seed from 0 to {2**32 - 1}.")
+        checked_seed(self.shuffle)
 
     def rows(self, dataset: Dataset, columns: Columns, workers: Workers = None) -> Rows:
         rows: Rows = self.keys.rows(dataset) if self.keys else range(dataset.samples)
@@ -37,3 +36,9 @@ class Subset:
             # NumPy promises that RandomState's sequences never change, and does not for Generator's.
             rows = as_array(rows)[np.random.RandomState(self.shuffle).permutation(len(rows))]
         return rows[: self.limit]
+
+
+def checked_seed(seed: int | None) -> int | None:
+    if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**32):
+        raise GbcError(f"--shuffle is {seed!r}. Give a seed from 0 to {2**32 - 1}.")
+    return seed
