@@ -21,8 +21,8 @@ from gbc_shards.images.buckets import crop_to_bucket
 from gbc_shards.images.pixels import decode_image
 from gbc_shards.info import info
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.reader import Rows
 from gbc_shards.native.release import DEFAULT_SOURCE, open_release
+from gbc_shards.native.samples import Rows
 from gbc_shards.rows.restore import graph_of, meta_of, prompt
 from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.source import Source, locate
@@ -81,10 +81,9 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
         self.seed = checked_seed(None if shuffle is False else shuffle)
         self.rows = {dataset: rows for dataset in chosen if len(rows := subset.rows(dataset, all_columns))}
         if empty := [dataset.split for dataset in chosen if dataset not in self.rows and (splits or not self.rows)]:
-            cause = (
-                f"no row passes {where!r}. Loosen the condition" if where else "there are no samples. Check the source"
-            )
-            raise GbcError(f"{root}, split {empty[0]}: {cause}.")
+            if where:
+                raise GbcError(f"{root}, split {empty[0]}: no row passes {where!r}. Loosen the condition.")
+            raise GbcError(f"{root}, split {empty[0]}: there are no samples. Check the source.")
         self.BUILDER_CONFIGS = [datasets.BuilderConfig(name, self.VERSION) for name in release.variants]
         stamps = [(d.split, [shard.stamp() for shard in d.shards]) for d in self.rows]
         identity = (str(root), str(self.columns.schema.types), self.columns.names, stamps, where, self.seed)

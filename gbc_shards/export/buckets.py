@@ -11,7 +11,7 @@ from gbc_shards.export.samples import TarFiles, encoded_sidecars, sidecars
 from gbc_shards.export.webdataset import webdataset_snippet
 from gbc_shards.images.buckets import BUCKETS, DEFAULT_BASE, assign
 from gbc_shards.native.manifest import read_manifest
-from gbc_shards.native.reader import Rows, as_array
+from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.sharding import cut
 from gbc_shards.rows.survey import SplitSurvey

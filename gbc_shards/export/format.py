@@ -10,7 +10,8 @@ from gbc_shards.errors import GbcError
 from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.export.settings import Settings
 from gbc_shards.front_matter import Entry
-from gbc_shards.native.reader import BATCH_ROWS, Rows
+from gbc_shards.native.reader import BATCH_ROWS
+from gbc_shards.native.samples import Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.sharding import cut, shard_count

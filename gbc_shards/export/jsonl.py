@@ -5,7 +5,7 @@ from functools import cached_property
 
 from gbc_shards.export.format import JSON_BATCH_ROWS, Format, Writable
 from gbc_shards.export.manifest import FileEntry, Manifest
-from gbc_shards.native.reader import Rows
+from gbc_shards.native.samples import Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.survey import SplitSurvey

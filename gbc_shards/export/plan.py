@@ -12,8 +12,8 @@ from gbc_shards.export.manifest import VERSION
 from gbc_shards.export.settings import Settings
 from gbc_shards.export.task import FileTask, Origin
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.reader import Rows
 from gbc_shards.native.release import Release
+from gbc_shards.native.samples import Rows
 from gbc_shards.rows.survey import SplitSurvey, survey
 from gbc_shards.storage.output import Output
 from gbc_shards.subset import Subset
@@ -75,9 +75,9 @@ class Planner:
         rows = self.subset.rows(dataset, format.all_columns, self.workers)
         if self.subset.shuffle is not None and len(rows) > _SHUFFLED_REMOTE_ROWS and not dataset.folder.tree.is_local:
             raise GbcError(f"--shuffle would fetch {dataset.folder} sample by sample. Download it first.")
-        source = (
-            split.sha256 if isinstance(rows, range) else _sha256(split.sha256.encode() + rows.astype("<i8").tobytes())
-        )
+        source = split.sha256
+        if not isinstance(rows, range):
+            source = _sha256(source.encode() + rows.astype("<i8").tobytes())
         columns = {name: str(kind) for name, kind in format.columns.types.items()}
         origin = Origin(VERSION, format.variant, self.settings, columns, dataset.split, source)
         stamps = [shard.stamp() for shard in dataset.shards]
@@ -89,15 +89,11 @@ class Planner:
         return SplitPlan(origin, split.held_out, len(rows) - sum(task.size for task in tasks), tasks)
 
     def _why_empty(self, plan: SplitPlan) -> str:
-        if not plan.left_out:
-            return (
-                "no row passes --where or --keys" if self.subset.where or self.subset.keys else "there are no samples"
-            )
-        return (
-            f"every image is too small for --base {self.settings.base}"
-            if self.settings.base
-            else "the graphs are held out"
-        )
+        if plan.left_out and self.settings.base:
+            return f"every image is too small for --base {self.settings.base}"
+        if plan.left_out:
+            return "the graphs are held out"
+        return "no row passes --where or --keys" if self.subset.where or self.subset.keys else "there are no samples"
 
 
 def _stamp(dataset: Dataset, rows: Rows, shard_stamps: list[str]) -> str:

@@ -29,10 +29,11 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def difference(self, asked: "Settings") -> str:
         """Such as `--limit 10, not unset`."""
-        old, new = (
-            {k: "unset" if v is None else v for k, v in msgspec.structs.asdict(s).items()} for s in (self, asked)
-        )
+        old, new = self._shown(), asked._shown()
         return "; ".join(f"{option(name)} {old[name]}, not {new[name]}" for name in old if old[name] != new[name])
+
+    def _shown(self) -> dict[str, object]:
+        return {name: "unset" if value is None else value for name, value in msgspec.structs.asdict(self).items()}
 
 
 def option(name: str) -> str:

@@ -11,7 +11,8 @@ from gbc_shards.export.manifest import FileEntry
 from gbc_shards.export.settings import Settings
 from gbc_shards.images.recode import recoded
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.reader import Rows, shared_reader
+from gbc_shards.native.reader import shared_reader
+from gbc_shards.native.samples import Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.storage.output import STATE, Output
 

@@ -94,11 +94,12 @@ class WebDataset(TarFiles):
 
 def webdataset_snippet(urls: str, manifest: Manifest) -> str:
     images = manifest.image_types
-    own_decoder = not {"jpg", "png", "webp"}.issuperset(images)
-    members = [";".join(images)] * bool(images) + ["txt", "json"]
-    decoder = "gbc_webmix.decode_image" if own_decoder else "'pil'"
+    members = [";".join(images), "txt", "json"] if images else ["txt", "json"]
+    imports, decoder = "import webdataset as wds", "'pil'"
+    if not {"jpg", "png", "webp"}.issuperset(images):
+        imports, decoder = f"import gbc_webmix\n{imports}", "gbc_webmix.decode_image"
     return (
-        "import gbc_webmix\n" * own_decoder + f"import webdataset as wds\nurls = {urls}\n"
-        f"dataset = wds.WebDataset(urls, shardshuffle=100, empty_check=False)\n"
+        f"{imports}\nurls = {urls}\n"
+        "dataset = wds.WebDataset(urls, shardshuffle=100, empty_check=False)\n"
         f"dataset = dataset.decode({decoder}).to_tuple({', '.join(map(repr, members))})"
     )

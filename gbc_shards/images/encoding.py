@@ -35,7 +35,7 @@ class Encoding:
         return cls(match[2].replace("jpg", "jpeg"), int(match[3]), int(match[1]) if match[1] else None)
 
     def __str__(self) -> str:
-        return f"{self.short_edge}-" * bool(self.short_edge) + f"{self.codec}-q{self.quality}"
+        return (f"{self.short_edge}-" if self.short_edge else "") + f"{self.codec}-q{self.quality}"
 
     def size_of(self, width: int, height: int) -> tuple[int, int]:
         """Never enlarged, never cropped."""
@@ -60,12 +60,8 @@ class Encoding:
         return pixels * _BYTES_PER_PIXEL[self.codec] * max(self.quality / 100, 0.5) ** 2
 
     def recode(self, data: Any, codec: str, width: int, height: int) -> Any:
-        if (
-            self == TRAINER_JPEG
-            and codec == "jpeg"
-            and _is_plain_jpeg(data, (width, height))
-            and (kept := upright(data))
-        ):
+        can_pass = self == TRAINER_JPEG and codec == "jpeg" and _is_plain_jpeg(data, (width, height))
+        if can_pass and (kept := upright(data)):
             return kept
         return self.encode(self.resized(decode_rgb(data, codec, (width, height))))
 

@@ -13,6 +13,8 @@ import pyarrow.parquet as pq
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError
+from gbc_shards.graph.counts import COUNT_NAMES
+from gbc_shards.keys import joined
 from gbc_shards.native.dataset import INFO, MANIFEST, Dataset, Shard
 from gbc_shards.storage.location import Location, Stat
 
@@ -44,8 +46,12 @@ def read_manifest(shard: Shard, columns: list[str] | None = None) -> pa.Table:
 
 
 def read_keys(dataset: Dataset) -> pa.ChunkedArray:
-    tables = (read_manifest(shard, ["key"]) for shard in dataset.shards)
-    return pa.chunked_array([chunk for table in tables for chunk in table["key"].chunks], pa.string())
+    return joined(read_manifest(shard, ["key"])["key"] for shard in dataset.shards)
+
+
+def count_columns(manifest: pa.Table | pa.RecordBatch) -> list[str]:
+    """Those of a graph's counts that the manifest has."""
+    return [name for name in COUNT_NAMES if name in manifest.column_names and pa.types.is_integer(manifest[name].type)]
 
 
 def read_graph_table(file: Location, wanted: Callable[[str], bool]) -> pa.Table:
@@ -124,9 +130,8 @@ def _read(file: pq.ParquetFile, columns: list[str] | None) -> pa.Table:
         batches.append(batch)
         if (size := size + batch.get_total_buffer_size()) > limits.MANIFEST_BYTES:
             raise limits.too_large("the inflated manifest", limits.MANIFEST_BYTES)
-    return (
-        (pa.Table.from_batches(batches) if batches else file.read(columns)).replace_schema_metadata().combine_chunks()
-    )
+    table = pa.Table.from_batches(batches) if batches else file.read(columns)
+    return table.replace_schema_metadata().combine_chunks()
 
 
 def _format_column(table: pa.Table, field: pa.Field, samples: int) -> pa.ChunkedArray:

@@ -16,14 +16,14 @@ from gbc_shards.graph.record import RecordDecoder, StoredGraph
 from gbc_shards.native.archive import extension
 from gbc_shards.native.dataset import GRAPHS, META
 from gbc_shards.native.metadata import decode_meta
-from gbc_shards.native.reader import Samples
+from gbc_shards.native.samples import Samples
 from gbc_shards.rows import schema
 from gbc_shards.rows.arrays import binary_array
 from gbc_shards.rows.fit import fitter
 from gbc_shards.rows.lazy import lazy
 from gbc_shards.rows.meta import fitted_meta
 from gbc_shards.rows.restore import graph_from_columns
-from gbc_shards.rows.schema import COUNT_COLUMNS, Columns
+from gbc_shards.rows.schema import COUNT_COLUMNS, STANDARD_COLUMNS, Columns
 from gbc_shards.rows.vertices import vertices_array, vertices_list
 from gbc_shards.values import check_nesting, exact_json, identical, standard_json
 
@@ -32,7 +32,7 @@ _fit_graph = fitter(schema.GRAPH, widen=True)
 
 
 class Batch:
-    def __init__(self, samples: Samples, columns: Columns) -> None:
+    def __init__(self, samples: Samples, columns: Columns = STANDARD_COLUMNS) -> None:
         self.samples, self.columns = samples, columns
 
     def __len__(self) -> int:

@@ -12,7 +12,7 @@ from gbc_shards.errors import GbcError
 from gbc_shards.graph.counts import COUNT_NAMES
 from gbc_shards.graph.model import BOX_FIELDS, GRAPH_FIELDS
 from gbc_shards.native.manifest import FORMAT_COLUMNS
-from gbc_shards.native.reader import Part
+from gbc_shards.native.samples import Part
 
 TEXT, INTEGER, FLOAT = pa.string(), pa.int64(), pa.float64()
 
@@ -167,3 +167,6 @@ def _usual(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_fixed_size_binary(kind) or kind in (pa.large_binary(), pa.binary_view()):
         return pa.binary()
     return TEXT if kind in (pa.large_string(), pa.string_view()) else kind
+
+
+STANDARD_COLUMNS = Columns.of_manifests([])

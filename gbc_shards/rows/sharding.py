@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from gbc_shards.native.reader import Rows
+from gbc_shards.native.samples import Rows
 
 
 def shard_count(rows: int, at_least: int) -> int:

@@ -2,20 +2,18 @@
 
 import os
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from importlib.util import find_spec
-from multiprocessing import parent_process
 from typing import Any
 
 import msgspec
 
-from gbc_shards.errors import DataError, GbcError
-from gbc_shards.scoring.inputs import Entries, read_lines, read_split
-from gbc_shards.scoring.outline import EMPTY, Outline
+from gbc_shards.errors import GbcError
+from gbc_shards.scoring.inputs import read_lines, read_split
+from gbc_shards.scoring.outline import Outline
 from gbc_shards.scoring.report import FORMAT, ROW_FORMAT, VERSION, Report, Row, mean_scores, replaceable, track
-from gbc_shards.scoring.text import PUBLISHED_MODEL, Embed, Similarity, load_model, unrelated_cosines
-from gbc_shards.scoring.tracks import Tally, tallies
+from gbc_shards.scoring.task import ScoreTask
+from gbc_shards.scoring.text import Embed, load_model, unrelated_cosines
+from gbc_shards.scoring.warnings import likely_mistakes
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.workers import run_tasks
@@ -70,7 +68,7 @@ def score(
         workers = 1  # the model uses every core by itself
     images = [(key, given.get(key), graph) for key, graph in true.items()]
     tasks = [
-        _Task(os.fspath(predictions), images[start : start + _TASK_IMAGES], embed, unrelated or {})
+        ScoreTask(os.fspath(predictions), images[start : start + _TASK_IMAGES], embed, unrelated or {})
         for start in range(0, len(images), _TASK_IMAGES)
     ]
     results = [result for batch in run_tasks(tasks, workers, progress, " images") for result in batch]
@@ -85,7 +83,7 @@ def score(
         unparsed=statuses["unparsed"],
         unknown=len(given.keys() - entries.keys()),
         without_truth=len(entries) - len(true),
-        warnings=_warnings(entries, given, model_name),
+        warnings=likely_mistakes(entries, given, model_name),
         text_model=model_name,
         unrelated_cosines=unrelated,
         structure=tracks[0],
@@ -104,43 +102,6 @@ def score(
     return report
 
 
-@dataclass(frozen=True)
-class _Task:
-    file: str
-    images: list[tuple[str, Outline | str | None, Outline]]
-    embed: Embed | None
-    unrelated: dict[str, float]
-
-    @property
-    def size(self) -> int:
-        return len(self.images)
-
-    def __str__(self) -> str:
-        return self.file
-
-    def __call__(self) -> list[list[Tally]]:
-        if parent_process() is None:
-            return self._tallies()
-        # The solver keeps a pool of helpers for each thread, and would wait for ever on those lost in a fork.
-        with ThreadPoolExecutor(1) as fresh:
-            return fresh.submit(self._tallies).result()
-
-    def _tallies(self) -> list[list[Tally]]:
-        graphs = [
-            graph for _, predicted, true in self.images if isinstance(predicted, Outline) for graph in (predicted, true)
-        ]
-        similarity = Similarity(self.embed, self.unrelated, graphs) if self.embed else None
-        results = []
-        for key, predicted, true in self.images:
-            try:
-                results.append(tallies(predicted if isinstance(predicted, Outline) else EMPTY, true, similarity))
-            except DataError as error:
-                raise error.at(self.file, key) from None
-            if isinstance(predicted, str):  # even where an empty graph would be right
-                results[-1] = [tally._replace(scores=0 * tally.scores) for tally in results[-1]]
-        return results
-
-
 def _is_file(truth: Source) -> bool:
     path = os.path.expanduser(truth)
     return not os.path.isdir(path) and (os.path.exists(path) or path.lower().endswith((".jsonl", ".json")))
@@ -148,23 +109,3 @@ def _is_file(truth: Source) -> bool:
 
 def _status(predicted: Outline | str | None) -> str:
     return "missing" if predicted is None else "unparsed" if isinstance(predicted, str) else "scored"
-
-
-def _warnings(truth: Entries, given: Entries, model_name: str | None) -> list[str]:
-    """What explains a score that is lower than expected, each with its count and first key."""
-    keys: dict[str, list[str]] = {}
-    for key, entry in given.items():
-        if key not in truth:
-            causes = [f"a key that is not in the truth, whose keys are like {next(iter(truth))[:200]!r}"]
-        else:
-            causes = ["text that does not parse"] if isinstance(entry, str) else entry.oddities if entry else []
-        for cause in causes:
-            keys.setdefault(cause, []).append(key)
-    warnings = []
-    for cause, (first, *others) in keys.items():
-        reason = f": {given[first]}" if first in truth and isinstance(given[first], str) else ""
-        count = f"{len(others) + 1:,} predictions have" if others else "1 prediction has"
-        warnings.append(f"{count} {cause}. See {first[:200]!r}{reason}.")
-    if model_name not in (None, PUBLISHED_MODEL):
-        warnings.append(f"A full score compares with published ones only if the text model is {PUBLISHED_MODEL}.")
-    return warnings

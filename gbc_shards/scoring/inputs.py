@@ -11,8 +11,9 @@ from gbc_shards import limits
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.graph.parse import parse_prompt
 from gbc_shards.native.dataset import GRAPHS
-from gbc_shards.native.reader import Part, Reader
+from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import open_release
+from gbc_shards.native.samples import Part
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.survey import survey
 from gbc_shards.scoring.outline import GivenGraph, Outline, TooLarge, outline
@@ -79,7 +80,7 @@ def read_split(root: Location, variant: str | None, split: str | None, with_text
 
     entries: Entries = {}
     for samples in Reader().batches(dataset, range(dataset.samples), Part.GRAPH) if dataset.samples else ():
-        batch = Batch(samples, found.columns)
+        batch = Batch(samples)
         for key, graph in zip(samples.keys, batch.collect(GRAPHS, map(entry, batch.graph_texts)), strict=True):
             if key in entries:
                 raise DataError("two samples have this key", file=dataset.folder, key=key)

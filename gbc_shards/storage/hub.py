@@ -18,6 +18,7 @@ from gbc_shards.storage.location import ReadRange, Stat
 Token = str | bool | None
 _TIMEOUT_SECONDS = 60
 _SHORT_READ_TRIES = 3
+_BROKEN_OFF = (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError)
 _signed_urls: dict[str, str] = {}
 
 
@@ -46,11 +47,7 @@ class HubTree:
 
         Unless `patient`, a failure to connect is not retried: the name may be a mistyped folder.
         """
-        retries: dict[str, Any] = (
-            {}
-            if patient
-            else {"retry_on_exceptions": (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError)}
-        )
+        retries: dict[str, Any] = {} if patient else {"retry_on_exceptions": _BROKEN_OFF}
         url = f"{_api(repo)}/revision/{quote(revision or 'main', safe='')}?expand=sha"
         with _explained(f"the Hub dataset {repo}" + (f" at {revision}" if revision else "")):
             return cls(repo, _get(url, token, **retries).json()["sha"], folder, token)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gbc_shards.errors import GbcError
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.reader import Rows, as_array
+from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.schema import Columns
 from gbc_shards.subset.keys import KeyList
 from gbc_shards.workers import Workers

@@ -1,6 +1,7 @@
 """`--keys`: a list of keys, as people save one."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbc_shards.errors import GbcError
+from gbc_shards.keys import joined
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_keys
 from gbc_shards.storage.source import Source
@@ -27,10 +29,8 @@ class KeyList:
     @classmethod
     def read(cls, given: Source | Iterable[str], datasets: list[Dataset]) -> "KeyList":
         """From a file or a list. Every key must be in one of `datasets`, so that none is passed over unseen."""
-        where, lines = (
-            ("keys", list(given)) if isinstance(given, list | tuple | set | np.ndarray) else (given, _lines(given))
-        )
-        known = pa.chunked_array([chunk for dataset in datasets for chunk in read_keys(dataset).chunks], pa.string())
+        where, lines = (given, _lines(given)) if isinstance(given, str | os.PathLike) else ("keys", list(given))
+        known = joined(map(read_keys, datasets))
         exact = pc.is_in(pa.array(lines, pa.string()), known).to_pylist()
         keys = [line for line, found in zip(lines, exact, strict=True) if found]
         loose = [(n + 1, line.strip()) for n, line in enumerate(lines) if not exact[n] and line.strip()]
@@ -69,9 +69,8 @@ def _matched_loosely(lines: list[tuple[int, str]], known: list[str], where: str)
     keys, unknown = [], []
     for position, (number, line) in enumerate(lines):
         cells = [line] if find(line) else ["".join(cell).replace('""', '"').strip() for cell in _CELL.findall(line)]
-        if not find(line) and (
-            line.startswith("#") or (position == 0 and len(cells) == 1 and cells[0].lower() in _HEADERS)
-        ):
+        is_header = position == 0 and len(cells) == 1 and cells[0].lower() in _HEADERS
+        if (is_header or line.startswith("#")) and not find(line):
             continue
         for cell in filter(None, cells):
             if found := find(cell):

@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from gbc_shards.errors import GbcError
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.reader import Reader, Rows, as_array
+from gbc_shards.native.reader import Reader
+from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.sandbox import POSITION, check_expression, enclosed, sandboxed_duckdb

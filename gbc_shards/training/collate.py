@@ -28,8 +28,6 @@ def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
             for number, vertex in enumerate(vertices):
                 if vertex and vertex["bbox"]:
                     padded[number] = [vertex["bbox"][side] for side in BOX_FIELDS[:4]]
-        batch["boxes"], batch["box_mask"] = (
-            torch.from_numpy(np.nan_to_num(boxes)),
-            torch.from_numpy(~np.isnan(boxes).any(axis=2)),
-        )
+        batch["boxes"] = torch.from_numpy(np.nan_to_num(boxes))
+        batch["box_mask"] = torch.from_numpy(~np.isnan(boxes).any(axis=2))
     return batch

@@ -22,7 +22,7 @@ def in_loader_worker() -> bool:
 def decoding_threads() -> int:
     """None inside a DataLoader's worker, since the workers already share the cores."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    cores = usable_cores() // (int(ranks) or 1 if ranks.isdigit() else 1)
+    cores = usable_cores() // (max(1, int(ranks)) if ranks.isdecimal() else 1)
     return 0 if in_loader_worker() or cores < 2 else min(cores, _MOST_THREADS)
 
 

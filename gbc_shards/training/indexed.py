@@ -51,10 +51,9 @@ class GbcDataset:
         (dataset,) = release.select(variant, [split or only])
         if shards is not None:
             named = {key: shard for n, shard in enumerate(dataset.shards) for key in (n, shard.folder.name)}
-            for unknown in (shard for shard in shards if shard not in named):
-                raise GbcError(
-                    f"{dataset.folder} has no shard {unknown!r}. Give a name or a number below {len(dataset.shards)}."
-                )
+            if unknown := [shard for shard in shards if shard not in named]:
+                remedy = f"Give a name or a number below {len(dataset.shards)}."
+                raise GbcError(f"{dataset.folder} has no shard {unknown[0]!r}. {remedy}")
             dataset = replace(dataset, shards=tuple(dict.fromkeys(named[shard] for shard in shards)))
         self._dataset, self._reader = dataset, Reader(_OPEN_SHARDS)
         self._columns = variant_columns(release, variant, [dataset]).select(columns)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gbc_shards.native.reader import Rows, as_array
+from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.sharding import cut, shard_count
 
 _SHARD_ROWS = 4096

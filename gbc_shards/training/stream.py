@@ -13,7 +13,8 @@ from PIL import AvifImagePlugin
 
 from gbc_shards.ahead import map_ahead
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.reader import BATCH_ROWS, Reader, Rows
+from gbc_shards.native.reader import BATCH_ROWS, Reader
+from gbc_shards.native.samples import Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.sharding import cut

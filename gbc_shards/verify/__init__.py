@@ -26,12 +26,9 @@ def verify(
     storage_options: dict[str, Any] | None = None,
 ) -> Verification:
     """Faults are returned, not raised. `deep` decodes everything, and `against` compares it with its source."""
-    root = locate(path, revision, token, storage_options)
-    source = (
-        None
-        if against is None
-        else SourceRelease(open_release(locate(against, None, token, storage_options)), scheduler or workers)
-    )
+    root, source = locate(path, revision, token, storage_options), None
+    if against is not None:
+        source = SourceRelease(open_release(locate(against, None, token, storage_options)), scheduler or workers)
     context = Context(deep, source, scheduler or workers, progress, set(source.held_out() if source else ()))
     parts: list[ReleaseCheck | ExportsCheck] = [ReleaseCheck(root, context), ExportsCheck(root, context)]
     if not (found := [part for part in parts if part.find()]):

@@ -12,13 +12,13 @@ from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import Manifest
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_keys
-from gbc_shards.native.reader import as_array
 from gbc_shards.native.release import DEFAULT_VARIANT, Release
+from gbc_shards.native.samples import as_array
 from gbc_shards.rows.survey import Survey, survey
 from gbc_shards.subset import Subset
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import difference
-from gbc_shards.verify.samples import Original
+from gbc_shards.verify.original import Original
 from gbc_shards.workers import Workers
 
 _Match = tuple[Original, np.ndarray] | tuple[None, None]
@@ -55,21 +55,23 @@ class SourceRelease:
         rows = _rows(keys, source_keys)
         wanted = source_keys.take(rows[rows >= 0])
         if settings.keys is None:  # a manifest does not hold the list of keys, but all else can be chosen again
-            chosen = Subset(settings.where, None, settings.shuffle, settings.limit).rows(
-                source, found.columns, self.workers
-            )
-            files = (
-                FORMATS[settings.to](settings, source.variant, found.columns).files(found.splits[0], chosen)
-                if len(chosen)
-                else {}
-            )
+            subset = Subset(settings.where, None, settings.shuffle, settings.limit)
+            chosen = subset.rows(source, found.columns, self.workers)
+            format = FORMATS[settings.to](settings, source.variant, found.columns)
+            files = format.files(found.splits[0], chosen) if len(chosen) else {}
             wanted = source_keys.take(np.concatenate([rows[:0], *map(as_array, files.values())]))
         if problem := difference(keys, wanted, str(source.folder)):
             faults.add("source", file, problem)
-        is_text = settings.to not in ("parquet", "arrow")
-        exact = source.variant == manifest.variant or DEFAULT_VARIANT in (source.variant, manifest.variant)
-        encoding, same_bytes = settings.encoding if exact else None, exact and not settings.encoding
-        return Original(source, found.columns, encoding, same_bytes, settings.caption or "short", is_text), rows
+        same_variant = source.variant == manifest.variant or DEFAULT_VARIANT in (source.variant, manifest.variant)
+        original = Original(
+            source,
+            found.columns,
+            encoding=settings.encoding if same_variant else None,
+            same_bytes=same_variant and not settings.encoding,
+            caption=settings.caption or "short",
+            non_finite_as_null=settings.to not in ("parquet", "arrow"),
+        )
+        return original, rows
 
     def _split(self, variant: str, split: str, file: object, faults: Faults) -> Survey | None:
         """From the variant of the same name, else from the largest."""

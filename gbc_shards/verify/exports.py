@@ -1,15 +1,17 @@
-"""Check the exports in a folder against their manifests, and the card against both."""
+"""Check the exports in a folder against their manifests."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from gbc_shards.export import configs
 from gbc_shards.export.find import export_folders, files_in
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import MANIFEST, Manifest, read_manifest
-from gbc_shards.front_matter import README, Card
+from gbc_shards.front_matter import README
+from gbc_shards.keys import joined
 from gbc_shards.storage.location import Location
+from gbc_shards.verify.card import check_card
 from gbc_shards.verify.context import Context
 from gbc_shards.verify.files import FileCheck, SamplesCheck
 from gbc_shards.verify.keys import SplitKeys
@@ -52,7 +54,7 @@ class ExportsCheck:
                 tasks += self._sample_checks(folder, manifest, split, keys)
         context.faults += [fault for faults in context.run(tasks) for fault in faults]
         with context.faults.noting("card", self.root / README):
-            self._check_card(Card.read(self.root))
+            check_card(self.root, self.exports, context.faults)
 
     def _check_manifest(self, folder: Location, manifest: Manifest) -> None:
         faults = self.context.faults
@@ -61,16 +63,12 @@ class ExportsCheck:
         listed = {MANIFEST, *(entry.path for entry in manifest.all_files())}
         for path in files_in(folder / own):
             if own + path not in listed:
-                faults.add(
-                    "stray", folder / own / path, "the manifest does not list this file, and a glob may pick it up"
-                )
+                problem = "the manifest does not list this file, and a glob may pick it up"
+                faults.add("stray", folder / own / path, problem)
         for name, split in manifest.splits.items():
-            if split.total("rows") != split.rows:
-                faults.add(
-                    "count",
-                    folder / MANIFEST,
-                    f"split {name} has {split.rows:,} rows, but its files {split.total('rows'):,}",
-                )
+            if (in_files := split.total("rows")) != split.rows:
+                problem = f"split {name} has {split.rows:,} rows, but its files {in_files:,}"
+                faults.add("count", folder / MANIFEST, problem)
 
     def _sample_checks(
         self, folder: Location, manifest: Manifest, split: str, keys: dict[Location, pa.ChunkedArray | None]
@@ -78,48 +76,19 @@ class ExportsCheck:
         context, settings = self.context, manifest.settings
         files = [folder / entry.path for entry in manifest.splits[split].files]
         readable = {file: found for file in files if (found := keys[file]) is not None}
-        whole = pa.chunked_array([chunk for found in readable.values() for chunk in found.chunks], pa.string())
-        name = f"{folder / MANIFEST} ({split})"
-        selection = (settings.keys, settings.shuffle, settings.limit)
-        # Buckets and conditions can rightly choose other rows in each variant.
-        unique = settings.where or settings.to == "buckets" or len(readable) < len(files)
-        context.key_lists.append(
-            SplitKeys(
-                name, str(folder), split, whole, name if unique else None if selection == (None,) * 3 else selection
-            )
-        )
-        original, source_rows = (
-            context.source.of_export(manifest, split, whole, name, context.faults) if context.source else (None, None)
-        )
+        name, whole = f"{folder / MANIFEST} ({split})", joined(readable.values())
+        selection: Hashable = None
+        if settings.where or settings.to == "buckets" or len(readable) < len(files):
+            selection = name  # like no other: buckets and conditions can rightly choose other rows in each variant
+        elif (chosen := (settings.keys, settings.shuffle, settings.limit)) != (None, None, None):
+            selection = chosen
+        context.key_lists.append(SplitKeys(name, str(folder), split, whole, selection))
+        original, source_rows = None, None
+        if context.source:
+            original, source_rows = context.source.of_export(manifest, split, whole, name, context.faults)
         held_out, tasks, at = split in context.held_out, [], 0
         for file, found in readable.items() if held_out or context.deep or original else ():
             rows = None if source_rows is None else source_rows[at : at + len(found)]
             tasks.append(SamplesCheck(file, manifest, len(found), held_out, context.deep, original, rows))
             at += len(found)
         return tasks
-
-    def _check_card(self, card: Card) -> None:
-        """Its globs must find each split's files and no others, and its counts must be right."""
-        if not (self.root / README).exists() and any(folder.path.count("/") == 1 for folder in self.exports):
-            self.context.faults.add("card", card.file, "the file is missing, and `load_dataset` needs it")
-        for name, config in card.entries("configs").items():
-            if not (path := configs.export_folder(config)):
-                continue
-            folder, present = self.root / path, [f"{path}/{file}" for file in (self.root / path).files()]
-            if not present:
-                self.context.faults.add("card", card.file, f"config {name} lists {path}, which is not here")
-            if not (manifest := self.exports.get(folder)):
-                continue
-            counts = configs.row_counts(card, name)
-            listed = configs.split_patterns(config)
-            for split in {**manifest.splits, **listed}:
-                entry, patterns = manifest.splits.get(split), listed.get(split, [])
-                matched = {file for file in present if any(configs.matches(file, pattern) for pattern in patterns)}
-                if not entry or matched != {f"{path}/{file.path}" for file in entry.files}:
-                    self.context.faults.add(
-                        "card", card.file, f"config {name} matches other files for {split} than the manifest lists"
-                    )
-                elif counts.get(split, entry.rows) != entry.rows:
-                    self.context.faults.add(
-                        "card", card.file, f"config {name} counts {counts[split]} rows in {split}, not {entry.rows}"
-                    )

@@ -10,8 +10,9 @@ from gbc_shards.export.manifest import FileEntry, IndexEntry, Manifest
 from gbc_shards.native.reader import BATCH_ROWS, Reader
 from gbc_shards.storage.location import Location, file_sha256
 from gbc_shards.verify.faults import Faults
+from gbc_shards.verify.original import Original
 from gbc_shards.verify.readers import DAMAGE, holds_graph, read_keys, read_samples
-from gbc_shards.verify.samples import Original, check_deeply
+from gbc_shards.verify.samples import check_deeply
 
 
 @dataclass(frozen=True)

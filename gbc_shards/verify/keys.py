@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gbc_shards.keys import joined, not_among
 from gbc_shards.verify.faults import Faults
 
 
@@ -37,12 +38,8 @@ def check_keys(lists: list[SplitKeys], faults: Faults) -> None:
 def difference(keys: pa.ChunkedArray, wanted: pa.ChunkedArray, other: str) -> str | None:
     if keys.equals(wanted):
         return None
-    lacking, extra = (a.filter(pc.invert(pc.is_in(a, b.combine_chunks()))) for a, b in ((wanted, keys), (keys, wanted)))
-    parts = [
-        f"{verb} {len(some):,}, first {some[0].as_py()!r}"
-        for verb, some in (("lacks", lacking), ("adds", extra))
-        if len(some)
-    ]
+    differing = {"lacks": not_among(wanted, keys), "adds": not_among(keys, wanted)}
+    parts = [f"{verb} {len(some):,}, first {some[0].as_py()!r}" for verb, some in differing.items() if len(some)]
     if parts:
         return f"its keys differ from those of {other}: it {' and '.join(parts)}"
     shared = min(len(keys), len(wanted))
@@ -52,7 +49,7 @@ def difference(keys: pa.ChunkedArray, wanted: pa.ChunkedArray, other: str) -> st
 
 def _check_unique(owned: list[SplitKeys], faults: Faults) -> bool:
     """Whether any key came twice."""
-    keys = pa.chunked_array([chunk for found in owned for chunk in found.keys.chunks], pa.string()).combine_chunks()
+    keys = joined(found.keys for found in owned).combine_chunks()
     encoded = keys.dictionary_encode()
     if len(encoded.dictionary) == len(keys):
         return False
