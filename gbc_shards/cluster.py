@@ -1,13 +1,18 @@
 """A Dask cluster as an executor. The scheduler gives a dead worker's tasks to the others."""
 
-from collections.abc import Iterator
-from concurrent.futures import CancelledError, Executor
+import ctypes
+import platform
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Executor, Future
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 from gbc_shards.errors import GbcError
+from gbc_shards.limits import MIB
 
 _CONNECT_SECONDS = 10
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 @contextmanager
@@ -33,6 +38,31 @@ def cluster_executor(address: str) -> Iterator[Executor]:
     with cluster_client(address) as client:
         executor = client.get_executor(pure=False)
         try:
-            yield executor
+            yield _ClusterExecutor(executor)
         finally:
             executor.shutdown(wait=False)
+
+
+class _ClusterExecutor(Executor):
+    """Each task prepares its own worker, since workers join and restart during a run."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return self._executor.submit(_on_worker, partial(function, *args, **kwargs))
+
+
+def _on_worker(call: Callable[[], Any]) -> Any:
+    _reuse_freed_memory()
+    return call()
+
+
+@cache
+def _reuse_freed_memory() -> None:
+    """Dask has glibc give back each freed block, so a codec would fault its buffers in anew for every image."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        # As far as glibc raises them by itself in an ordinary process.
+        mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
