@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import dataclass, field
-from typing import Any
 
 from PIL import Image, ImageDraw
 
@@ -41,7 +40,8 @@ def draw_scene(rng: random.Random) -> tuple[Image.Image, Plain]:
     canvas = _Canvas(rng.choice(_SIZES))
     canvas.fill("rectangle", (0, 0.62, 1, 1), "#8fc077")
     house_side, tree_side = rng.sample(["left", "right"], 2)
-    x, y, aspect = rng.uniform(0.1, 0.8), rng.uniform(0.07, 0.12), canvas.image.width / canvas.image.height
+    x, y = rng.uniform(0.1, 0.8), rng.uniform(0.07, 0.12)
+    aspect = canvas.image.width / canvas.image.height
     sun = _Thing("sun", canvas.fill("ellipse", (x, y, x + 0.1, y + 0.1 * aspect), "#ffd23f"), "A round yellow sun.")
     house = _house(canvas, rng, (0.07 if house_side == "left" else 0.56) + rng.uniform(0, 0.04))
     trees = _trees(canvas, rng, 0.05 if tree_side == "left" else 0.53)
@@ -72,9 +72,8 @@ def _trees(canvas: _Canvas, rng: random.Random, x: float) -> _Thing:
         canvas.fill("rectangle", (left + 0.05, bottom - 0.14, left + 0.07, bottom), "#6e4b2a")
         canvas.fill(shape, (left, top, left + 0.12, bottom - 0.1), "#2f7d4f")
         trees.append(_Thing(f"tree {number + 1}", (left, top, left + 0.12, bottom), f"A {kind} green tree."))
-    left, top, right, bottom = _around([tree.box for tree in trees])
     caption = f"{', '.join(tree.name for tree in trees)} stand in a row from left to right.".capitalize()
-    return _Thing("trees", (left, top, right, bottom), caption, trees, "composition")
+    return _Thing("trees", _around([tree.box for tree in trees]), caption, trees, "composition")
 
 
 def _around(boxes: list[_Box]) -> _Box:
@@ -96,7 +95,7 @@ def _graph(
         } | {name: [] for name in ("in_edges", "out_edges", "sub_masks", "super_masks")}
 
     def connect(source: str, text: str, target: str) -> None:
-        edge: dict[str, Any] = {"source": source, "text": text, "target": target}
+        edge = {"source": source, "text": text, "target": target}
         vertices[source]["out_edges"].append(edge)
         vertices[target]["in_edges"].append(edge)
 

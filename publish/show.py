@@ -1,6 +1,7 @@
 """`show`: one sample's prompt, and its picture with boxes."""
 
 import io
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from gbc_shards.rows.schema import Columns
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+
 
 @dataclass
 class Shown:
@@ -40,7 +43,7 @@ def show(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Shown:
-    """Find a sample by its key. With `out`, draw it into that PNG or JPEG file."""
+    """Find a sample by its key. With `out`, draw it into that PNG or JPEG file, unless the source has one there."""
     release = open_release(locate(source, revision, token, storage_options))
     variant = release.variant_named(variant)
     datasets = [dataset for dataset in release.of(variant) if dataset.downloaded] or release.select(variant)
@@ -49,7 +52,7 @@ def show(
     batch = Batch(samples, Columns.of_manifests([]))
     shown = Shown(variant, dataset.split, batch.graphs[0] is not None, batch.prompts[0])
     if out:
-        _save(pictures(batch)[0], Path(out))
+        _save(pictures(batch)[0], Path(out), release.root.local_path)
     return shown
 
 
@@ -73,9 +76,18 @@ def _find(datasets: list[Dataset], key: str) -> tuple[Dataset, int]:
     raise GbcError(f"There is no key {key!r} in {datasets[0].variant} ({splits}). Give a key{example}.")
 
 
-def _save(picture: Image.Image, path: Path) -> None:
-    formats = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
-    if path.suffix.lower() not in formats:
+def _save(picture: Image.Image, path: Path, source: Path | None) -> None:
+    if path.suffix.lower() not in _FORMATS:
         raise GbcError(f"{path}: cannot tell the picture's format. End the name with .png or .jpg.")
-    picture.save(buffer := io.BytesIO(), formats[path.suffix.lower()], quality=92)
-    Output.at(path.parent).write(path.name, buffer.getvalue())
+    picture.save(buffer := io.BytesIO(), _FORMATS[path.suffix.lower()], quality=92)
+    output, content = Output.at(path.parent), buffer.getvalue()
+    file = output.root / path.name
+    is_of_source = source and file.exists() and _is_inside(str(output.root), source)
+    if is_of_source and file.read(0, file.stat().size) != content:
+        raise GbcError(f"{path} is a file of the source. Choose another --out, or delete it first.")
+    output.write(path.name, content)
+
+
+def _is_inside(folder: str, other: Path) -> bool:
+    """As written, or once links are followed."""
+    return Path(folder).is_relative_to(other) or Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(other))

@@ -50,6 +50,20 @@ def test_show_draws_the_box_where_it_belongs(tmp_path):
     )
 
 
+def test_show_never_replaces_a_file_of_the_source(release, tmp_path):
+    first, second = keys("train")[:2]
+    (tmp_path / "link").symlink_to(release)
+    (release / "figure.png").write_bytes(b"theirs")
+    for _ in range(2):
+        succeeds("show", release, first, "--out", release / "drawn.png")
+    before = hashes(release)
+    for file in (release / "figure.png", tmp_path / "link" / "figure.png", release / "drawn.png"):
+        assert "a file of the source" in refusal("show", release, second, "--out", file)
+    (tmp_path / "own.png").symlink_to(data.shard(release / SMALL / "train") / "images.zip")
+    succeeds("show", release, second, "--out", tmp_path / "own.png")
+    assert hashes(release) == before and Image.open(tmp_path / "own.png").format == "PNG"
+
+
 def test_text_from_data_cannot_drive_the_terminal(tmp_path):
     source = data.write_graphs(tmp_path, [data.graph([data.vertex("", "image", detail="\x1b]0;title\x07")])])
     assert succeeds("show", source, "k0").endswith("# [image] \\u001b]0;title\\u0007\n")
@@ -60,11 +74,13 @@ def test_demo(out):
     assert "16 train, 4 val, 4 test" in printed and stock_rows(out)[0]["prompt"] in printed
     assert Image.open(out / "sample.png").height == 512
     before = hashes(out)
-    succeeds("demo", out)
-    assert hashes(out) == before
+    (out / "sample.png").write_bytes(b"of another version")
+    succeeds("demo", f"~/{out.name}", env=os.environ | {"HOME": str(out.parent)}, cwd=out.parent)
+    assert hashes(out) == before and os.listdir(out.parent) == [out.name]
 
 
 def test_demo_leaves_other_folders_alone(release):
     before = hashes(release)
     assert "not empty" in refusal("demo", release)
+    assert "local folder" in refusal("demo", "memory://demo", cwd=release)
     assert hashes(release) == before
