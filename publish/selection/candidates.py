@@ -1,23 +1,17 @@
 """The user's files as one view, `candidates`, of numbered rows. Text is parsed once, into Parquet."""
 
-import csv
-import io
-import json
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import accumulate, islice
+from itertools import accumulate
 from pathlib import Path
 
-import pyarrow as pa
+import duckdb
 import pyarrow.parquet as pq
 
-from gbc_shards.errors import DataError, GbcError
-from gbc_shards.limits import MIB, NESTING
+from gbc_shards.errors import GbcError
 from gbc_shards.storage.source import Source
-from gbc_shards.values import check_nesting
 from publish.selection.sql import ROW, Database, explained, literal, pattern, quoted
+from publish.selection.text_tables import MAX_COLUMNS, csv_query, json_query
 
-MAX_ROWS, MAX_COLUMNS, LINE_BYTES = 2**31 - 1, 2000, 2 * MIB
+MAX_ROWS = 2**31 - 1
 _KINDS = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".tsv": "csv", ".jsonl": "json", ".ndjson": "json"}
 _NO_VALUE = "('na', 'n/a', '#n/a', '<na>', 'nan', 'null', 'none', '\\n')"
 # The first type that every cell fits. A number with a leading zero or too many digits is an identifier.
@@ -33,7 +27,8 @@ def _kind(file: Path) -> str | None:
 
 
 def find_files(candidates: Source) -> list[Path]:
-    path, remedy = Path(candidates).expanduser().absolute(), f"Give a local {', '.join(_KINDS)} file, or their folder."
+    path = Path(candidates).expanduser().absolute()
+    remedy = f"Give a local {', '.join(_KINDS)} file, or their folder."
     with explained(candidates, remedy):
         if not path.exists():
             raise GbcError(f"there is no such file or folder. {remedy}")
@@ -48,59 +43,11 @@ def as_parquet(db: Database, file: Path, part: Path) -> tuple[Path, set[str]]:
     if _kind(file) == "parquet":
         db.sql(f"FROM read_parquet({pattern(file)})")
         return file, set()
-    text = part.with_suffix(".txt")  # DuckDB takes no mixed line ends, lines of spaces, or BOM before JSON
-    with text.open("w", encoding="utf-8") as copy:
-        copy.writelines(_lines(file) if _kind(file) == "csv" else _json_lines(file))
-    query, untyped = _csv(text) if _kind(file) == "csv" else _json(db, text)
+    text = part.with_suffix(".txt")
+    query, untyped = csv_query(file, text) if _kind(file) == "csv" else json_query(db, file, text)
     db.execute(f"COPY ({query}) TO {literal(str(part))} (ROW_GROUP_SIZE 30000)")
     text.unlink()
     return part, untyped
-
-
-def _lines(file: Path) -> Iterator[str]:
-    try:
-        with io.TextIOWrapper(pa.input_stream(file), "utf-8-sig") as stream:
-            for number, line in enumerate(iter(lambda: stream.readline(LINE_BYTES), ""), 1):
-                if len(line) == LINE_BYTES:
-                    raise GbcError(f"line {number:,} is over {LINE_BYTES // MIB} MiB. Write one row on each line.")
-                yield "\n" if line.isspace() else line
-    except UnicodeDecodeError:
-        raise GbcError("this is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def _json_lines(file: Path) -> Iterator[str]:
-    """Checked here, because DuckDB miscounts lines, and makes a column of every name that it meets."""
-    names, columns = set[str](), set[str]()
-
-    def noted(fields: dict[str, object]) -> dict[str, object]:
-        names.update(fields)
-        return fields
-
-    decode = json.JSONDecoder(object_hook=noted).decode
-    for number, line in enumerate(_lines(file), 1):
-        try:
-            if not isinstance(row := {} if line == "\n" else decode(line), dict):
-                raise ValueError("it is no object")
-            columns.update(row)
-            if line.count("[") + line.count("{") > NESTING:
-                check_nesting(row)
-            if len(names) > MAX_COLUMNS:
-                raise ValueError(f"there are over {MAX_COLUMNS:,} field names")
-        except (ValueError, RecursionError, DataError) as error:
-            problem = getattr(error, "msg", getattr(error, "problem", error))
-            raise GbcError(f"line {number:,}: {problem}. Write each row as one JSON object on one line.") from None
-        yield line
-    if not columns:
-        raise GbcError("there are no rows. Export the table again.")
-    _check_distinct(columns)
-
-
-def _check_distinct(columns: Iterable[str]) -> None:
-    for name, count in Counter(map(str.lower, columns)).most_common(1):
-        if count > 1:
-            raise GbcError(
-                f"it has the column {name!r} twice, letter case aside. Give each column one name of its own."
-            )
 
 
 def open_candidates(db: Database, parts: list[tuple[Path, set[str]]]) -> None:
@@ -113,6 +60,13 @@ def open_candidates(db: Database, parts: list[tuple[Path, set[str]]]) -> None:
     if not 0 < sum(sizes) <= MAX_ROWS or len(columns.columns) > MAX_COLUMNS:
         size = f"{sum(sizes):,} rows of {len(columns.columns):,} columns"
         raise GbcError(f"there are {size}. Give 1 to {MAX_ROWS:,} rows of at most {MAX_COLUMNS:,} columns.")
+    row = f"({[0, *accumulate(sizes)]}[file_index::INTEGER + 1] + file_row_number)::INTEGER"
+    named = ", ".join(f"{value} AS {quoted(name)}" for name, value in _values(db, source, columns, untyped).items())
+    db.execute(f"CREATE VIEW candidates AS SELECT {row} AS {ROW}, {named} FROM {source}")
+
+
+def _values(db: Database, source: str, columns: duckdb.DuckDBPyRelation, untyped: set[str]) -> dict[str, str]:
+    """The SQL for each column of the view."""
     values = {"key": "", "set": "'all'"}
     for name, kind in zip(columns.columns, map(str, columns.types), strict=True):
         column, plain = quoted(name), name.strip().lower()
@@ -130,9 +84,7 @@ def open_candidates(db: Database, parts: list[tuple[Path, set[str]]]) -> None:
             values["input_split" if plain == "split" else name] = value
     if not values["key"]:
         raise GbcError(f"there is no column `key` among {', '.join(columns.columns)[:300]}. Name the samples in one.")
-    row = f"({[0, *accumulate(sizes)]}[file_index::INTEGER + 1] + file_row_number)::INTEGER"
-    named = ", ".join(f"{value} AS {quoted(name)}" for name, value in values.items())
-    db.execute(f"CREATE VIEW candidates AS SELECT {row} AS {ROW}, {named} FROM {source}")
+    return values
 
 
 def _typed(db: Database, source: str, column: str) -> tuple[str, str]:
@@ -145,38 +97,3 @@ def _typed(db: Database, source: str, column: str) -> tuple[str, str]:
 
 def misfit(column: str, fits: str = _FITS["DOUBLE"]) -> str:
     return f"NOT ({fits.format(column)}) AND lower({column}) NOT IN {_NO_VALUE} AND {column} <> ''"
-
-
-def _csv(file: Path) -> tuple[str, set[str]]:
-    """The header is the first line with a cell `key`, which also settles the separator."""
-    with file.open(encoding="utf-8") as stream:
-        lines = list(islice(iter(lambda: stream.readline(csv.field_size_limit()), ""), 20))
-    for skipped, line in enumerate(lines):
-        for separator in ",;\t|":
-            names = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-            if "key" in map(str.lower, names):
-                return _csv_query(file, skipped, separator, names), set(names)
-    raise GbcError("there is no header with a column `key`. Save it as UTF-8, with commas, semicolons or tabs.")
-
-
-def _csv_query(file: Path, skipped: int, separator: str, names: list[str]) -> str:
-    if len(names) > MAX_COLUMNS:
-        raise GbcError(f"the header has over {MAX_COLUMNS:,} columns. Leave out those that you do not need.")
-    _check_distinct(filter(None, names))
-    columns = {f"c{number}": "VARCHAR" for number in range(len(names))}
-    cells = ", ".join(f"nullif(trim(c{n}, ' \t\xa0'), '') AS {quoted(name)}" for n, name in enumerate(names) if name)
-    return (
-        f"SELECT {cells} FROM read_csv({pattern(file)}, auto_detect = false, hive_partitioning = false, header = true, "
-        f"skip = {skipped}, delim = '{separator}', quote = '\"', escape = '\"', columns = {columns}, "
-        f"max_line_size = {LINE_BYTES}) WHERE trim(concat({', '.join(columns)})) <> ''"
-    )
-
-
-def _json(db: Database, file: Path) -> tuple[str, set[str]]:
-    """Top-level strings stay as written. Columns are sorted, since DuckDB lists them as it meets them."""
-    reader = f"read_json({pattern(file)}, format = 'newline_delimited', hive_partitioning = false, records = true"
-    found = db.sql(f"FROM {reader}, sample_size = -1, map_inference_threshold = -1, field_appearance_threshold = 0)")
-    kinds = dict(sorted(zip(found.columns, map(str, found.types), strict=True)))
-    texts = {name for name, kind in kinds.items() if kind.startswith(("JSON", "UUID", "DATE", "TIME"))}
-    columns = ", ".join(f"{literal(name)}: {literal('VARCHAR' if name in texts else kinds[name])}" for name in kinds)
-    return f"FROM {reader}, columns = {{{columns}}})", texts

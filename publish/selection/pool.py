@@ -1,9 +1,7 @@
 """The candidates while a recipe runs. They stay on disk: a step holds row numbers and fetches what it needs."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal
 
 import duckdb
 import numpy as np
@@ -11,14 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbc_shards.errors import GbcError
-from gbc_shards.sandbox import check_expression, enclosed
-from publish.selection.candidates import misfit
-from publish.selection.sql import ROW, Database, literal, quoted
+from gbc_shards.sandbox import POSITION, enclosed
+from publish.selection.sql import ROW, Database, literal, mentions
 
 Rows = np.ndarray  # ascending row numbers
-Kind = Literal["condition", "number", "value"]
 MAX_SETS = 1000
-_NUMBER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)|BOOLEAN")
+_VALUES_PER_SCAN = 4  # which bounds the memory
 _NAME = r"^[^\pC\pZ]([^\p{Cc}\p{Zl}\p{Zp}]*[^\pC\pZ])?$"
 
 
@@ -55,7 +51,7 @@ class Pool:
             source = f"(FROM candidates WHERE get_bit(getvariable('wanted'), {ROW}) = 1)"
         if used := {name: self.computed[name][rows] for name in self.computed if mentions(f"{values} {rest}", name)}:
             columns = {name: pa.array(column, mask=~(column >= 0)) for name, column in used.items()}
-            self.db.register("computed", pa.table({ROW.strip('"'): rows} | columns))
+            self.db.register("computed", pa.table({POSITION: rows} | columns))
             source, rest = f"{source} JOIN computed USING ({ROW})", rest or f"ORDER BY {ROW}"
         return self.db.sql(f"SELECT {values} FROM {source} {rest or ''}")
 
@@ -67,10 +63,12 @@ class Pool:
         return self.arrays(rows, [value], rest)[0]
 
     def numbers(self, rows: Rows, expressions: Sequence[str]) -> Iterator[np.ndarray]:
-        """NaN where one is null. A few share each scan, which bounds the memory."""
-        values = [f"coalesce({enclosed(expression)}::DOUBLE, 'nan'::DOUBLE)" for expression in expressions]
-        for at in range(0, len(values), 4):
-            yield from self.arrays(rows, values[at : at + 4])
+        """NaN where one is null."""
+        return self._few_at_a_time(rows, [f"coalesce({enclosed(e)}::DOUBLE, 'nan'::DOUBLE)" for e in expressions])
+
+    def _few_at_a_time(self, rows: Rows, values: Sequence[str]) -> Iterator[np.ndarray]:
+        for at in range(0, len(values), _VALUES_PER_SCAN):
+            yield from self.arrays(rows, values[at : at + _VALUES_PER_SCAN])
 
     def groups(self, rows: Rows, expression: str) -> np.ndarray:
         """Each row's place among the distinct values, from 1; 0 for null."""
@@ -90,21 +88,25 @@ class Pool:
     def counts(self, rows: Rows) -> dict[str, int]:
         return dict(zip(self.sets, np.bincount(self.set_of[rows], minlength=len(self.sets)).tolist(), strict=True))
 
+    def check_sets(self, names: Iterable[str]) -> None:
+        if unknown := set(names) - set(self.sets):
+            raise GbcError(f"no candidate is of the set {min(unknown)!r}. The sets are: {', '.join(self.sets)}.")
+
     def of_sets(self, rows: Rows, names: Sequence[str]) -> np.ndarray:
-        """A mask over `rows`."""
-        for name in set(names) - set(self.sets):
-            raise GbcError(f"no candidate is of the set {name!r}. The sets are: {', '.join(self.sets)}.")
+        """A mask over `rows`. No names stand for all sets."""
+        if not names:
+            return np.ones(len(rows), bool)
         return np.array([name in names for name in self.sets])[self.set_of[rows]]
 
-    def parts(self, rows: Rows, per_set: bool, names: Sequence[str] = ()) -> Iterator[tuple[str, np.ndarray]]:
+    def parts(self, rows: Rows, per_set: bool, names: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
         """A name and a mask over `rows` for each set, or for all together."""
-        if per_set:
-            sets = self.set_of[rows]
-            yield from (
-                (f"the set {name}", sets == self.sets.index(name)) for name in self.sets if name in names or not names
-            )
-        else:
+        if not per_set:
             yield "the pool", np.ones(len(rows), bool)
+            return
+        sets = self.set_of[rows]
+        for number, name in enumerate(self.sets):
+            if name in names or not names:
+                yield f"the set {name}", sets == number
 
     def lottery(self, purpose: str) -> str:
         """SQL for a row's ticket. SHA-256 is the same in every version, which DuckDB's `hash` is not."""
@@ -125,10 +127,10 @@ class Pool:
 
     def distinct(self, rows: Rows, expressions: Sequence[str], first: Sequence[str]) -> Rows:
         """The first row of each value, for one expression after another. Hashes spare most rows the comparison."""
-        values, suspect = [enclosed(expression) for expression in expressions], np.zeros(len(rows), bool)
-        for at in range(0, len(values), 4):
-            for hashes in self.arrays(rows, [f"hash({value})" for value in values[at : at + 4]]):
-                suspect |= _shared(hashes)
+        values = [enclosed(expression) for expression in expressions]
+        suspect = np.zeros(len(rows), bool)
+        for hashes in self._few_at_a_time(rows, [f"hash({value})" for value in values]):
+            suspect |= _shared(hashes)
         return without(rows, self._repeats(rows[suspect], values, first))
 
     def _repeats(self, rows: Rows, values: Sequence[str], first: Sequence[str]) -> Rows:
@@ -146,43 +148,10 @@ class Pool:
             raise GbcError(f"there is already a column {name!r}. Give this step another name in `into`.")
         self.computed[name] = np.full(len(self.everything), np.int32(-1) if whole else np.nan)
 
-    def check(self, expression: str, kind: Kind) -> None:
-        """Before any step runs, so that a slip in the last one costs no time."""
-        check_expression(self.db, expression)
-        try:
-            found = str(self.query(self.everything[:0], enclosed(expression)).types[0])
-        except duckdb.BinderException as error:
-            if missing := re.search(r'Referenced (?:column|table) "?(.*?)"? (?:was )?not found', str(error)):
-                names = ", ".join([*self.columns, *self.computed])[:1000]
-                raise GbcError(f"there is no column {missing[1]!r}. The columns are: {names}.") from None
-            self._blame_text(expression)
-            raise
-        if (kind == "condition" and found != "BOOLEAN") or (kind == "number" and not _NUMBER.fullmatch(found)):
-            self._blame_text(expression)
-            raise GbcError(f"{expression[:200]!r} is a {found}. Write a {kind} here.")
-
-    def _blame_text(self, expression: str) -> None:
-        """One stray cell makes text of a column of numbers."""
-        table, shares = self.db.sql("FROM candidates"), {}
-        for name, kind in zip(table.columns, table.types, strict=True):
-            if kind == "VARCHAR" and name not in ("key", "set") and mentions(expression, name):
-                numeric = rf"coalesce(avg(regexp_full_match({quoted(name)}, '[-+.,%\pN ]+')::INTEGER), 0)"
-                shares[name] = table.aggregate(numeric).fetchall()[0][0]
-        if any(shares.values()):
-            column = quoted(name := max(shares, key=shares.__getitem__))
-            cells = f"SELECT key, {column} FROM candidates ORDER BY {misfit(column)} DESC NULLS LAST, {ROW} LIMIT 1"
-            key, cell = self.db.sql(cells).fetchall()[0]
-            remedy = "Write numbers as 1234.5, without quotes or units."
-            raise GbcError(f"the column {name!r} is text: key {key[:200]!r} has {str(cell)[:200]!r}. {remedy}")
-
 
 def check_names(column: str, names: pa.Array) -> None:
-    for name in names.filter(pc.invert(pc.match_substring_regex(names, _NAME)))[:1].to_pylist():
-        raise GbcError(f"there is a {column} {name[:200]!r}. Write it on one line, with no space around it.")
-
-
-def mentions(sql: str, name: str) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", sql, re.IGNORECASE))
+    if len(bad := names.filter(pc.invert(pc.match_substring_regex(names, _NAME)))):
+        raise GbcError(f"there is a {column} {bad[0].as_py()[:200]!r}. Write it on one line, with no space around it.")
 
 
 def _shared(hashes: np.ndarray) -> np.ndarray:

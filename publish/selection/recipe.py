@@ -17,6 +17,7 @@ from publish.selection.vectors import Cluster, NearDuplicates
 SHIPPED = Path(__file__).with_name("recipes")
 AnyStep = Filter | Deduplicate | Rank | Draw | Cluster | DropClusters | NearDuplicates | Quotas
 _Size = Annotated[int, Meta(ge=1)] | Annotated[float, Meta(gt=0, le=1)] | Literal["rest"]
+_Splits = Annotated[dict[SplitName, _Size], Meta(min_length=1, max_length=100)]
 _REMEDY = "Correct the recipe; docs/selection.md lists the settings."
 
 
@@ -27,9 +28,7 @@ class Recipe(Struct, forbid_unknown_fields=True):
     seed: int = 0
     embedding: str = "embedding"
     steps: Annotated[list[AnyStep], Meta(max_length=200)] = []
-    splits: Annotated[dict[SplitName, _Size], Meta(min_length=1, max_length=100)] = field(
-        default_factory=lambda: {"train": "rest"}
-    )
+    splits: _Splits = field(default_factory=lambda: {"train": "rest"})
 
     def __post_init__(self) -> None:
         if list(self.splits.values()).count("rest") > 1:

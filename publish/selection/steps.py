@@ -12,7 +12,8 @@ from msgspec import Meta, Struct
 
 from gbc_shards.errors import GbcError
 from gbc_shards.sandbox import enclosed
-from publish.selection.pool import Kind, Pool, Rows
+from publish.selection.expressions import Kind, check_against
+from publish.selection.pool import Pool, Rows
 
 Sql = Annotated[str, Meta(min_length=1, max_length=100_000)]
 Several = Sql | Annotated[list[Sql], Meta(min_length=1, max_length=100)]
@@ -20,6 +21,7 @@ Count = Annotated[int, Meta(ge=1, le=2**31)]
 ColumnName = Annotated[str, Meta(pattern=r"\A[a-z_][a-z0-9_]*\Z")]
 Weights = Annotated[dict[Sql, Annotated[float, Meta(gt=0, le=1e9)]], Meta(min_length=1, max_length=100)]
 Reads = list[tuple[str | None, Kind]]
+_FILTER_FIRST = "Filter them out first."
 
 
 class Step(Struct, tag_field="kind", forbid_unknown_fields=True, kw_only=True):
@@ -27,13 +29,14 @@ class Step(Struct, tag_field="kind", forbid_unknown_fields=True, kw_only=True):
     sets: list[str] = []  # the others pass untouched
 
     def reads(self) -> Reads:
+        """Its SQL expressions, each with what it must give."""
         return []
 
     def prepare(self, pool: Pool) -> None:
-        pool.of_sets(pool.everything[:0], self.sets)
+        pool.check_sets(self.sets)
         for expression, kind in self.reads():
             if expression:
-                pool.check(expression, kind)
+                check_against(pool, expression, kind)
 
     def keep_of(self, pool: Pool, rows: Rows) -> Rows:
         raise NotImplementedError
@@ -93,7 +96,7 @@ class Rank(Step, tag="rank"):
 
     def prepare(self, pool: Pool) -> None:
         super().prepare(pool)
-        pool.of_sets(pool.everything[:0], list(self.set_weights))
+        pool.check_sets(self.set_weights)
         pool.declare(self.into, whole=False)
 
     def keep_of(self, pool: Pool, rows: Rows) -> Rows:
@@ -111,7 +114,7 @@ class Rank(Step, tag="rank"):
         kept = []
         for mean in parts:
             members = rows[mean.part]
-            pool.refuse_nulls(members[mean.weight == 0], "every ranked value", "Filter them out first.")
+            pool.refuse_nulls(members[mean.weight == 0], "every ranked value", _FILTER_FIRST)
             pool.computed[self.into][members] = score = mean.total / mean.weight
             kept.append(pool.lowest(members, -score, math.ceil(share_of(self.top, len(members)))))
         return np.concatenate(kept)
@@ -169,9 +172,9 @@ class DropClusters(Step, tag="drop_clusters"):
     def keep_of(self, pool: Pool, rows: Rows) -> Rows:
         """Rows that earlier steps removed count too: they are the evidence against their neighbours."""
         groups = pool.groups(pool.everything, self.by)
-        pool.refuse_nulls(rows[groups[rows] == 0], self.by, "Filter them out first.")
+        pool.refuse_nulls(rows[groups[rows] == 0], self.by, _FILTER_FIRST)
         members = pool.everything[groups > 0]
-        members = members[pool.of_sets(members, self.sets or pool.sets)]
+        members = members[pool.of_sets(members, self.sets)]
         (values,) = pool.numbers(members, [self.mean])
         pool.refuse_nulls(members[np.isnan(values)], self.mean, "Give every member of a cluster a value.")
         order = np.argsort(values)  # a sum of floats depends on its order
@@ -191,7 +194,7 @@ class Quotas(Step, tag="quotas"):
         """Sainte-Laguë apportionment: exactly `count` places, and a cluster that runs out passes its share on."""
         require_rows(self.count, len(rows))
         groups = pool.groups(rows, self.by)
-        pool.refuse_nulls(rows[groups == 0], self.by, "Filter them out first.")
+        pool.refuse_nulls(rows[groups == 0], self.by, _FILTER_FIRST)
         ranked = pool.ordered(rows, enclosed(self.by), *best_first(self.prefer))
         sizes = np.bincount(groups)
         places = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)

@@ -10,7 +10,7 @@ from gbc_shards.errors import UPGRADE, GbcError
 from gbc_shards.limits import VALUE_BYTES
 
 FORMAT, VERSION = "gbc-webmix-selection", 1
-TABLE, ROWS, SPLITS = "selection.json", "selected.parquet", "splits"
+TABLE, SELECTED = "selection.json", "selected.parquet"
 SplitName = Annotated[str, msgspec.Meta(pattern=r"\A(?!all\Z)[a-z0-9_]{1,64}\Z")]
 PerSet = dict[str, Annotated[int, msgspec.Meta(ge=0)]]
 
@@ -36,7 +36,8 @@ class Selection(_Stamp, frozen=True):
 
 def read_selection(folder: str | os.PathLike[str]) -> Selection:
     """The table that `select` wrote in `folder`."""
-    file, remedy = Path(folder).expanduser() / TABLE, "Give the --out folder of a finished `gbc-webmix select`."
+    file = Path(folder).expanduser() / TABLE
+    remedy = "Give the --out folder of a finished `gbc-webmix select`."
     try:
         if file.stat().st_size > VALUE_BYTES:
             raise ValueError("it is too large")

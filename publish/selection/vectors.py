@@ -17,6 +17,7 @@ from msgspec import Meta
 
 from gbc_shards.errors import GbcError
 from gbc_shards.sandbox import enclosed
+from publish.selection.expressions import check_against
 from publish.selection.pool import Pool, Rows, without
 from publish.selection.sql import quoted
 from publish.selection.steps import ColumnName, Count, Reads, Sql, Step, best_first, require_rows
@@ -90,23 +91,24 @@ def _centres(pool: Pool, vectors: np.ndarray, rows: Rows, count: int, iterations
     centres = vectors[sample[:count]].astype(np.float32)
     for _ in range(iterations):
         sums = np.zeros(centres.shape)
-        for members, label in zip(*_grouped(sample, _nearest(pool, vectors, sample, centres)[:, 0]), strict=True):
+        for label, members in _grouped(sample, _nearest(pool, vectors, sample, centres)[:, 0]).items():
             sums[label] = sum(vectors[block].sum(axis=0, dtype=np.float64) for block in _blocks(members))
         moved = sums.any(axis=1)
         centres[moved] = _on_grid(sums[moved])
     return centres
 
 
-def _grouped(items: np.ndarray, labels: np.ndarray) -> tuple[list[np.ndarray], list[int]]:
-    """The items of each label, in their order, and those labels."""
+def _grouped(items: np.ndarray, labels: np.ndarray) -> dict[int, np.ndarray]:
+    """The items of each label, in their order."""
     present, sizes = np.unique(labels, return_counts=True)
-    return np.split(items[np.argsort(labels, kind="stable")], np.cumsum(sizes)[:-1]), present.tolist()
+    groups = np.split(items[np.argsort(labels, kind="stable")], np.cumsum(sizes)[:-1])
+    return dict(zip(present.tolist(), groups, strict=True))
 
 
 class _VectorStep(Step):
     def prepare(self, pool: Pool) -> None:
         super().prepare(pool)
-        pool.check(quoted(pool.embedding), "value")
+        check_against(pool, quoted(pool.embedding), "value")
         _faiss()
 
 
@@ -148,13 +150,14 @@ class NearDuplicates(_VectorStep, tag="near_duplicates"):
             if len(ranked) > _EXHAUSTIVE_ROWS:
                 centres = _centres(pool, vectors, everyone, math.isqrt(len(ranked)), iterations=8)
                 cells = _nearest(pool, vectors, ranked, centres, self.probes)
-            visitors = dict(zip(*_grouped(np.repeat(places, cells.shape[1]), cells.ravel())[::-1], strict=True))
+            members = _grouped(places, cells[:, 0])
+            visitors = _grouped(np.repeat(places, cells.shape[1]), cells.ravel())
 
-            def beaten(cell: tuple[np.ndarray, int]) -> np.ndarray:
-                members, asking = cell[0], visitors[cell[1]]
-                return self._beaten(lambda some: vectors[ranked[some]], members, asking[asking >= len(fixed)])
+            def beaten(cell: int) -> np.ndarray:
+                asking = visitors[cell][visitors[cell] >= len(fixed)]
+                return self._beaten(lambda some: vectors[ranked[some]], members[cell], asking)
 
-            losers = _in_threads(pool, beaten, zip(*_grouped(places, cells[:, 0]), strict=True))
+            losers = _in_threads(pool, beaten, members)
         return without(rows, ranked[losers])
 
     def _beaten(self, vectors: Callable[[np.ndarray], np.ndarray], members: np.ndarray, asking: np.ndarray) -> Any:
