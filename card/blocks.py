@@ -25,13 +25,19 @@ def with_blocks(card: Card, sections: dict[str, str]) -> Card:
         body, spans = card.body, find_blocks(card)
         block = f"<!-- gbc-webmix:begin {name} -->\n\n{text}\n\n<!-- gbc-webmix:end {name} -->\n".replace("\n", newline)
         if name in spans:
-            before, after = body[: spans[name][0]], body[spans[name][1] :]
-            card = card.with_body(
-                before + block + after if text else before.removesuffix(newline * before.endswith(2 * newline)) + after
-            )
+            start, stop = spans[name]
+            before = body[:start]
+            if text:
+                before += block
+            elif before.endswith(2 * newline):
+                before = before.removesuffix(newline)
+            card = card.with_body(before + body[stop:])
         elif text:
             at = spans[previous][1] if previous else min((start for start, _ in spans.values()), default=len(body))
-            gap = newline * (1 + (not body[:at].endswith("\n"))) if at else ""
-            card = card.with_body(body[:at] + gap + block + body[at:])
-        previous = name if text else previous
+            before = body[:at]
+            if before:
+                before += newline if before.endswith("\n") else 2 * newline
+            card = card.with_body(before + block + body[at:])
+        if text:
+            previous = name
     return card

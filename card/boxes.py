@@ -14,9 +14,8 @@ _Rectangle = tuple[float, float, float, float]
 
 def draw_boxes(image: Image.Image, boxes: list[tuple[str, _Rectangle]], height: int | None = None) -> Image.Image:
     """A copy with each named box, given in fractions of the image. A small picture is enlarged for the names."""
-    scale = min(
-        height / image.height if height else max(1, _SHORT_EDGE / min(image.size)), _LONGEST_EDGE / max(image.size)
-    )
+    wanted = height / image.height if height else max(1, _SHORT_EDGE / min(image.size))
+    scale = min(wanted, _LONGEST_EDGE / max(image.size))
     width, height = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     picture = image.resize((width, height), Image.Resampling.LANCZOS)
     draw = ImageDraw.Draw(picture)

@@ -23,8 +23,7 @@ def selection_chart(steps: list[Step]) -> bytes:
         kept = [step.kept[name] for step in steps]
         bars = axes.barh(range(len(steps)), kept, left=totals)
         totals = [total + count for total, count in zip(totals, kept, strict=True)]
-        if name == list(steps[0].kept)[-1]:
-            axes.bar_label(bars, [f"{total:,}" for total in totals], padding=4)
+    axes.bar_label(bars, [f"{total:,}" for total in totals], padding=4)
     axes.set_yticks(range(len(steps)), [tidy(step.name)[:50] for step in steps])
     axes.set_xlim(0, 1.15 * max(totals) or 1)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -50,7 +49,8 @@ def graphs_chart(graphs: Graphs) -> bytes:
 
 
 def sample_sheet(pictures: list[Image.Image]) -> bytes:
-    sheet, left = Image.new("RGB", (sum(p.width + _GAP for p in pictures) - _GAP, SHEET_HEIGHT), "white"), 0
+    width = sum(picture.width + _GAP for picture in pictures) - _GAP
+    sheet, left = Image.new("RGB", (width, SHEET_HEIGHT), "white"), 0
     for picture in pictures:
         sheet.paste(picture, (left, 0))
         left += picture.width + _GAP

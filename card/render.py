@@ -14,7 +14,7 @@ from gbc_shards.export.configs import export_folder, split_patterns
 from gbc_shards.front_matter import Card
 
 FIGURES = {name: f"figures/gbc-webmix-{name}.png" for name in ("samples", "graphs", "selection")}
-LOCAL_SOURCE = "path/to/dataset"
+_LOCAL_SOURCE = "path/to/dataset"
 _FACT = f"in {REPORT}, set {KEY}.facts."
 # What would supply each section that can be empty.
 SUPPLIED_BY = {
@@ -60,7 +60,7 @@ def sections(card: Card, report: Report, figures: Collection[str], repo_id: str 
         {
             "report": report,
             "facts": report.facts,
-            "source": repo_id or report.facts.repo_id or LOCAL_SOURCE,
+            "source": repo_id or report.facts.repo_id or _LOCAL_SOURCE,
             "exports": exports,
             "config": config,
             "config_split": config and next(iter(split_patterns(card.entries("configs")[config]))),
@@ -73,22 +73,22 @@ def sections(card: Card, report: Report, figures: Collection[str], repo_id: str 
 def rendered(card: Card, report: Report, blocks: dict[str, str]) -> Card:
     """The card with these blocks, and with the Hub's metadata where it has none."""
     facts, stated = report.facts, card.data.get("license")
-    if (
-        facts.license
-        and stated
-        and facts.license.lower() not in str(stated).lower().replace("'", " ").replace(",", " ").split()
-    ):
-        raise GbcError(
-            f"{card.file}: its license is {stated}, but the report's is {facts.license}. Change one of them."
-        )
-    step = sum(report.samples >= 10**power for power in range(3, 10))
+    listed = re.split(r"[\s,']+", str(stated).lower())  # one name, or a list of them
+    if facts.license and stated and facts.license.lower() not in listed:
+        problem = f"its license is {stated}, but the report's is {facts.license}"
+        raise GbcError(f"{card.file}: {problem}. Change one of them.")
     metadata = {
         "pretty_name": facts.name,
         "license": facts.license and facts.license.lower(),
         "task_categories": ["image-to-text", "text-to-image", "object-detection"],
-        "size_categories": [f"{_SIZE_NAMES[step - 1]}<n<{_SIZE_NAMES[step]}" if step else "n<1K"],
+        "size_categories": [_size_category(report.samples)],
     }
     for key, value in metadata.items():
         if key not in card.data:
             card = card.with_value(key, value)
     return with_blocks(card, blocks)
+
+
+def _size_category(samples: int) -> str:
+    step = sum(samples >= 10**power for power in range(3, 10))
+    return f"{_SIZE_NAMES[step - 1]}<n<{_SIZE_NAMES[step]}" if step else "n<1K"

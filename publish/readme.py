@@ -7,7 +7,8 @@ from PIL import Image
 
 from card import figures
 from card.render import FIGURES, SUPPLIED_BY, rendered, sections
-from card.report import REPORT, Report, ReportFile
+from card.report import REPORT, Report
+from card.report_file import ReportFile
 from gbc_shards.errors import GbcError
 from gbc_shards.front_matter import README, Card
 from gbc_shards.images.pixels import UNDECODABLE
@@ -15,6 +16,7 @@ from gbc_shards.native.reader import Part, Reader
 from gbc_shards.native.release import Release, dataset_folders, open_release
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
+from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from publish.show import pictures
@@ -26,29 +28,34 @@ def card(release: Source, report: Source | None = None) -> dict[str, str]:
     """Returns the sections that were left out, each with what would supply it."""
     output = Output.existing(release)
     file = output.root / REPORT if report is None else Output.at(Path(report).parent).root / Path(report).name
-    if not (figures_of := ReportFile(file).report) or not figures_of.splits:
+    stated = ReportFile(file).report
+    if not stated or not stated.splits:
         raise GbcError(f"{file}: there is no report of ours in it. Run `gbc-webmix report` on the release first.")
-    figures_of.check(file)
+    stated.check(file)
     data = open_release(output.root) if dataset_folders(output.root) else None
-    for dataset in data.datasets if data else ():
-        split = figures_of.splits.get(dataset.split)
-        if (
-            not split
-            or split.samples != dataset.samples
-            or (dataset.downloaded and dataset.variant not in figures_of.variants)
-        ):
-            raise GbcError(
-                f"{file} does not describe {dataset.folder}: it is stale or another release's. Run `report`."
-            )
-    drawn = _draw(figures_of, data)
+    if data:
+        _check_describes(stated, file, data)
+    drawn = _draw(stated, data)
     with output.locked():
         old = Card.read(output.root)
-        blocks = sections(old, figures_of, drawn)
-        new = rendered(old, figures_of, blocks)
+        blocks = sections(old, stated, drawn)
+        new = rendered(old, stated, blocks)
         for path in FIGURES.values():
-            output.write(path, drawn[path]) if path in drawn else output.remove(path)
+            if path in drawn:
+                output.write(path, drawn[path])
+            else:
+                output.remove(path)
         output.write(README, new.text.encode(), durable=True)
     return {name: SUPPLIED_BY[name] for name, text in blocks.items() if not text}
+
+
+def _check_describes(report: Report, file: Location, data: Release) -> None:
+    for dataset in data.datasets:
+        split = report.splits.get(dataset.split)
+        lacks_variant = dataset.downloaded and dataset.variant not in report.variants
+        if not split or split.samples != dataset.samples or lacks_variant:
+            cause = "it is stale or another release's"
+            raise GbcError(f"{file} does not describe {dataset.folder}: {cause}. Run `report`.")
 
 
 def _draw(report: Report, data: Release | None) -> dict[str, bytes]:
@@ -64,12 +71,16 @@ def _draw(report: Report, data: Release | None) -> dict[str, bytes]:
 
 def _samples(data: Release) -> list[Image.Image]:
     """From the first split that has graphs, those whose size leaves the names legible."""
-    for dataset in (d for d in data.of(data.variants[0]) if d.downloaded and d.samples):
+    for dataset in data.of(data.variants[0]):
+        if not dataset.downloaded or not dataset.samples:
+            continue
         rows = range(min(dataset.samples, _CANDIDATES))
         batch = Batch(Reader().read(dataset, rows, Part.GRAPH | Part.IMAGE), Columns.of_manifests([]))
-        sizes = {
-            n: len(g.linked.vertices) for n, g in enumerate(batch.graphs) if g and batch.codecs[n] not in UNDECODABLE
+        misfits = {
+            row: abs(len(graph.linked.vertices) - _LEGIBLE_VERTICES)
+            for row, graph in enumerate(batch.graphs)
+            if graph and batch.codecs[row] not in UNDECODABLE
         }
-        if chosen := sorted(sizes, key=lambda n: abs(sizes[n] - _LEGIBLE_VERTICES))[:_SAMPLES]:
+        if chosen := sorted(misfits, key=lambda row: misfits[row])[:_SAMPLES]:
             return pictures(Batch(batch.samples.take(np.array(chosen)), batch.columns), figures.SHEET_HEIGHT)
     return []

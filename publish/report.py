@@ -1,14 +1,13 @@
 """`report`: a release's figures, computed from its manifests."""
 
 from collections import Counter, defaultdict
-from typing import Any
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from card.report import KEY, REPORT, VERSION, Graphs, Repair, Report, ReportFile, Split, Step, Variant
+from card.report import KEY, REPORT, VERSION, Graphs, Repair, Report, Skipped, Split, Step, Variant
+from card.report_file import ReportFile
 from gbc_shards.errors import GbcError
 from gbc_shards.graph.counts import COUNT_NAMES
 from gbc_shards.native.dataset import Dataset
@@ -18,7 +17,7 @@ from gbc_shards.rows.schema import IMAGE, Columns
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
-from publish.building.selected import SELECTED
+from publish.selection.table import SELECTED, read_selection
 
 _REPAIR_WORDS = ("remov", "cycle", "dangling", "drop", "repair")  # the published file's names are not known
 
@@ -31,7 +30,9 @@ def report(release: Source, selection: Source | None = None) -> Report:
         return write_report(opened, output, selection)
 
 
-def write_report(release: Release, output: Output, selection: Source | None = None, **fields: Any) -> Report:
+def write_report(
+    release: Release, output: Output, selection: Source | None = None, skipped: list[Skipped] | None = None
+) -> Report:
     file, new = ReportFile(release.root / REPORT), compute_report(release)
     if old := file.report:
         new.facts, new.selection, new.skipped = old.facts, old.selection, old.skipped
@@ -39,24 +40,25 @@ def write_report(release: Release, output: Output, selection: Source | None = No
             if new.variants[name].image_bytes == old.variants[name].image_bytes:
                 new.variants[name].psnr = new.variants[name].psnr or old.variants[name].psnr
     if selection is not None:
-        from publish.selection.table import read_selection
-
         new.selection = [Step(step.name, step.kept) for step in read_selection(selection).steps]
         _check_selected(release, Output.existing(selection).root / SELECTED)
-    new = msgspec.structs.replace(new, **fields)
+    if skipped is not None:
+        new.skipped = skipped
     new.check(file.file)
     output.write(REPORT, file.with_values({KEY: new}), durable=True)
     return new
 
 
 def _check_selected(release: Release, file: Location) -> None:
-    table = read_graph_table(file, "key".__eq__)
-    for dataset in release.of(release.variants[0]) if table.num_columns else ():
+    table = read_graph_table(file, lambda name: name == "key")
+    if not table.num_columns:
+        return
+    selected = table["key"].combine_chunks()
+    for dataset in release.of(release.variants[0]):
         keys = read_keys(dataset)
-        for key in keys.filter(pc.invert(pc.is_in(keys, table["key"].combine_chunks())))[:1].to_pylist():
-            raise GbcError(
-                f"{file} does not list the release's key {key!r}. Give the selection that it was packed from."
-            )
+        if len(unlisted := keys.filter(pc.invert(pc.is_in(keys, selected)))):
+            remedy = "Give the selection that it was packed from."
+            raise GbcError(f"{file} does not list the release's key {unlisted[0].as_py()!r}. {remedy}")
 
 
 def compute_report(release: Release) -> Report:
@@ -68,9 +70,8 @@ def compute_report(release: Release) -> Report:
         for dataset in datasets:
             known = splits.get(dataset.split)
             if known and known.samples != dataset.samples:
-                raise GbcError(
-                    f"{dataset.folder}: the split has {known.samples:,} samples in another variant. Run `verify`."
-                )
+                problem = f"the split has {known.samples:,} samples in another variant"
+                raise GbcError(f"{dataset.folder}: {problem}. Run `verify`.")
             split = splits.setdefault(dataset.split, Split(dataset.samples, len(dataset.shards), 0))
             for shard in dataset.shards:
                 manifest = read_manifest(shard, ["codec", "image_bytes"] if known else None)
@@ -84,10 +85,8 @@ def compute_report(release: Release) -> Report:
         split.by_set = dict(sorted(split.by_set.items())) if sum(split.by_set.values()) == split.samples else {}
     columns = {name: _type_name(kind) for name, kind in Columns.of_manifests(schemas).types.items()}
     computed = Report(VERSION, sum(split.samples for split in splits.values()), splits, variants, columns)
-    computed.graphs, computed.repairs = (
-        _graphs(histograms, computed.graph_count),
-        _repairs(release, computed.graph_count),
-    )
+    computed.graphs = _graphs(histograms, computed.graph_count)
+    computed.repairs = _repairs(release, computed.graph_count)
     return computed
 
 
@@ -130,17 +129,14 @@ def _repairs(release: Release, graphs: int) -> dict[str, Repair]:
             f"{file}: it has {len(table):,} rows, but the splits hold {graphs:,} graphs. "
             "Download every split, or run `verify`."
         )
-    columns = {
-        name: table[name].fill_null(0).to_numpy()
-        for name in table.column_names
-        if pa.types.is_integer(table[name].type)
-    }
+    counts = [field.name for field in table.schema if pa.types.is_integer(field.type)]
+    columns = {name: table[name].fill_null(0).to_numpy() for name in counts}
     return {name: Repair(int(column.sum()), int(np.count_nonzero(column))) for name, column in columns.items()}
 
 
 def _type_name(kind: pa.DataType) -> str:
     if pa.types.is_list(kind):
         return f"list of {_type_name(kind.value_type)}"
-    return (
-        "image" if kind == IMAGE else "struct" if pa.types.is_struct(kind) else str(kind).replace("double", "float64")
-    )
+    if pa.types.is_struct(kind):
+        return "image" if kind == IMAGE else "struct"
+    return str(kind).replace("double", "float64")

@@ -14,7 +14,8 @@ import gbc_webmix
 from gbc_webmix import GbcError, convert, verify
 from publish.building.pack import pack
 from publish.readme import card
-from publish.report import report
+from publish.report import compute_report, report
+from publish.upload import bundle
 from publish.upload.run import publish
 from tests.support import data
 from tests.support import reference_writer as native
@@ -123,6 +124,14 @@ def test_after_every_commit_readers_get_the_old_rows_or_the_new(hub, repo, tmp_p
         assert bool(before) == (not old or to == "parquet")  # new tars match the live glob, so they must wait
         assert hub.files(repo).keys() == {".gitattributes", *hashes(folder)}
         old = new
+
+
+def test_the_report_is_computed_once_for_all_commits(hub, repo, tmp_path, monkeypatch):
+    source = data.write_graphs(tmp_path / "source", [data.simple_graph()] * 30, per_shard=1)
+    report(source)
+    computed = []
+    monkeypatch.setattr(bundle, "compute_report", lambda release: computed.append(release) or compute_report(release))
+    assert publish(source, repo).commits == 2 and len(computed) == 1
 
 
 def test_native_readers_never_see_half_a_variant(hub, owned, release):

@@ -1,5 +1,6 @@
 """What a folder has to publish: only the files that a manifest or the release layout names."""
 
+import enum
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from huggingface_hub.utils.sha import git_hash
 
 from card.render import FIGURES
-from card.report import REPORT
+from card.report import REPORT, Report
 from gbc_shards.errors import GbcError
 from gbc_shards.export.find import export_folders
 from gbc_shards.export.formats import FORMATS
@@ -27,15 +28,20 @@ from gbc_shards.native.release import (
 from gbc_shards.rows.schema import Columns
 from gbc_shards.storage.hub import HubFile
 from gbc_shards.storage.location import Location, Stat
+from publish.report import compute_report
 
-DATA, LAST_DATA, INDEX = "data", "data that readers find by itself", "index"
+
+class Role(enum.Enum):
+    DATA = enum.auto()  # found through a manifest or a card, so it can be sent ahead
+    LAST_DATA = enum.auto()  # readers find it by themselves
+    INDEX = enum.auto()  # describes data, so changing it takes no --replace
 
 
 @dataclass
 class LocalFile:
     source: Location
     stat: Stat
-    role: str
+    role: Role
     listed_sha256: str | None = None
 
     @property
@@ -84,24 +90,36 @@ class Bundle:
         bundle = cls(root)
         if dataset_folders(root):
             bundle.release = open_release(root)
-            for dataset in (dataset for dataset in bundle.release.datasets if dataset.downloaded):
-                bundle._add_dataset(dataset)
+            for dataset in bundle.release.datasets:
+                if dataset.downloaded:
+                    bundle._add_dataset(dataset)
         for folder in export_folders(root):
             bundle._add_export(folder)
         lists = [f"{SPLITS}/{name}" for name in (root / SPLITS).files() if name.endswith(".txt") and "/" not in name]
         # Without the lists, nothing has shown that graphs/ holds no graph of an absent split.
-        for path in [*lists, ALL_GRAPHS, GRAPH_TABLE] if lists and bundle.release else []:
-            bundle._add(path, root / path, LAST_DATA)
+        if lists and bundle.release:
+            for path in (*lists, ALL_GRAPHS, GRAPH_TABLE):
+                bundle._add(path, root / path, Role.LAST_DATA)
         for path in FIGURES.values():
-            if (root / path).exists() and (root / path).read(0, min(4, (root / path).stat().size)) == b"\x89PNG":
-                bundle._add(path, root / path, INDEX)
+            if _is_png(root / path):
+                bundle._add(path, root / path, Role.INDEX)
         return bundle
+
+    @cached_property
+    def computed_report(self) -> Report | None:
+        return compute_report(self.release) if self.release else None
 
     @property
     def is_whole_release(self) -> bool:
         """`verify` has then matched graphs/ with splits/, and splits/ with the datasets, so no split is missing."""
         has_lists = any(path.startswith(f"{SPLITS}/") for path in self.files)
         return has_lists and (GRAPH_TABLE in self.files or ALL_GRAPHS in self.files)
+
+    def owns(self, path: str) -> bool:
+        """Whether a path of the repo lies among the data of this bundle's exports and datasets."""
+        exports = (f"{folder or 'buckets'}/" for folder in self.exports)
+        shards = (f"{folder}/shards/".lstrip("/") for folder in self.datasets)
+        return path.startswith((*exports, *shards))
 
     def left_behind(self) -> list[str]:
         sent = {file.path for file in self.files.values()}
@@ -112,22 +130,20 @@ class Bundle:
             if file.source.stat() != file.stat:
                 raise GbcError(f"{file.path} changed after it was verified. Publish again once nothing writes to it.")
 
-    def _add(self, path: str, file: Location, role: str, sha256: str | None = None) -> None:
+    def _add(self, path: str, file: Location, role: Role, sha256: str | None = None) -> None:
         if file.exists():
             self.files[path.lstrip("/")] = LocalFile(file, file.stat(), role, sha256)
 
     def _add_dataset(self, dataset: Dataset) -> None:
         """A variant or a split that is published alone goes to its place in the release."""
-        levels = (
-            2 if dataset.variant != DEFAULT_VARIANT else dataset.folder.path.count("/") + (dataset.folder != self.root)
-        )
+        levels = len(Path(dataset.folder.path).parts) if dataset.variant == DEFAULT_VARIANT else 2
         folder = "/".join(Path(str(dataset.folder)).parts[-levels:]) if levels else ""
         self.datasets[folder] = dataset
-        self._add(f"{folder}/{INFO}", dataset.folder / INFO, LAST_DATA)
+        self._add(f"{folder}/{INFO}", dataset.folder / INFO, Role.LAST_DATA)
         for shard in dataset.shards:
             for name in SHARD_FILES:
                 # A first manifest without its dataset.json reads as a broken dataset.
-                role = LAST_DATA if (shard.folder.name, name) == ("shard_00000", SHARD_MANIFEST) else DATA
+                role = Role.LAST_DATA if (shard.folder.name, name) == ("shard_00000", SHARD_MANIFEST) else Role.DATA
                 self._add(f"{folder}/shards/{shard.folder.name}/{name}", shard.folder / name, role)
             if (shard.folder / GRAPHS).exists():
                 self.splits_with_graphs.add(dataset.split)
@@ -138,7 +154,11 @@ class Bundle:
         format = FORMATS[manifest.settings.to](manifest.settings, manifest.variant, Columns.of_manifests([]))
         self.exports[format.folder] = manifest
         self.splits_with_graphs |= {name for name, split in manifest.splits.items() if split.total("graphs")}
-        self._add(format.path(MANIFEST), folder / MANIFEST, INDEX)
-        for role, entries in ((DATA, manifest.data_files()), (INDEX, manifest.indexes)):
+        self._add(format.path(MANIFEST), folder / MANIFEST, Role.INDEX)
+        for role, entries in ((Role.DATA, manifest.data_files()), (Role.INDEX, manifest.indexes)):
             for entry in entries:
                 self._add(format.path(entry.path), folder / entry.path, role, entry.sha256)
+
+
+def _is_png(file: Location) -> bool:
+    return file.exists() and file.read(0, min(4, file.stat().size)) == b"\x89PNG"

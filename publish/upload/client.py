@@ -11,7 +11,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from gbc_shards.errors import GbcError
 from gbc_shards.storage.hub import HubTree, NotOnHub, Token
 from publish.upload.bundle import Bundle
-from publish.upload.plan import Commit
+from publish.upload.commits import Commit
 
 _TRIES = 8
 _LONGEST_WAIT = 3600  # the Hub's limit on commits lifts by the hour
@@ -82,16 +82,21 @@ class Client:
         said = " ".join(str(getattr(error, "server_message", None) or chain[-1]).split())[:300]
         said = said.replace(self.token if isinstance(self.token, str) else get_token() or "\0", "***")
         cause = f"{failure} (HTTP {status}: {said})." if status else f"{failure} ({said})."
-        if status in (402, 413, 507) or (status != 429 and any(w in said.lower() for w in ("quota", "storage limit"))):
-            raise GbcError(f"{cause} Free storage on the Hub or raise your quota, then run this again.") from None
-        if status in (401, 403) or (not status and any(code in said for code in ("401 Unauth", "403 Forb"))):
-            raise GbcError(f"{cause} Run `hf auth login` with a token that may write to it.") from None
-        passing = status in (408, 409, 412, 429) or status >= 500 if status else type(error) is not ValueError
-        if not passing:
-            raise GbcError(f"{cause} Mend that, and run this again.") from None
-        if self.failures >= _TRIES:
-            raise GbcError(
-                f"{cause} Gave up after {_TRIES} tries; run this again later, and it goes on from here."
-            ) from None
+        if remedy := self._remedy(error, status, said):
+            raise GbcError(f"{cause} {remedy}") from None
         asked = response.headers.get("Retry-After", "") if response is not None else ""
         return min(int(asked), _LONGEST_WAIT) if asked.isdigit() else 0.25 * 2**self.failures
+
+    def _remedy(self, error: BaseException, status: int | None, said: str) -> str | None:
+        """None if another try may help."""
+        names_quota = "quota" in said.lower() or "storage limit" in said.lower()
+        if status in (402, 413, 507) or (names_quota and status != 429):
+            return "Free storage on the Hub or raise your quota, then run this again."
+        if status in (401, 403) or (not status and ("401 Unauth" in said or "403 Forb" in said)):
+            return "Run `hf auth login` with a token that may write to it."
+        is_passing = (status in (408, 409, 412, 429) or status >= 500) if status else type(error) is not ValueError
+        if not is_passing:
+            return "Mend that, and run this again."
+        if self.failures >= _TRIES:
+            return f"Gave up after {_TRIES} tries; run this again later, and it goes on from here."
+        return None

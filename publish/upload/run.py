@@ -4,15 +4,10 @@ Every round starts from the repo's real state, so a lost reply, someone else's c
 after a crash all take the same path.
 """
 
-import difflib
 import re
 import tempfile
-from dataclasses import dataclass
 
 from gbc_shards.errors import GbcError
-from gbc_shards.export.configs import export_folder
-from gbc_shards.export.settings import option
-from gbc_shards.front_matter import README
 from gbc_shards.storage.hub import HubTree, Token
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
@@ -20,22 +15,12 @@ from gbc_shards.storage.source import REPO_ID, Source
 from gbc_shards.verify import verify
 from publish.upload.bundle import Bundle
 from publish.upload.client import Client
+from publish.upload.commits import next_commit
 from publish.upload.plan import Plan
 from publish.upload.safety import check_plan
+from publish.upload.summary import Published, summary
 
-
-@dataclass
-class Published:
-    uploads: dict[str, int]  # bytes, by path in the repo
-    deletions: list[str]
-    replaced: list[str]  # the published files that change or go, which takes `replace`
-    left_behind: list[str]
-    card_diff: str
-    snippet: str
-    notes: list[str]
-    is_new_repo: bool
-    commits: int = 0
-    commit: str | None = None
+_SPARE_COMMITS = 8  # past one for each file, something undoes our commits
 
 
 def publish(
@@ -59,46 +44,58 @@ def publish(
         first = next((fault for fault in faults if fault.check == "held-out"), faults[0])
         raise GbcError(f"Nothing was published: {first}. `gbc-webmix verify` lists all {len(faults):,} faults.")
     bundle, client = Bundle.of(root), Client(repo_id, token, timeout)
-    checked = head = client.head()
+    head = client.head()
     plan = _plan(bundle, head, repo_id)
     check_plan(plan, replace or dry_run)
-    if tag and (tagged := head and client.head(tag)) and (plan.next_commit() or tagged != head):
+    if tag and head and (tagged := client.head(tag)) and (next_commit(plan) or tagged != head):
         raise GbcError(f"{repo_id}: the tag {tag} already marks another commit. Choose a new tag.")
-    result = _summary(plan, is_new_repo=head is None)
-    if public and head:
-        result.notes.append("The repo exists, so --public leaves its visibility as it is.")
-    for path, manifest in bundle.exports.items():
-        if chosen := [option(name) for name in ("where", "keys", "limit") if getattr(manifest.settings, name)]:
-            result.notes.append(
-                f"{path or 'buckets'} is only a subset of {manifest.variant}, made with {' and '.join(chosen)}."
-            )
-    if dry_run:
-        return result
+    result = summary(plan, is_new_repo=head is None, public=public)
+    if not dry_run:
+        head, result.commits = _send(client, plan, head or _create(client, public), replace)
+        if tag:
+            _set_tag(client, tag, head)
+        result.commit = head.commit
+    return result
 
-    while head is None:
+
+def _create(client: Client, public: bool) -> HubTree:
+    while True:
         client.create(public)
-        if not (head := client.head()) and not client.failures:
-            raise GbcError(f"Cannot see {repo_id} after creating it. Check that your token may read it.")
+        if head := client.head():
+            return head
+        if not client.failures:
+            raise GbcError(f"Cannot see {client.repo_id} after creating it. Check that your token may read it.")
+
+
+def _send(client: Client, checked: Plan, head: HubTree, replace: bool) -> tuple[HubTree, int]:
+    """Returns the head that matches the bundle, and the number of commits that it took."""
+    bundle, repo_id = checked.bundle, checked.repo_id
     landed: set[str] = set()
-    while commit := (plan := _plan(bundle, head, repo_id)).next_commit():
-        if commit.is_last and head != checked:  # others may have committed since
+    commits = 0
+    while True:
+        plan = checked if head == checked.head.tree else _plan(bundle, head, repo_id)
+        if not (commit := next_commit(plan)):
+            return head, commits
+        if commit.is_last and plan is not checked:  # others may have committed since
             check_plan(plan, replace)
-        if again := landed.intersection(commit.uploads) or (
-            result.commits > len(bundle.files) + 8 and set(commit.paths)
-        ):
-            raise GbcError(f"{repo_id}: {min(again)} differs from what was just sent. Check who else writes to it.")
+        sent_again = landed.intersection(commit.uploads)
+        if sent_again or commits > len(bundle.files) + _SPARE_COMMITS:
+            path = min(sent_again or commit.paths)
+            raise GbcError(f"{repo_id}: {path} differs from what was just sent. Check who else writes to it.")
         if client.commit(commit, bundle, head.commit):
             landed.update(commit.uploads)
-            result.commits += 1
-        head = HubTree.pinned(repo_id, None, "", token)
-    while tag and (tagged := client.head(tag)) != head:
+            commits += 1
+        head = HubTree.pinned(repo_id, None, "", client.token)
+
+
+def _set_tag(client: Client, tag: str, head: HubTree) -> None:
+    while (tagged := client.head(tag)) != head:
         if tagged:
-            raise GbcError(f"{repo_id}: the data is published, but someone has set the tag {tag}. Choose a new tag.")
+            problem = f"the data is published, but someone has set the tag {tag}"
+            raise GbcError(f"{client.repo_id}: {problem}. Choose a new tag.")
         client.tag(tag, head.commit)
         if not client.failures:
-            break
-    result.commit = head.commit
-    return result
+            return
 
 
 def _plan(bundle: Bundle, head: HubTree | None, repo_id: str) -> Plan:
@@ -106,26 +103,3 @@ def _plan(bundle: Bundle, head: HubTree | None, repo_id: str) -> Plan:
         return Plan(bundle, Location(head), head.listing, repo_id)
     with tempfile.TemporaryDirectory() as nothing:
         return Plan(bundle, Output.at(nothing).root, {}, repo_id)
-
-
-def _summary(plan: Plan, is_new_repo: bool) -> Published:
-    bundle, repo_id = plan.bundle, plan.repo_id
-    sizes = {path: bundle.files[path].stat.size for path in plan.uploads} | {
-        p: len(c) for p, c in plan.documents.items()
-    }
-    old = plan.old_card.text if README in plan.remote else ""
-    new = plan.documents[README].decode() if README in plan.documents else old
-    diff = "\n".join(
-        difflib.unified_diff(old.splitlines(), new.splitlines(), f"{repo_id}/{README}", README, lineterm="")
-    )
-    listed = [name for name, config in plan.card.entries("configs").items() if export_folder(config) in bundle.exports]
-    if listed:
-        name = (
-            "" if plan.card.default_config in listed or len(plan.card.entries("configs")) == 1 else f', "{listed[0]}"'
-        )
-        snippet = f'load_dataset("{repo_id}"{name}, streaming=True)'
-    elif bundle.release:
-        snippet = f'gbc_webmix.load("{repo_id}", "{bundle.release.variants[0]}", streaming=True)'
-    else:
-        snippet = f'huggingface_hub.snapshot_download("{repo_id}", repo_type="dataset")'
-    return Published(sizes, plan.deletions, plan.replaced, bundle.left_behind(), diff, snippet, plan.notes, is_new_repo)

@@ -10,6 +10,7 @@ from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES
 from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE
 from gbc_shards.verify.joining import disagreement, first_shared, keys_by_graph, one_of_each_split
 from gbc_shards.verify.readers import read_keys
+from publish.upload.documents import data_patterns
 from publish.upload.plan import Plan
 
 
@@ -37,53 +38,51 @@ def _check_held_out(plan: Plan, exports: dict[str, Manifest]) -> None:
     names = {dataset.split for dataset in held_out if dataset.samples}
     names |= {name for manifest in exports.values() for name, split in manifest.splits.items() if split.held_out}
     if leaked := names & bundle.splits_with_graphs:
-        raise GbcError(
-            f"{plan.repo_id} holds out the graphs of split {min(leaked)}, but {bundle.root} has some. {remedy}"
-        )
-    if not len(keys := keys_by_graph(one_of_each_split(held_out), False)):
+        split = min(leaked)
+        raise GbcError(f"{plan.repo_id} holds out the graphs of split {split}, but {bundle.root} has some. {remedy}")
+    held_out_keys = keys_by_graph(one_of_each_split(held_out), False)
+    if not len(held_out_keys):
         return
     sent = [keys_by_graph(one_of_each_split(bundle.datasets.values()), True)]
     for folder, manifest in bundle.exports.items():
         files = (bundle.files[f"{folder}/{entry.path}".lstrip("/")] for entry in manifest.data_files() if entry.graphs)
         sent += [read_keys(file.path, manifest) for file in files]
-    for key in filter(None, (first_shared(some, keys) for some in sent)):
-        raise GbcError(f"{plan.repo_id} holds out the graph of {key!r}, but {bundle.root} has it. {remedy}")
+    for keys in sent:
+        if key := first_shared(keys, held_out_keys):
+            raise GbcError(f"{plan.repo_id} holds out the graph of {key!r}, but {bundle.root} has it. {remedy}")
 
 
 def _check_globs(plan: Plan) -> None:
     ours = [c for c in plan.card.entries("configs").values() if configs.export_folder(c) in plan.bundle.exports]
-    patterns = [pattern for config in ours for split in configs.split_patterns(config).values() for pattern in split]
-    for path in sorted(plan.remote.keys() - plan.bundle.files.keys() - set(plan.deletions)):
+    patterns = data_patterns(ours)
+    for path in sorted(plan.untouched):
         if any(configs.matches(path, pattern) for pattern in patterns):
-            raise GbcError(
-                f"{plan.repo_id}: {path} is not ours, but would load with the export. Move or delete it there."
-            )
+            remedy = "Move or delete it there."
+            raise GbcError(f"{plan.repo_id}: {path} is not ours, but would load with the export. {remedy}")
 
 
 def _stale_export(plan: Plan, exports: dict[str, Manifest]) -> str | None:
     replaced = plan.replaced
+    staying = {folder: manifest for folder, manifest in exports.items() if folder not in plan.bundle.exports}
     for dataset in plan.remote_datasets:
-        if any(path.startswith(f"{dataset.folder.path}/shards/".lstrip("/")) for path in replaced):
-            for folder, manifest in exports.items():
-                if (
-                    folder not in plan.bundle.exports
-                    and manifest.variant == dataset.variant
-                    and dataset.split in manifest.splits
-                ):
+        shards = f"{(dataset.folder / 'shards').path}/"
+        if any(path.startswith(shards) for path in replaced):
+            for folder, manifest in staying.items():
+                if manifest.variant == dataset.variant and dataset.split in manifest.splits:
                     return f"its export {folder or 'buckets'} was made from data that this replaces"
     return None
 
 
 def _native_conflict(plan: Plan) -> str | None:
-    new, deleted = plan.bundle.datasets, set(plan.deletions)
-    staying = [d for d in plan.remote_datasets if d.folder.path not in new and (d.folder / INFO).path not in deleted]
     if not any(Path(path).name in (INFO, *SHARD_FILES) for path in plan.uploads):
         return None
-    if len({len(Path(folder).parts) for folder in (*new, *(dataset.folder.path for dataset in staying))}) > 1:
+    new, deleted = plan.bundle.datasets, set(plan.deletions)
+    staying = [d for d in plan.remote_datasets if d.folder.path not in new and (d.folder / INFO).path not in deleted]
+    folders = [*new, *(dataset.folder.path for dataset in staying)]
+    if len({len(Path(folder).parts) for folder in folders}) > 1:
         return "a lone dataset and a release's variants would hide each other"
-    for path in (ALL_GRAPHS, GRAPH_TABLE):
-        if path in plan.remote.keys() - plan.bundle.files.keys() - deleted and any(
-            Path(p).name == GRAPHS for p in plan.replaced
-        ):
-            return f"its {path} holds graphs that this replaces"
+    if any(Path(path).name == GRAPHS for path in plan.replaced):
+        for path in (ALL_GRAPHS, GRAPH_TABLE):
+            if path in plan.untouched:
+                return f"its {path} holds graphs that this replaces"
     return disagreement(list(new.values()), staying)
