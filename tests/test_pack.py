@@ -339,3 +339,12 @@ def test_a_damaged_jpeg_is_skipped_exactly_when_pillow_cannot_decode_it(images, 
             undecodable.append(str(number))
     done = pack(write(images, [line(f"{number}.jpg") for number in range(400)]), out, images, skip_bad=True)
     assert [bad.key for bad in done.report.skipped] == undecodable and 100 < len(undecodable) < 300
+
+
+def test_a_failed_run_with_other_images_leaves_no_held_out_graph(images, out):
+    lines = [line(key=f"k{n}", split="test" if n else "train") for n in range(20)]
+    with pytest.raises(GbcError, match="line 21"):
+        pack(write(images, [*lines, "bad"]), out, images, image="jpeg-q80", workers=1)
+    assert any("pieces/" in path for path in hashes(out, hidden=True))
+    pack(write(images, lines), out, images, hold_out="test")
+    assert not any("pieces/" in path for path in hashes(out, hidden=True))

@@ -179,6 +179,26 @@ def test_a_bad_image_stops_the_run_and_the_release_stays_readable(release):
     assert verify(release).ok
 
 
+@pytest.mark.parametrize("names_its_source", [True, False])
+def test_an_unfinished_variant_goes_on_from_its_source(release, names_its_source):
+    def interrupt(estimate):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        variant(release, "32-jpeg-q80", from_variant=SMALL, on_estimate=interrupt)
+    if not names_its_source:
+        mark = json.loads((file := release / "32-jpeg-q80" / ".unfinished.json").read_text())
+        del mark["made_from"]
+        file.write_text(json.dumps(mark))
+        with pytest.raises(GbcError, match=f"--from {SMALL}.*Repeat the command"):
+            variant(release, "32-jpeg-q80")
+    estimates = []
+    done = variant(
+        release, "32-jpeg-q80", from_variant=None if names_its_source else SMALL, on_estimate=estimates.append
+    )
+    assert done.made.made_from == SMALL and estimates[0].samples < 34 and verify(release).ok
+
+
 def test_the_whole_way_to_the_hub(release, hub, repo):
     for command in (["convert", release, release], ["publish", release, repo]):
         succeeds(*command)

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count, islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -19,6 +19,7 @@ from gbc_shards.values import check_nesting
 
 _BOM = b"\xef\xbb\xbf"
 _MOST_VERTICES = 2000  # the masks take time and room by the square of this
+_VERTEX_FIELDS = 8
 
 
 class Chunk(NamedTuple):
@@ -29,7 +30,7 @@ class Chunk(NamedTuple):
 
 
 class Line(NamedTuple):
-    key: str | None
+    key: str
     split: str | None
     meta: dict[str, Any]
     graph: Plain
@@ -79,14 +80,14 @@ def as_json_lines(file: Path) -> Iterator[Path]:
         yield file
         return
     with tempfile.TemporaryDirectory() as folder:
+        lines = Path(folder, "graphs.jsonl")
         try:
-            with (lines := Path(folder, "graphs.jsonl")).open("wb") as out:
+            with lines.open("wb") as out:
                 for batch in pq.ParquetFile(file, pre_buffer=False, buffer_size=limits.MIB).iter_batches(256):
                     out.write(msgspec.json.Encoder().encode_lines(batch.to_pylist()))
         except (pa.ArrowException, OSError, TypeError) as error:
-            raise GbcError(
-                f"{file}: cannot copy its rows to a temporary file ({error}). Check it, and TMPDIR."
-            ) from None
+            problem = f"cannot copy its rows to a temporary file ({error})"
+            raise GbcError(f"{file}: {problem}. Check it, and TMPDIR.") from None
         yield lines
 
 
@@ -94,11 +95,12 @@ def chunks(file: Path, lines: int) -> list[Chunk]:
     found = []
     with file.open("rb", limits.MIB) as content:
         content.seek(len(_BOM) if content.read(len(_BOM)) == _BOM else 0)
+        limited_lines = iter(lambda: content.readline(limits.VALUE_BYTES), b"")
         for first_line in count(1, lines):
             start, digest = content.tell(), hashlib.sha256()
-            for number, line in enumerate(islice(iter(lambda: content.readline(limits.VALUE_BYTES), b""), lines)):
+            for number, line in enumerate(islice(limited_lines, lines), first_line):
                 if len(line) == limits.VALUE_BYTES:
-                    raise limits.too_large(f"line {first_line + number}", limits.VALUE_BYTES).at(file)
+                    raise limits.too_large(f"line {number}", limits.VALUE_BYTES).at(file)
                 digest.update(line)
             if content.tell() == start:
                 break
@@ -123,16 +125,24 @@ def parse_line(text: bytes) -> Line:
         envelope = msgspec.convert({name: graph.pop(name, None) for name in _Envelope.__struct_fields__}, _Envelope)
         if "vertices" not in graph and "graph" in graph:
             graph = msgspec.json.decode(graph["graph"]) if isinstance(graph["graph"], str) else graph["graph"]
-        for vertex in graph["vertices"] if isinstance(graph, dict) and isinstance(graph.get("vertices"), list) else ():
-            if isinstance(vertex, dict) and len(vertex) < 8:  # the repair rebuilds these anyway
-                vertex |= {"bbox": None, "out_edges": [], "sub_masks": [], "super_masks": []} | vertex
-        vertices = msgspec.convert(graph, _Graph).vertices
+        _fill_in_vertices(graph)
+        checked = msgspec.convert(graph, _Graph)
         check_nesting(envelope.meta)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"it is not a graph in ml-gbc's JSON ({error})") from None
+    vertices = checked.vertices
     if len({vertex.vertex_id for vertex in vertices}) < len(vertices):
         raise ValueError("two of its vertices have the same id")
     if any(edge.source != vertex.vertex_id for vertex in vertices for edge in vertex.out_edges):
         raise ValueError("an out-edge names another vertex as its source")
-    key = None if envelope.key is None else str(envelope.key)
+    key = "" if envelope.key is None else str(envelope.key)
+    key = key or PurePosixPath((checked.img_path or "").replace("\\", "/")).stem
     return Line(key, envelope.split and envelope.split.strip(), envelope.meta or {}, graph)
+
+
+def _fill_in_vertices(graph: Any) -> None:
+    """With the fields that the repair rebuilds anyway. The graph's shape is not checked yet."""
+    if isinstance(graph, dict) and isinstance(graph.get("vertices"), list):
+        for vertex in graph["vertices"]:
+            if isinstance(vertex, dict) and len(vertex) < _VERTEX_FIELDS:
+                vertex |= {"bbox": None, "out_edges": [], "sub_masks": [], "super_masks": []} | vertex

@@ -3,6 +3,7 @@
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import ExifTags
 
@@ -15,14 +16,21 @@ _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".avif")
 
 
-def find_image(folder: str, path: str | None, key: str | None) -> str:
+class Prepared(NamedTuple):
+    data: bytes | None  # None keeps the file's own bytes
+    codec: str
+    size: tuple[int, int]
+    source_size: tuple[int, int]
+
+
+def find_image(folder: str, path: str | None, key: str) -> str:
     """`folder` is a real path. A graph's path may start with folders above it. Raises ValueError."""
-    if not (path or key):
-        raise ValueError("it has neither an img_path nor a key")
-    name = path.replace("\\", "/") if path else ""
-    parts = name.split("/")
-    names = ["/".join(parts[n:]) for n in range(min(len(parts), 32))] if path else [f"{key}{end}" for end in _ENDINGS]
-    for candidate in names:
+    if path:
+        parts = path.replace("\\", "/").split("/")
+        candidates = ["/".join(parts[n:]) for n in range(min(len(parts), 32))]
+    else:
+        candidates = [f"{key}{ending}" for ending in _ENDINGS]
+    for candidate in candidates:
         found = os.path.realpath(os.path.join(folder, candidate))
         if os.path.commonpath([folder, found]) != folder:
             raise ValueError(f"the image path {candidate!r} leaves {folder}")
@@ -40,11 +48,11 @@ def read_image(file: str) -> bytes:
     return Path(file).read_bytes()
 
 
-def prepared(data: bytes, encoding: Encoding | None) -> tuple[bytes | None, str, tuple[int, int], tuple[int, int]]:
-    """The new bytes, if any; the codec; the stored size; the file's own size."""
+def prepared(data: bytes, encoding: Encoding | None) -> Prepared:
     if encoding:
         image = decode_rgb(data)
-        return encoding.encode(encoding.resized(image)), encoding.codec, encoding.size_of(*image.size), image.size
+        resized = encoding.resized(image)
+        return Prepared(encoding.encode(resized), encoding.codec, resized.size, image.size)
     with explained():
         image = open_image(_without_scan(data))
         size, codec = image.size, _CODECS.get(image.format or "")
@@ -53,9 +61,10 @@ def prepared(data: bytes, encoding: Encoding | None) -> tuple[bytes | None, str,
         orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     if not codec:
         raise ValueError(f"a {image.format} image cannot be kept as it is, so it needs --image")
-    if (kept := data if orientation == 1 else upright(data)) is None:
+    kept = data if orientation == 1 else upright(data)
+    if kept is None:
         raise ValueError("readers would turn this image away from its boxes, so it needs --image")
-    return None if kept is data else kept, codec, size, size
+    return Prepared(None if kept is data else kept, codec, size, size)
 
 
 def _without_scan(data: bytes) -> bytes:

@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -20,7 +21,7 @@ from gbc_shards.images.encoding import Encoding
 from gbc_shards.native.metadata import encode_meta
 from gbc_shards.native.release import DEFAULT_SPLIT, split_name
 from gbc_shards.native.writer import StoredSample
-from publish.building.graph_file import Chunk, lines_of, parse_line
+from publish.building.graph_file import Chunk, Line, lines_of, parse_line
 from publish.building.image_files import find_image, prepared, read_image
 from publish.building.selected import load_selected
 from publish.building.workshop import ShardBuild, Workshop
@@ -45,6 +46,12 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     counts: list[int]  # those of the manifest, then the repairs; none if the graph is held out
 
 
+class Member(NamedTuple):
+    piece: str
+    position: int  # in that piece
+    entry: Entry
+
+
 class _Content(msgspec.Struct, array_like=True, gc=False):
     image: bytes | None  # a kept image stays in its file until the shard is built
     file: str
@@ -56,6 +63,8 @@ class _Content(msgspec.Struct, array_like=True, gc=False):
 
 
 class Outline(msgspec.Struct):
+    """A piece without its contents."""
+
     entries: list[Entry]
     bad: list[Skipped]
     unselected: int = 0
@@ -72,15 +81,16 @@ class PackChunk:
     chunk: Chunk
     recipe: Recipe
     stop_at: str | None  # the file's name for a message; None skips bad lines
-    size: int
+
+    @property
+    def size(self) -> int:
+        return self.chunk.stop - self.chunk.start
 
     @property
     def piece(self) -> str:
         """Named by its input, so that mending one line of the file costs only that line's piece."""
         libraries = self.recipe.encoding and self.recipe.encoding.libraries()
-        return hashlib.sha256(
-            repr((self.chunk.first_line, self.chunk.sha256, self.recipe, libraries)).encode()
-        ).hexdigest()
+        return fingerprint((self.chunk.first_line, self.chunk.sha256, self.recipe, libraries))
 
     def __str__(self) -> str:
         return f"{self.stop_at or self.file}, line {self.chunk.first_line}"
@@ -90,43 +100,48 @@ class PackChunk:
             return saved
         piece = _Piece([], [])
         for number, text in lines_of(self.file, self.chunk):
-            bad = Skipped(number, None, "")
+            key = None
             try:
-                self._add(piece, text, bad)
+                line = parse_line(text)
+                key = line.key
+                self._add(piece, number, line)
             except (ValueError, OverflowError, OSError, DataError) as error:
-                bad.problem = error.problem if isinstance(error, DataError) else str(error)
+                bad = Skipped(number, key, error.problem if isinstance(error, DataError) else str(error))
                 if self.stop_at:
                     raise bad_line(self.stop_at, bad) from None
                 piece.bad.append(bad)
         self.workshop.save(self.piece, piece)
         return Outline(piece.entries, piece.bad, piece.unselected)
 
-    def _add(self, piece: _Piece, text: bytes, place: Skipped) -> None:
-        recipe, (key, split, meta, graph) = self.recipe, parse_line(text)
-        path = graph.get("img_path")
-        place.key = key = key or PurePosixPath((path or "").replace("\\", "/")).stem
+    def _add(self, piece: _Piece, number: int, line: Line) -> None:
+        key, split, meta, graph = line
         if not key.strip() or len(key.encode()) > _KEY_BYTES or "/" in key or "\\" in key or not key.isprintable():
             raise ValueError(f"it needs a printable key with no slash, of at most {_KEY_BYTES} bytes, or an img_path")
-        if recipe.selection:
-            if (selected := load_selected(*recipe.selection).meta(key)) is None:
+        if self.recipe.selection:
+            if (selected := load_selected(*self.recipe.selection).meta(key)) is None:
                 piece.unselected += 1
                 return
             meta, split = meta | selected, selected["split"]
         split = split_name(split or DEFAULT_SPLIT).lower()
-        data = read_image(file := find_image(recipe.images, path, key))
-        image, codec, size, source_size = prepared(data, recipe.encoding)
-        record, counts = None, []
+        file = find_image(self.recipe.images, graph.get("img_path"), key)
+        data = read_image(file)
+        image = prepared(data, self.recipe.encoding)
         meta = {name: value for name, value in meta.items() if name != "graph"}
-        meta |= {"key": key, "split": split, "captioned_size": list(source_size)}
-        if split not in recipe.hold_out:
+        meta |= {"key": key, "split": split, "captioned_size": list(image.source_size)}
+        record, counts = None, []
+        if split not in self.recipe.hold_out:
             repairs = repair(graph)
             record, linked = encode_record(graph)
             meta["graph"] = graph_counts(linked)
             counts = [*named_counts(meta["graph"]).values(), *repairs.values()]
-        content = _Content(image, file, crc32(data), size, codec, record, encode_meta(meta))
+        content = _Content(image.data, file, crc32(data), image.size, image.codec, record, encode_meta(meta))
         source_set = meta["set"] if isinstance(meta.get("set"), str) else None
-        piece.entries.append(Entry(place.line, key, split, source_set, source_size, counts))
+        piece.entries.append(Entry(number, key, split, source_set, image.source_size, counts))
         piece.contents.append(content)
+
+
+def fingerprint(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
 def bad_line(file: str, bad: Skipped) -> GbcError:
@@ -135,25 +150,29 @@ def bad_line(file: str, bad: Skipped) -> GbcError:
     return GbcError(f"{place}: {key}{bad.problem}. Mend it, or add --skip-bad to go on without it.")
 
 
-def entry_columns(entries: list[Entry], count_names: tuple[str, ...], sizes: bool) -> dict[str, list[Any]]:
-    columns: dict[str, list[Any]] = {"set": [e.set for e in entries]} if any(e.set for e in entries) else {}
-    columns["split"] = [entry.split for entry in entries]
-    if sizes:
-        columns |= {name: [e.source_size[n] for e in entries] for n, name in enumerate(("source_w", "source_h"))}
-    if entries[0].counts:
-        columns |= {name: [entry.counts[n] for entry in entries] for n, name in enumerate(count_names)}
-    return columns
+def label_columns(entries: list[Entry]) -> dict[str, list[Any]]:
+    sets, splits = [entry.set for entry in entries], [entry.split for entry in entries]
+    return {"set": sets, "split": splits} if any(sets) else {"split": splits}
+
+
+def count_columns(entries: list[Entry], names: tuple[str, ...]) -> dict[str, list[Any]]:
+    if not entries[0].counts:
+        return {}
+    return {name: [entry.counts[n] for entry in entries] for n, name in enumerate(names)}
 
 
 @dataclass(frozen=True)
 class PackedShard(ShardBuild):
-    members: list[tuple[str, int, Entry]]  # a piece, a position in it, and the entry there
+    members: list[Member]
 
     def contents(self) -> tuple[Iterator[StoredSample], pa.Table]:
-        return self._samples(), pa.table(entry_columns([entry for _, _, entry in self.members], COUNT_NAMES, True))
+        entries = [member.entry for member in self.members]
+        widths, heights = zip(*(entry.source_size for entry in entries), strict=True)
+        sizes = {"source_w": list(widths), "source_h": list(heights)}
+        return self._samples(), pa.table(label_columns(entries) | sizes | count_columns(entries, COUNT_NAMES))
 
     def _samples(self) -> Iterator[StoredSample]:
-        for name, members in groupby(self.members, lambda member: member[0]):
+        for name, members in groupby(self.members, lambda member: member.piece):
             contents = self.workshop.load(name, _Piece).contents
             for _, position, entry in members:
                 content = contents[position]
@@ -161,10 +180,8 @@ class PackedShard(ShardBuild):
                 yield StoredSample(entry.key, image, *content.size, content.codec, content.record, content.meta)
 
     def _kept(self, content: _Content, piece: str) -> bytes:
-        try:
+        with suppress(OSError):
             if crc32(data := read_image(content.file)) == content.crc:
                 return data
-        except OSError:
-            pass
         self.workshop.discard([piece])
         raise GbcError(f"{content.file} has changed since it was checked. Run the command again.")

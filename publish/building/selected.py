@@ -11,7 +11,6 @@ from gbc_shards.errors import GbcError
 from gbc_shards.key_index import KeyIndex
 from gbc_shards.rows.schema import META
 
-SELECTED = "selected.parquet"
 _GROUPS = ("wd", "rating")
 
 
@@ -19,7 +18,8 @@ class Selected:
     def __init__(self, file: Path) -> None:
         try:
             self._table = pq.ParquetFile(file).read(use_threads=False)
-            self.keys, self.splits = (self._table[name].cast(pa.string()) for name in ("key", "split"))
+            self.keys = self._table["key"].cast(pa.string())
+            self._table["split"].cast(pa.string())  # so that a table without it is refused here
         except (pa.ArrowException, OSError, KeyError) as error:
             raise GbcError(f"{file}: cannot read the selected rows ({error}). Run `select` again.") from None
         self._index = KeyIndex(self.keys)
@@ -28,7 +28,8 @@ class Selected:
         """The row in the published shape: `wd_logo` goes to `wd.logo`, and other scores to `selection`."""
         if (number := self._index.find(key)) is None:
             return None
-        (row,), meta = self._table.slice(number, 1).to_pylist(), dict[str, Any]()
+        (row,) = self._table.slice(number, 1).to_pylist()
+        meta: dict[str, Any] = {}
         if "width" in row and "height" in row:
             meta["original_size"] = [row.pop("width"), row.pop("height")]
         for name, value in row.items():

@@ -1,6 +1,7 @@
 """The work of `variant`: encode a few images into a piece, and build a shard from its pieces."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from PIL import Image
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import decode_rgb
-from gbc_shards.native.dataset import IMAGES, Dataset
+from gbc_shards.native.dataset import IMAGES, Dataset, Shard
 from gbc_shards.native.manifest import FORMAT_COLUMNS, read_manifest
 from gbc_shards.native.reader import Part, Reader, shared_reader
 from gbc_shards.native.writer import StoredSample
@@ -22,64 +23,103 @@ _MEASURED_PER_SHARD = 100
 _BEST_PSNR = 100.0  # stands for equal pixels, whose ratio is infinite
 
 
-class Piece(msgspec.Struct):
-    images: list[bytes]
-    psnr: list[float]
+@dataclass(frozen=True)
+class SourceShard:
+    dataset: Dataset
+    number: int
+
+    @property
+    def stored(self) -> Shard:
+        return self.dataset.shards[self.number]
+
+    @property
+    def split(self) -> str:
+        return self.dataset.split
+
+    @property
+    def name(self) -> str:
+        return self.stored.folder.name
+
+    @property
+    def rows(self) -> range:
+        return range(self.dataset.starts[self.number], self.dataset.starts[self.number + 1])
+
+    def measured_rows(self) -> set[int]:
+        return set(np.linspace(self.rows[0], self.rows[-1], _MEASURED_PER_SHARD).round().astype(int).tolist())
 
 
 class _Measurements(msgspec.Struct):
     psnr: list[float]
 
 
-def piece_name(split: str, rows: range) -> str:
+class _Piece(_Measurements):
+    images: list[bytes]
+
+
+def _piece_name(split: str, rows: range) -> str:
+    """By its rows, so that a later run can go on with pieces of another size."""
     return f"{split}/{rows.start}-{rows.stop}"
 
 
-def measured_rows(shard_rows: range) -> set[int]:
-    return set(np.linspace(shard_rows[0], shard_rows[-1], _MEASURED_PER_SHARD).round().astype(int).tolist())
+def saved_pieces(workshop: Workshop, shards: list[SourceShard]) -> list[list[range]]:
+    """For each shard, the rows of its finished pieces, in order and without overlap."""
+    by_split = defaultdict(list)
+    for name in workshop.pieces():
+        if name.count("/") == 1:
+            split, rows = name.split("/")
+            by_split[split].append(tuple(map(int, rows.split("-"))))
+    found = []
+    for shard in shards:
+        chain: list[range] = []
+        shard_rows = shard.rows
+        for start, stop in sorted(ends for ends in by_split[shard.split] if ends[0] in shard_rows):
+            if not chain or chain[-1].stop <= start:
+                chain.append(range(start, stop))
+        found.append(chain)
+    return found
 
 
-def psnr_in(workshop: Workshop, split: str, rows: range) -> list[float]:
-    return workshop.load(piece_name(split, rows), _Measurements).psnr
+def measured_psnr(workshop: Workshop, shard: SourceShard, pieces: list[range]) -> list[float]:
+    measured = shard.measured_rows()
+    names = [_piece_name(shard.split, rows) for rows in pieces if not measured.isdisjoint(rows)]
+    return [value for name in names for value in workshop.load(name, _Measurements).psnr]
 
 
 @dataclass(frozen=True)
 class Encode:
     workshop: Workshop
-    dataset: Dataset
+    shard: SourceShard
     rows: range
-    shard_rows: range
     encoding: Encoding
     libraries: dict[str, str]
-    stamp: str
+    source_stamp: str
 
     @property
     def size(self) -> int:
         return len(self.rows)
 
     def __str__(self) -> str:
-        return str(self.workshop.folder / self.dataset.split)
+        return str(self.workshop.folder / self.shard.split)
 
     def __call__(self) -> tuple[float, int]:
         """Returns the seconds spent on the images, and their new size."""
         if (found := self.encoding.libraries()) != self.libraries:
             raise GbcError(f"A worker has {found}, but this machine {self.libraries}. Install the same on all.")
-        piece, measured, seconds = Piece([], []), measured_rows(self.shard_rows), 0.0
-        numbers = iter(self.rows)
-        for samples in shared_reader(self.stamp).batches(self.dataset, self.rows, Part.IMAGE):
+        piece, seconds = _Piece(psnr=[], images=[]), 0.0
+        numbers, measured = iter(self.rows), self.shard.measured_rows()
+        for samples in shared_reader(self.source_stamp).batches(self.shard.dataset, self.rows, Part.IMAGE):
             started = time.perf_counter()
-            for row, data in zip(
-                samples.manifest.select(["key", "codec", "w", "h"]).to_pylist(), samples.images, strict=True
-            ):
+            listed = samples.manifest.select(["key", "codec", "w", "h"]).to_pylist()
+            for row, data in zip(listed, samples.images, strict=True):
                 try:
                     image = self.encoding.resized(decode_rgb(data, row["codec"], (row["w"], row["h"])))
                     piece.images.append(self.encoding.encode(image))
                 except DataError as error:
-                    raise error.at(samples.shards[0].folder / IMAGES, row["key"]) from None
+                    raise error.at(self.shard.stored.folder / IMAGES, row["key"]) from None
                 if next(numbers) in measured:
                     piece.psnr.append(_psnr(image, decode_rgb(piece.images[-1])))
             seconds += time.perf_counter() - started
-        self.workshop.save(piece_name(self.dataset.split, self.rows), piece)
+        self.workshop.save(_piece_name(self.shard.split, self.rows), piece)
         return seconds, sum(map(len, piece.images))
 
 
@@ -91,21 +131,19 @@ def _psnr(original: Image.Image, encoded: Image.Image) -> float:
 
 @dataclass(frozen=True)
 class VariantShard(ShardBuild):
-    dataset: Dataset
-    number: int
+    source: SourceShard
     pieces: list[range]
     encoding: Encoding
 
     def contents(self) -> tuple[Iterator[StoredSample], pa.Table]:
-        return self._samples(), read_manifest(self.dataset.shards[self.number]).drop_columns(FORMAT_COLUMNS.names)
+        return self._samples(), read_manifest(self.source.stored).drop_columns(FORMAT_COLUMNS.names)
 
     def spent_pieces(self) -> list[str]:
-        return [piece_name(self.split, rows) for rows in self.pieces]
+        return [_piece_name(self.split, rows) for rows in self.pieces]
 
     def _samples(self) -> Iterator[StoredSample]:
-        images = (image for name in self.spent_pieces() for image in self.workshop.load(name, Piece).images)
-        rows = range(*self.dataset.starts[self.number : self.number + 2])
-        for samples in Reader().batches(self.dataset, rows, Part.GRAPH | Part.META):
-            sizes = map(self.encoding.size_of, *(samples.manifest[side].to_pylist() for side in "wh"))
+        images = (image for name in self.spent_pieces() for image in self.workshop.load(name, _Piece).images)
+        for samples in Reader().batches(self.source.dataset, self.source.rows, Part.GRAPH | Part.META):
+            sizes = map(self.encoding.size_of, samples.manifest["w"].to_pylist(), samples.manifest["h"].to_pylist())
             for key, size, record, meta in zip(samples.keys, sizes, samples.records, samples.metas, strict=True):
                 yield StoredSample(key, next(images), *size, self.encoding.codec, record, meta)

@@ -1,7 +1,7 @@
 """A variant under construction: its pieces of finished work, and the shards that are built from them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,6 +18,8 @@ from gbc_shards.storage.output import STATE, Output
 from gbc_shards.workers import Workers, run_tasks
 
 _T = TypeVar("_T")
+_PIECES = f"{STATE}/pieces"
+_RECEIPTS = "built"  # the folder of pieces that say which shards are built
 _CHECKSUMMED = zstandard.ZstdCompressionParameters.from_level(-5, write_checksum=True)
 
 
@@ -25,10 +27,11 @@ class Mark(msgspec.Struct):
     """In the variant's folder until it is finished. Readers pass over a folder that has it."""
 
     version: int
-    command: str
+    command: str  # `pack`, or the options that would repeat a `variant`
     input_sha256: str
     stamp: str = ""
     psnr: Psnr | None = None  # set once every image is encoded
+    made_from: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,14 @@ class Workshop:
 
     @property
     def _pieces(self) -> str:
-        return f"{STATE}/pieces/{self.variant}"
+        return f"{_PIECES}/{self.variant}"
 
     def mark(self) -> Mark | None:
         file = self.folder / UNFINISHED
+        if not file.exists():
+            return None
         try:
-            return msgspec.json.decode(file.read(0, file.stat().size), type=Mark) if file.exists() else None
+            return msgspec.json.decode(file.read(0, file.stat().size), type=Mark)
         except msgspec.DecodeError:
             raise GbcError(f"{file} is damaged. Delete {self.folder}, and run this again.") from None
 
@@ -58,10 +63,9 @@ class Workshop:
         return (self.output.root / self._pieces).files()
 
     def save(self, name: str, value: object) -> None:
+        compressor = zstandard.ZstdCompressor(compression_params=_CHECKSUMMED)
         with self.output.create(f"{self._pieces}/{name}") as sink:
-            sink.write(
-                zstandard.ZstdCompressor(compression_params=_CHECKSUMMED).compress(msgspec.msgpack.encode(value))
-            )
+            sink.write(compressor.compress(msgspec.msgpack.encode(value)))
 
     def has(self, name: str) -> bool:
         return (self.output.root / self._pieces / name).exists()
@@ -77,7 +81,31 @@ class Workshop:
         for name in names:
             self.output.remove(f"{self._pieces}/{name}")
 
-    def build(self, shards: list["ShardBuild"], headers: dict[str, Any], workers: Workers, progress: bool) -> None:
+    def discard_abandoned(self) -> None:
+        """The pieces of other variants that were given up before they were marked."""
+        for folder in (self.output.root / _PIECES).folders():
+            other = Workshop(self.output, folder.name)
+            if other != self and not other.mark():
+                other.discard(other.pieces())
+
+    def built_shard(self, split: str, name: str) -> ShardInfo | None:
+        """Only if it has a receipt, and its files still have the sizes that the receipt lists."""
+        if not self.has(receipt := f"{_RECEIPTS}/{split}/{name}"):
+            return None
+        info, sizes = self.load(receipt, tuple[ShardInfo, list[int]])
+        return info if sizes == self._file_sizes(split, name) else None
+
+    def note_built_shard(self, split: str, info: ShardInfo) -> None:
+        self.save(f"{_RECEIPTS}/{split}/{info.name}", (info, self._file_sizes(split, info.name)))
+
+    def forget_built_shards(self) -> None:
+        self.discard(name for name in self.pieces() if name.startswith(f"{_RECEIPTS}/"))
+
+    def _file_sizes(self, split: str, name: str) -> list[int]:
+        files = (self.folder / split / "shards" / name / file for file in SHARD_FILES)
+        return [file.stat().size if file.exists() else -1 for file in files]
+
+    def build(self, shards: Sequence["ShardBuild"], headers: dict[str, Any], workers: Workers, progress: bool) -> None:
         """The shards, then a `dataset.json` for each split in `headers`."""
         infos = run_tasks(shards, workers, progress)
         for split, header in headers.items():
@@ -96,9 +124,8 @@ class ShardBuild(ABC):
     """Safe to run twice, as a cluster may: a shard with a receipt is left as it is."""
 
     workshop: Workshop
-    split: str
-    name: str
     header: dict[str, Any]
+    name: str
     size: int
 
     @abstractmethod
@@ -109,6 +136,10 @@ class ShardBuild(ABC):
         return []
 
     @property
+    def split(self) -> str:
+        return self.header["split"]
+
+    @property
     def path(self) -> str:
         return f"{self.workshop.variant}/{self.split}/shards/{self.name}"
 
@@ -116,24 +147,8 @@ class ShardBuild(ABC):
         return str(self.workshop.output.root / self.path)
 
     def __call__(self) -> ShardInfo:
-        if not (info := built_shard(self.workshop, self.split, self.name)):
+        if not (info := self.workshop.built_shard(self.split, self.name)):
             info = write_shard(self.workshop.output, self.path, self.header, *self.contents())
-            self.workshop.save(_receipt(self.split, self.name), (info, _sizes(self.workshop, self.split, self.name)))
+            self.workshop.note_built_shard(self.split, info)
         self.workshop.discard(self.spent_pieces())
         return info
-
-
-def built_shard(workshop: Workshop, split: str, name: str) -> ShardInfo | None:
-    if not workshop.has(_receipt(split, name)):
-        return None
-    info, sizes = workshop.load(_receipt(split, name), tuple[ShardInfo, list[int]])
-    return info if sizes == _sizes(workshop, split, name) else None
-
-
-def _receipt(split: str, name: str) -> str:
-    return f"built/{split}/{name}"
-
-
-def _sizes(workshop: Workshop, split: str, name: str) -> list[int]:
-    files = (workshop.folder / split / "shards" / name / file for file in SHARD_FILES)
-    return [file.stat().size if file.exists() else -1 for file in files]

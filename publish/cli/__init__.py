@@ -1,4 +1,4 @@
-"""The `gbc-webmix` command."""
+"""The `gbc-webmix` command. Each subcommand imports its work when it runs, which keeps `--help` quick."""
 
 import gc
 import io
@@ -11,7 +11,7 @@ from importlib.abc import MetaPathFinder
 import typer
 
 from gbc_shards.errors import GbcError
-from publish.cli import building, checking, maintaining, reading, scoring, selecting
+from publish.cli import building, checking, converting, maintaining, reading, scoring, selecting
 from publish.cli.terminal import say
 
 app = typer.Typer(
@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(reading.demo, reading.info, reading.show, reading.convert, checking.verify),
+    *(converting.demo, reading.info, reading.show, converting.convert, checking.verify),
     *(building.pack, building.variant, maintaining.report, maintaining.card, maintaining.publish),
     *(selecting.select, scoring.score),
 ):

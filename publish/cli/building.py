@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from publish.cli.options import Revision, Scheduler, Source, Workers
-from publish.cli.terminal import counted, say, say_table, size
+from publish.cli.terminal import counted, duration, say, say_table, size
 
 if TYPE_CHECKING:
-    from publish.building.variant import Estimate
+    from publish.building.variant_run import Estimate
 
 
 def pack(
@@ -38,15 +38,11 @@ def pack(
         workers=workers,
         progress=True,
     )
-    splits = [
-        (name, f"{s.samples:,}", f"{s.graphs:,}" if s.graphs else "held out") for name, s in done.report.splits.items()
-    ]
+    splits = [(name, split.samples, split.graphs or "held out") for name, split in done.report.splits.items()]
     say_table(("split", "samples", "graphs"), splits)
     say()
-    say_table(
-        ("repair", "count", "graphs"),
-        [(name, f"{r.count:,}", f"{r.graphs:,}") for name, r in done.report.repairs.items()],
-    )
+    repairs = [(name, repair.count, repair.graphs) for name, repair in done.report.repairs.items()]
+    say_table(("repair", "count", "graphs"), repairs)
     if done.unselected:
         say(f"Left out {counted(done.unselected, 'graph')} that the selection does not list.")
     if done.report.skipped:
@@ -89,14 +85,6 @@ def variant(
 
 
 def _say_estimate(estimate: "Estimate") -> None:
-    seconds = estimate.seconds
-    time = (
-        f"{seconds / 3600:.1f} h"
-        if seconds > 5400
-        else f"{seconds / 60:.0f} min"
-        if seconds > 90
-        else f"{seconds:.0f} s"
-    )
     work = f"{counted(estimate.samples, 'image')} on {counted(estimate.workers, 'worker')}"
-    say(f"Encoding {work}: about {time}, and {size(estimate.bytes)} in all.")
+    say(f"Encoding {work}: about {duration(estimate.seconds)}, and {size(estimate.bytes)} in all.")
     sys.stdout.flush()

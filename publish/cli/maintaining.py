@@ -53,15 +53,15 @@ def publish(
         rows = [("replace" if path in replaced else "send", path, size(count)) for path, count in done.uploads.items()]
         say_table(("", "file", "size"), rows + [("delete", path, "") for path in done.deletions], text_columns=2)
         say(f"\n{done.card_diff or 'The card stays as it is.'}\n")
-    for line in (*(f"Left behind, since no manifest names it: {path}" for path in done.left_behind), *done.notes):
-        say(line)
+    for path in done.left_behind:
+        say(f"Left behind, since no manifest names it: {path}")
+    for note in done.notes:
+        say(note)
     if done.is_new_repo:
         say(f"{'Would create' if dry_run else 'Created'} {repo_id} as a {'public' if public else 'private'} repo.")
     work = f"{counted(len(done.uploads), 'file')} ({size(sum(done.uploads.values()))})"
     if dry_run:
-        say(
-            f"Would send {work} and delete {len(done.deletions):,}."
-            + " That needs --replace." * (bool(done.replaced) and not replace)
-        )
+        warning = " That needs --replace." if done.replaced and not replace else ""
+        say(f"Would send {work} and delete {len(done.deletions):,}.{warning}")
     else:
         say(f"Sent {work} and deleted {len(done.deletions):,}; {repo_id} matches at {done.commit}.\n\n{done.snippet}")

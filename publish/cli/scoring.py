@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from publish.cli.options import AsJson, Revision, Workers
+from publish.cli.options import AsJson, Revision, Variant, Workers
 from publish.cli.terminal import counted, say, say_json, say_table
 
 
@@ -17,7 +17,7 @@ def score(
         str | None, Option(help="Add the full track. Published scores use google/embeddinggemma-300m.", metavar="MODEL")
     ] = None,
     split: Annotated[str | None, Option(help="The split to score against, if TRUTH has several.")] = None,
-    variant: Annotated[str | None, Option(help="The variant to read.", show_default="the smallest")] = None,
+    variant: Variant = None,
     as_json: AsJson = False,
     workers: Workers = None,
     revision: Revision = None,
@@ -47,7 +47,7 @@ def score(
             say()
     say(f"Scored {counted(report.images, 'image')}: {report.missing:,} missing, {report.unparsed:,} unparsed.")
     if report.unknown or report.without_truth:
-        left_out = counted(report.unknown, "unknown key"), counted(report.without_truth, "sample")
-        say("Left out {} and {} without a true graph.".format(*left_out))
+        unknown, without_truth = counted(report.unknown, "unknown key"), counted(report.without_truth, "sample")
+        say(f"Left out {unknown} and {without_truth} without a true graph.")
     for warning in report.warnings:
         say(f"Warning: {warning}", error=True)

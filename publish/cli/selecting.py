@@ -21,8 +21,10 @@ def select(
     result = select(candidates, recipe, out, workers=workers, progress=True)
     if as_json:
         return say_json(result)
-    rows = [(step.name, step.kept, f"{sum(step.removed.values()):,}") for step in result.steps]
-    rows += [(f"split {name}", counts, "") for name, counts in result.splits.items()]
-    cells = [[name, *(f"{count:,}" for count in counts.values()), removed] for name, counts, removed in rows]
-    say_table(["step", *result.sets, "removed"], cells)
+    rows: list[list[str | int]] = []
+    for step in result.steps:
+        rows.append([step.name, *step.kept.values(), sum(step.removed.values())])
+    for name, counts in result.splits.items():
+        rows.append([f"split {name}", *counts.values(), ""])
+    say_table(["step", *result.sets, "removed"], rows)
     say(f"Selected {counted(sum(result.steps[-1].kept.values()), 'sample')} into {out}.")
