@@ -1,5 +1,6 @@
 """Lists of keys. Arrow holds them, so there is no Python object per row, and forks share them."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 
 import pyarrow as pa
@@ -16,3 +17,15 @@ def among(keys: pa.ChunkedArray, others: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def not_among(keys: pa.ChunkedArray, others: pa.ChunkedArray) -> pa.ChunkedArray:
     return keys.filter(pc.invert(pc.is_in(keys, others)))
+
+
+class KeyIndex:
+    """Finds a row by its key."""
+
+    def __init__(self, keys: pa.ChunkedArray) -> None:
+        order = pc.sort_indices(keys)
+        self._sorted, self._rows = keys.take(order).combine_chunks(), order.to_numpy()
+
+    def find(self, key: str) -> int | None:
+        place = bisect_left(self._sorted, key, key=pa.StringScalar.as_py)
+        return int(self._rows[place]) if place < len(self._sorted) and self._sorted[place].as_py() == key else None

@@ -12,10 +12,10 @@ from card.report_file import ReportFile
 from gbc_shards.errors import GbcError
 from gbc_shards.front_matter import README, Card
 from gbc_shards.images.pixels import UNDECODABLE
-from gbc_shards.native.reader import Part, Reader
+from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import Release, dataset_folders, open_release
+from gbc_shards.native.samples import Part
 from gbc_shards.rows.batch import Batch
-from gbc_shards.rows.schema import Columns
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
@@ -75,7 +75,7 @@ def _samples(data: Release) -> list[Image.Image]:
         if not dataset.downloaded or not dataset.samples:
             continue
         rows = range(min(dataset.samples, _CANDIDATES))
-        batch = Batch(Reader().read(dataset, rows, Part.GRAPH | Part.IMAGE), Columns.of_manifests([]))
+        batch = Batch(Reader().read(dataset, rows, Part.GRAPH | Part.IMAGE))
         misfits = {
             row: abs(len(graph.linked.vertices) - _LEGIBLE_VERTICES)
             for row, graph in enumerate(batch.graphs)

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from card.report import KEY, REPORT, VERSION, Graphs, Repair, Report, Skipped, Split, Step, Variant
 from card.report_file import ReportFile
 from gbc_shards.errors import GbcError
-from gbc_shards.graph.counts import COUNT_NAMES
+from gbc_shards.keys import not_among
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.manifest import read_graph_table, read_keys, read_manifest
+from gbc_shards.native.manifest import count_columns, read_graph_table, read_keys, read_manifest
 from gbc_shards.native.release import GRAPH_TABLE, Release, open_release
 from gbc_shards.rows.schema import IMAGE, Columns
 from gbc_shards.storage.location import Location
@@ -53,10 +53,8 @@ def _check_selected(release: Release, file: Location) -> None:
     table = read_graph_table(file, lambda name: name == "key")
     if not table.num_columns:
         return
-    selected = table["key"].combine_chunks()
     for dataset in release.of(release.variants[0]):
-        keys = read_keys(dataset)
-        if len(unlisted := keys.filter(pc.invert(pc.is_in(keys, selected)))):
+        if len(unlisted := not_among(read_keys(dataset), table["key"])):
             remedy = "Give the selection that it was packed from."
             raise GbcError(f"{file} does not list the release's key {unlisted[0].as_py()!r}. {remedy}")
 
@@ -96,11 +94,10 @@ def _add_shard(manifest: pa.Table, split: Split, histograms: dict[str, Counter[i
     if "set" in manifest.column_names:
         sets = {str(item["values"]): item["counts"] for item in manifest["set"].value_counts().to_pylist()}
         split.by_set = dict(Counter(split.by_set) + Counter(sets))
-    for name in COUNT_NAMES:
-        if name in manifest.column_names and pa.types.is_integer(manifest[name].type):
-            counted = pc.value_counts(manifest[name].filter(has_graph).drop_null())
-            values, counts = (field.to_pylist() for field in counted.flatten())
-            histograms[name].update({max(value, 0): count for value, count in zip(values, counts, strict=True)})
+    for name in count_columns(manifest):
+        counted = pc.value_counts(manifest[name].filter(has_graph).drop_null())
+        values, counts = (field.to_pylist() for field in counted.flatten())
+        histograms[name].update({max(value, 0): count for value, count in zip(values, counts, strict=True)})
 
 
 def _graphs(histograms: dict[str, Counter[int]], graphs: int) -> Graphs | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow.compute as pc
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from card.boxes import draw_boxes
 from gbc_shards.errors import GbcError
@@ -15,14 +15,15 @@ from gbc_shards.graph.regions import named_boxes
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.native.dataset import IMAGES, Dataset
 from gbc_shards.native.manifest import read_manifest
-from gbc_shards.native.reader import Part, Reader
+from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import open_release
+from gbc_shards.native.samples import Part
 from gbc_shards.rows.batch import Batch
-from gbc_shards.rows.schema import Columns
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+_MARK = "Drawn by gbc-webmix show"  # in the file, so that a later call may replace it
 
 
 @dataclass
@@ -43,13 +44,13 @@ def show(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Shown:
-    """Find a sample by its key. With `out`, draw it into that PNG or JPEG file, unless the source has one there."""
+    """Find a sample by its key. With `out`, draw it into that PNG or JPEG file, unless that is the source's own."""
     release = open_release(locate(source, revision, token, storage_options))
     variant = release.variant_named(variant)
     datasets = [dataset for dataset in release.of(variant) if dataset.downloaded] or release.select(variant)
     dataset, row = _find(datasets, key)
     samples = Reader().read(dataset, range(row, row + 1), Part.GRAPH | (Part.IMAGE if out else Part.NONE))
-    batch = Batch(samples, Columns.of_manifests([]))
+    batch = Batch(samples)
     shown = Shown(variant, dataset.split, batch.graphs[0] is not None, batch.prompts[0])
     if out:
         _save(pictures(batch)[0], Path(out), release.root.local_path)
@@ -79,13 +80,14 @@ def _find(datasets: list[Dataset], key: str) -> tuple[Dataset, int]:
 def _save(picture: Image.Image, path: Path, source: Path | None) -> None:
     if path.suffix.lower() not in _FORMATS:
         raise GbcError(f"{path}: cannot tell the picture's format. End the name with .png or .jpg.")
-    picture.save(buffer := io.BytesIO(), _FORMATS[path.suffix.lower()], quality=92)
-    output, content = Output.at(path.parent), buffer.getvalue()
+    output = Output.at(path.parent)
     file = output.root / path.name
-    is_of_source = source and file.exists() and _is_inside(str(output.root), source)
-    if is_of_source and file.read(0, file.stat().size) != content:
+    if source and file.exists() and _is_inside(str(output.root), source) and _MARK.encode() not in file.head(1024):
         raise GbcError(f"{path} is a file of the source. Choose another --out, or delete it first.")
-    output.write(path.name, content)
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Comment", _MARK)
+    picture.save(buffer := io.BytesIO(), _FORMATS[path.suffix.lower()], quality=92, comment=_MARK, pnginfo=text)
+    output.write(path.name, buffer.getvalue())
 
 
 def _is_inside(folder: str, other: Path) -> bool:

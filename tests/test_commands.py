@@ -54,10 +54,13 @@ def test_show_never_replaces_a_file_of_the_source(release, tmp_path):
     first, second = keys("train")[:2]
     (tmp_path / "link").symlink_to(release)
     (release / "figure.png").write_bytes(b"theirs")
-    for _ in range(2):
-        succeeds("show", release, first, "--out", release / "drawn.png")
+    for name in ("drawn.png", "drawn.jpg"):  # what it drew itself is no part of the source
+        succeeds("show", release, first, "--out", release / name)
+        earlier = (release / name).read_bytes()
+        succeeds("show", release, second, "--out", release / name)
+        assert (release / name).read_bytes() != earlier
     before = hashes(release)
-    for file in (release / "figure.png", tmp_path / "link" / "figure.png", release / "drawn.png"):
+    for file in (release / "figure.png", tmp_path / "link" / "figure.png"):
         assert "a file of the source" in refusal("show", release, second, "--out", file)
     (tmp_path / "own.png").symlink_to(data.shard(release / SMALL / "train") / "images.zip")
     succeeds("show", release, second, "--out", tmp_path / "own.png")

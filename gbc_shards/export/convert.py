@@ -12,6 +12,7 @@ from gbc_shards.export.formats import settings_for
 from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.export.plan import Planner
 from gbc_shards.export.run import make_files
+from gbc_shards.export.settings import listed_names
 from gbc_shards.export.task import RECEIPTS, StillIntact
 from gbc_shards.front_matter import README, Card
 from gbc_shards.native.release import open_release
@@ -73,7 +74,7 @@ def convert(
     """Export native shards to the folder `out`. A second call finishes what the first left undone."""
     started, summary = time.monotonic(), Summary()
     release = open_release(locate(source, revision, token, storage_options))
-    output, variants = Output.at(out, storage_options), _names(variant)
+    output, variants = Output.at(out, storage_options), listed_names(variant)
     pool = scheduler or workers
     key_list = None
     if keys is not None:
@@ -84,7 +85,7 @@ def convert(
     if settings.encoding and not image:
         summary.notes.append(_JPEG_NOTE)
     planner = Planner(release, output, settings, subset, pool, summary.notes)
-    folders = [ExportFolder(output, *planner.plan(name, _names(split))) for name in planner.variants(variants)]
+    folders = [ExportFolder(output, *planner.plan(name, listed_names(split))) for name in planner.variants(variants)]
     with output.locked():
         if folders[0].format.in_card:
             Card.read(output.root)  # a card that cannot be edited should stop the run now, not at its end
@@ -101,11 +102,6 @@ def convert(
             summary.exports.append(Exported(folder.format.own_folder, manifest, snippet))
     summary.seconds = time.monotonic() - started
     return summary
-
-
-def _names(given: str | Sequence[str] | None) -> list[str]:
-    texts = [given] if isinstance(given, str) else given or []
-    return [name.strip() for text in texts for name in text.split(",")]
 
 
 def _keep_or_make(

@@ -24,7 +24,7 @@ def files_in(folder: Location) -> list[str]:
 
 def _has_manifest(folder: Location) -> bool:
     file = folder / MANIFEST
-    return file.exists() and FORMAT.encode() in file.read(0, min(file.stat().size, limits.MIB))
+    return file.exists() and FORMAT.encode() in file.head(limits.MIB)
 
 
 def _holds(folder: Location, suffix: str) -> bool:

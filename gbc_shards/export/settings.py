@@ -1,6 +1,7 @@
 """The options that decide an export's bytes. Its manifest records them."""
 
 import re
+from collections.abc import Sequence
 
 import msgspec
 
@@ -38,6 +39,12 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def option(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def listed_names(given: str | Sequence[str] | None) -> list[str]:
+    """Of an option that can be repeated, or hold several names between commas."""
+    texts = [given] if isinstance(given, str) else given or []
+    return [name.strip() for text in texts for name in text.split(",")]
 
 
 def parse_image(text: str) -> str:

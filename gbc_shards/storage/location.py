@@ -90,6 +90,9 @@ class Location:
     def read(self, start: int, stop: int) -> bytes:
         return OpenFile(self).read(start, stop) if stop > start else b""
 
+    def head(self, size: int) -> bytes:
+        return self.read(0, min(size, self.stat().size))
+
     def read_all(self, limit: int) -> bytes:
         if (size := self.data_size()) > limit:
             raise limits.too_large("the file", limit).at(self)

@@ -22,6 +22,7 @@ from gbc_shards.storage.source import Source
 
 STATE = ".gbc-webmix"  # the lock, and the receipts that let a rerun resume
 _UNFINISHED = ".gbc-tmp"
+_LOCK_SECONDS = 2  # the workers of a killed run can hold the lock a moment longer
 _RELEASE_BYTES = 8 * MIB
 
 
@@ -89,7 +90,7 @@ class Output:
                 with self._explained(""):
                     self._local(STATE).mkdir(parents=True, exist_ok=True)
                     try:
-                        held.enter_context(filelock.FileLock(self._local(f"{STATE}/lock"), timeout=0))
+                        held.enter_context(filelock.FileLock(self._local(f"{STATE}/lock"), timeout=_LOCK_SECONDS))
                     except filelock.Timeout:
                         raise GbcError(f"{self.root}: another run is writing here. Wait until it ends.") from None
             yield

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from gbc_shards.ahead import map_ahead
 from gbc_shards.errors import GbcError
-from gbc_shards.key_index import KeyIndex
+from gbc_shards.keys import KeyIndex
 from gbc_shards.native.dataset import GRAPHS
 from gbc_shards.native.manifest import read_keys, read_manifest
 from gbc_shards.native.reader import Reader

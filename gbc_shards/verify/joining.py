@@ -3,22 +3,21 @@
 from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from gbc_shards.keys import among, joined
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_keys, read_manifest
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import SplitKeys, check_keys
 
 
-def keys_by_graph(datasets: Iterable[Dataset], with_graph: bool) -> pa.Array:
+def keys_by_graph(datasets: Iterable[Dataset], with_graph: bool) -> pa.ChunkedArray:
     tables = (read_manifest(shard, ["key", "graph_bytes"]) for dataset in datasets for shard in dataset.shards)
-    kept = (table["key"].filter((table["graph_bytes"].to_numpy() > 0) == with_graph) for table in tables)
-    return pa.chunked_array([chunk for keys in kept for chunk in keys.chunks], pa.string()).combine_chunks()
+    return joined(table["key"].filter((table["graph_bytes"].to_numpy() > 0) == with_graph) for table in tables)
 
 
-def first_shared(keys: pa.Array | pa.ChunkedArray, others: pa.Array) -> str | None:
-    shared = keys.filter(pc.is_in(keys, others))
+def first_shared(keys: pa.ChunkedArray, others: pa.ChunkedArray) -> str | None:
+    shared = among(keys, others)
     return shared[0].as_py() if len(shared) else None
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from card.report import Report, Skipped
 from gbc_shards.errors import GbcError
-from gbc_shards.export.settings import parse_image
+from gbc_shards.export.settings import listed_names, parse_image
 from gbc_shards.images.encoding import Encoding
+from gbc_shards.keys import not_among
 from gbc_shards.native import release as layout
 from gbc_shards.native.release import Release, dataset_folders, open_dataset, open_release, split_name, split_order
 from gbc_shards.storage.output import Output
@@ -100,8 +100,7 @@ def _recipe(images: Source, image: str, hold_out: str | Sequence[str], selection
         read_selection(selection)  # which is written last, so the selection is finished
         file = Output.existing(selection).root / SELECTED
         selected = (Path(str(file)), file.sha256())
-    lists = [hold_out] if isinstance(hold_out, str) else hold_out
-    held = tuple(sorted({split_name(name.strip()).lower() for names in lists for name in names.split(",")}))
+    held = tuple(sorted({split_name(name).lower() for name in listed_names(hold_out)}))
     folder = os.path.realpath(str(Output.existing(images).root))
     return Recipe(folder, None if image == "keep" else Encoding.parse(image, "--image"), held, selected)
 
@@ -143,5 +142,5 @@ def _missing_keys(recipe: Recipe, members: Members, skipped: list[Skipped]) -> l
         return []
     seen = [member.entry.key for samples in members.values() for member in samples] + [bad.key for bad in skipped]
     wanted = load_selected(*recipe.selection).keys
-    missing = wanted.filter(pc.invert(pc.is_in(wanted, pa.array(seen, pa.string()))))
+    missing = not_among(wanted, pa.chunked_array([seen], pa.string()))
     return [Skipped(0, key, "the selection lists this key, but no line has it") for key in missing.to_pylist()]

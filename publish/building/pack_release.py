@@ -10,8 +10,9 @@ from gbc_shards.graph.counts import COUNT_NAMES
 from gbc_shards.graph.repair import REPAIRS
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.native.dataset import HEADER_KEY, INFO, SHARD_FILES, Made
-from gbc_shards.native.reader import Part, Reader
+from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, Release
+from gbc_shards.native.samples import Part
 from gbc_shards.native.store import store_writer
 from gbc_shards.storage.output import Output
 from publish.building.pack_tasks import Member, PackedShard, count_columns, label_columns

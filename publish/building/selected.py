@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gbc_shards.errors import GbcError
-from gbc_shards.key_index import KeyIndex
+from gbc_shards.keys import KeyIndex
 from gbc_shards.rows.schema import META
 
 _GROUPS = ("wd", "rating")

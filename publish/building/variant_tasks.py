@@ -15,7 +15,8 @@ from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.native.dataset import IMAGES, Dataset, Shard
 from gbc_shards.native.manifest import FORMAT_COLUMNS, read_manifest
-from gbc_shards.native.reader import Part, Reader, shared_reader
+from gbc_shards.native.reader import Reader, shared_reader
+from gbc_shards.native.samples import Part
 from gbc_shards.native.writer import StoredSample
 from publish.building.workshop import ShardBuild, Workshop
 

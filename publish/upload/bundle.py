@@ -25,7 +25,7 @@ from gbc_shards.native.release import (
     dataset_folders,
     open_release,
 )
-from gbc_shards.rows.schema import Columns
+from gbc_shards.rows.schema import STANDARD_COLUMNS
 from gbc_shards.storage.hub import HubFile
 from gbc_shards.storage.location import Location, Stat
 from publish.report import compute_report
@@ -151,7 +151,7 @@ class Bundle:
     def _add_export(self, folder: Location) -> None:
         manifest = read_manifest(folder / MANIFEST)
         assert manifest
-        format = FORMATS[manifest.settings.to](manifest.settings, manifest.variant, Columns.of_manifests([]))
+        format = FORMATS[manifest.settings.to](manifest.settings, manifest.variant, STANDARD_COLUMNS)
         self.exports[format.folder] = manifest
         self.splits_with_graphs |= {name for name, split in manifest.splits.items() if split.total("graphs")}
         self._add(format.path(MANIFEST), folder / MANIFEST, Role.INDEX)
@@ -161,4 +161,4 @@ class Bundle:
 
 
 def _is_png(file: Location) -> bool:
-    return file.exists() and file.read(0, min(4, file.stat().size)) == b"\x89PNG"
+    return file.exists() and file.head(4) == b"\x89PNG"
