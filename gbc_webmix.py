@@ -115,7 +115,7 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
             yield from super()._prepare_split_single(*arguments, **options)
         except datasets.exceptions.DatasetGenerationError as error:
             if isinstance(error.__cause__, GbcError):
-                raise error.__cause__ from None
+                raise type(error.__cause__)(*error.__cause__.args) from None  # itself, it would be its own context
             raise
 
     def _as_streaming_dataset_single(self, split: datasets.SplitGenerator) -> datasets.IterableDataset:
@@ -156,6 +156,11 @@ def load(
         storage_options=storage_options,
         cache_dir=cache_dir,
     )
+    named = {dataset.split for dataset in builder.rows}
+    if unknown := [name for name in _named_splits(split) if name not in named]:
+        raise GbcError(f"There is no split {unknown[0]!r}. Spell it as one of: {', '.join(sorted(named))}.")
+    if streaming and any("[" in str(one) for one in (split if isinstance(split, list) else [split])):
+        raise GbcError(f"A stream cannot be sliced, as in {str(split)!r}. Use .take() and .skip().")
     if not streaming:
         builder.download_and_prepare(num_proc=num_proc)
         return builder.as_dataset(split)

@@ -1,12 +1,21 @@
-"""A `map` that works a little ahead of its consumer, in threads."""
+"""A `map` that works a little ahead of its consumer, in threads that pause for a fork or an exit."""
 
+import atexit
+import os
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import TypeVar
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+# Work that takes longer than this is waiting for a server, and holds no lock of a library meanwhile.
+_FORK_WAIT_SECONDS, _EXIT_WAIT_SECONDS = 10, 2
+_at_work: set[threading.Lock] = set()  # a lock for each thread, which it holds while it works
+_paused: list[threading.Lock] = []
 
 
 def map_ahead(function: Callable[[_T], _R], items: Iterable[_T], threads: int, ahead: int) -> Iterator[_R]:
@@ -14,14 +23,54 @@ def map_ahead(function: Callable[[_T], _R], items: Iterable[_T], threads: int, a
     if not threads:
         yield from map(function, items)
         return
-    pool = ThreadPoolExecutor(threads, "gbc-webmix")
+    work: SimpleQueue[tuple[Future[_R], _T] | None] = SimpleQueue()
     waiting: deque[Future[_R]] = deque()
     try:
-        for item in items:
-            waiting.append(pool.submit(function, item))
+        for number, item in enumerate(items):
+            if number < threads:  # daemons, or an exit would wait for a failing server's last retry
+                _at_work.add(lock := threading.Lock())
+                threading.Thread(target=_serve, args=(function, work, lock), name="gbc-webmix", daemon=True).start()
+            waiting.append(Future())
+            work.put((waiting[-1], item))
             if len(waiting) > ahead:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        for future in waiting:
+            future.cancel()
+        for _ in range(threads):
+            work.put(None)
+
+
+def _serve(function: Callable[[_T], _R], work: SimpleQueue[tuple[Future[_R], _T] | None], lock: threading.Lock) -> None:
+    for future, item in iter(work.get, None):
+        with lock:
+            try:
+                if future.set_running_or_notify_cancel():
+                    future.set_result(function(item))
+            except BaseException as error:
+                future.set_exception(error)
+            del future, item
+    _at_work.discard(lock)
+
+
+def _pause(seconds: float) -> None:
+    """A child forked while a thread is inside SQLite would inherit its mutex locked, and hang."""
+    deadline = time.monotonic() + seconds
+    _paused.extend(lock for lock in _at_work.copy() if lock.acquire(timeout=max(0, deadline - time.monotonic())))
+
+
+def _resume() -> None:
+    while _paused:
+        _paused.pop().release()
+
+
+def _forget() -> None:
+    _at_work.clear()
+    _paused.clear()
+
+
+atexit.register(_pause, _EXIT_WAIT_SECONDS)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lambda: _pause(_FORK_WAIT_SECONDS), after_in_parent=_resume, after_in_child=_forget)

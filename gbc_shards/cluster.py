@@ -20,7 +20,7 @@ def cluster_client(address: str) -> Iterator[Any]:
     try:
         import distributed
     except ImportError:
-        raise GbcError("--scheduler needs Dask. Install gbc-webmix with its `cluster` extra.") from None
+        raise GbcError("--scheduler needs Dask, from the extra `cluster`. Run: pip install distributed") from None
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

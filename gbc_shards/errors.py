@@ -1,5 +1,7 @@
 """The exceptions that callers see. Each message names a cause and a remedy."""
 
+import re
+
 DOWNLOAD_AGAIN = "Download or copy the file again; if it stays the same, tell the dataset's maintainer."
 UPGRADE = "Upgrade gbc-webmix."
 OVER_LIMIT = "Real data is far below this limit: check where the file came from."
@@ -29,3 +31,10 @@ class DataError(GbcError):
 
 class NotDownloaded(DataError):
     """A file is missing, or only a pointer to it is here."""
+
+
+def redacted(text: object) -> str:
+    """Without the passwords and queries of its URLs, and without tokens."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", str(text))
+    text = re.sub(r"(://[^?\s]*)\?[^\s'\"]*", r"\1", text)
+    return re.sub(r"Bearer [^'\"]*", "Bearer ***", text)

@@ -64,21 +64,16 @@ def compute_report(release: Release) -> Report:
     variants, schemas = {}, []
     histograms: dict[str, Counter[int]] = defaultdict(Counter)
     for name in release.variants:
-        datasets, image_bytes, codecs = release.select(name), 0, set()
+        datasets = release.select(name)
         for dataset in datasets:
-            known = splits.get(dataset.split)
-            if known and known.samples != dataset.samples:
-                problem = f"the split has {known.samples:,} samples in another variant"
-                raise GbcError(f"{dataset.folder}: {problem}. Run `verify`.")
-            split = splits.setdefault(dataset.split, Split(dataset.samples, len(dataset.shards), 0))
-            for shard in dataset.shards:
-                manifest = read_manifest(shard, ["codec", "image_bytes"] if known else None)
-                image_bytes += pc.sum(manifest["image_bytes"]).as_py()
-                codecs |= set(manifest["codec"].unique().to_pylist())
-                if not known:
+            if dataset.split not in splits:
+                splits[dataset.split] = Split(dataset.samples, len(dataset.shards), 0)
+                for manifest in map(read_manifest, dataset.shards):
                     schemas.append(manifest.schema)
-                    _add_shard(manifest, split, histograms)
-        variants[name] = _variant(datasets, image_bytes, sorted(codecs))
+                    _add_shard(manifest, splits[dataset.split], histograms)
+            elif (known := splits[dataset.split].samples) != dataset.samples:
+                raise GbcError(f"{dataset.folder}: the split has {known:,} samples in another variant. Run `verify`.")
+        variants[name] = variant_figures(datasets)
     for split in splits.values():
         split.by_set = dict(sorted(split.by_set.items())) if sum(split.by_set.values()) == split.samples else {}
     columns = {name: _type_name(kind) for name, kind in Columns.of_manifests(schemas).types.items()}
@@ -108,8 +103,13 @@ def _graphs(histograms: dict[str, Counter[int]], graphs: int) -> Graphs | None:
     return Graphs(means, related, whole) if whole else None
 
 
-def _variant(datasets: list[Dataset], image_bytes: int, codecs: list[str]) -> Variant:
-    variant = Variant(sum(dataset.samples for dataset in datasets), image_bytes, codecs)
+def variant_figures(datasets: list[Dataset]) -> Variant:
+    image_bytes, codecs = 0, set()
+    for shard in (shard for dataset in datasets for shard in dataset.shards):
+        manifest = read_manifest(shard, ["codec", "image_bytes"])
+        image_bytes += pc.sum(manifest["image_bytes"]).as_py()
+        codecs |= set(manifest["codec"].unique().to_pylist())
+    variant = Variant(sum(dataset.samples for dataset in datasets), image_bytes, sorted(codecs))
     if encoding := datasets[0].encoding:
         variant.quality, variant.short_edge = encoding.quality, encoding.short_edge
     if made := datasets[0].made:

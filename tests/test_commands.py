@@ -2,6 +2,7 @@
 
 import json
 import os
+import tomllib
 
 import pytest
 from PIL import Image
@@ -87,3 +88,9 @@ def test_demo_leaves_other_folders_alone(release):
     assert "not empty" in refusal("demo", release)
     assert "local folder" in refusal("demo", "memory://demo", cwd=release)
     assert hashes(release) == before
+
+
+def test_version():
+    assert (
+        succeeds("--version").strip() == tomllib.loads((data.ROOT / "pyproject.toml").read_text())["project"]["version"]
+    )

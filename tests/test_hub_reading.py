@@ -3,8 +3,12 @@
 import functools
 import http.server
 import json
+import os
 import re
+import subprocess
+import sys
 import threading
+import time
 
 import pytest
 
@@ -131,6 +135,95 @@ def test_an_early_exit_is_clean(hub, repo, large):
     code = "import sys, gbc_webmix; rows = iter(gbc_webmix.load(sys.argv[1], streaming=True)['train'])\n"
     code += "print(next(rows)['key'])"
     assert python(code, repo) == "k0\n"
+
+
+FORK_AFTER_A_READ = """
+import os, sys, threading, traceback
+
+def reading():
+    frames = [frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident()]
+    return any("reader.py" in step.filename for frame in frames for step in traceback.extract_stack(frame))
+
+os.register_at_fork(before=lambda: print(reading(), flush=True))  # registered first, so it runs last
+import gbc_webmix
+
+stream = gbc_webmix.load(sys.argv[1], streaming=True)["train"].decode(False)
+rows = iter(stream)
+count = 0
+while not reading():
+    count += bool(next(rows))
+if not (child := os.fork()):
+    os._exit(next(iter(stream))["key"] != "k0")
+print(os.waitpid(child, 0)[1], count + sum(1 for _ in rows))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+def test_a_fork_waits_until_no_thread_is_inside_a_read(hub, repo, large):
+    """Or the child could inherit SQLite's mutex locked, about once in fifty forks."""
+    hub.put_folder(repo, large)
+    hub.latency = 0.05
+    assert python(FORK_AFTER_A_READ, repo).split() == ["False", "0", "6000"]
+
+
+def test_an_early_exit_does_not_wait_for_a_failing_server(hub, repo, large):
+    hub.put_folder(repo, large)
+    code = "import sys, gbc_webmix; rows = iter(gbc_webmix.load(sys.argv[1], streaming=True)['train'].decode(False))\n"
+    code += "next(rows); print(flush=True); input(); [next(rows) for _ in range(70)]; input()"
+    with subprocess.Popen([sys.executable, "-c", code, repo], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        while traffic(hub)[0]:  # until it has fetched all that it will ahead
+            time.sleep(0.5)
+        hub.faults["cdn"] = [(503, {"Retry-After": "3600"})] * 100
+        try:
+            os.write(process.stdin.fileno(), b"\n")
+            while len(hub.faults["cdn"]) == 100 and process.poll() is None:
+                time.sleep(0.01)
+            process.communicate(b"\n", timeout=60)
+        finally:
+            process.kill()
+    assert process.returncode == 0
+
+
+def test_a_token_read_from_a_file_works_and_a_bad_one_is_never_shown(hub, repo, release):
+    hub.put_folder(repo, release)
+    hub.repos[repo]["private"], hub.token = True, "hf_secret"
+    assert len(native_rows(repo, token="hf_secret\r\n")) == 24
+    with pytest.raises(GbcError) as raised:
+        gbc_webmix.load(repo, token="hf_secret\nsecret")
+    assert "secret" not in str(raised.value)
+
+
+class Denying(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self.send_error(403)
+
+    do_HEAD = do_GET
+
+
+def test_no_message_shows_the_password_or_the_query_of_a_url():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Denying) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        place = f"127.0.0.1:{server.server_port}/data"
+        for source, options, cause in (
+            (f"http://me:secret@{place}", {}, "HTTP 403"),
+            (f"http://me:secret@{place}", {"revision": "v1"}, "no revision"),
+            (f"zip://::http://me:secret@{place}.zip", {}, "cannot open"),
+            (f"http://{place}?signature=secret", {}, "storage_options"),
+        ):
+            with pytest.raises(GbcError, match=cause) as raised:
+                gbc_webmix.info(source, **options)
+            assert "secret" not in str(raised.value) and place in str(raised.value)
+        server.shutdown()
+
+
+@pytest.mark.parametrize("source", ["hf://owner/name", "https://huggingface.co/datasets/owner/name/tree/main"])
+def test_a_near_miss_of_a_hub_id_is_explained_without_a_request(source):
+    with pytest.raises(GbcError, match="as owner/name, or hf://datasets/owner/name"):
+        gbc_webmix.load(source)
 
 
 class RangeHandler(http.server.SimpleHTTPRequestHandler):

@@ -13,6 +13,7 @@ import pytest
 import gbc_webmix
 from gbc_webmix import GbcError, convert, verify
 from publish.building.pack import pack
+from publish.building.variant import variant
 from publish.readme import card
 from publish.report import compute_report, report
 from publish.upload import bundle
@@ -245,9 +246,9 @@ def test_over_xet(hub, repo, release, tmp_path, only_xet_hashes):
 
 
 def test_other_variants_and_configs_stay(hub, repo, release, tmp_path):
-    for variant in (LARGE, SMALL):
-        convert(release, tmp_path / variant, variant=variant, split="val")
-        publish(tmp_path / variant / "parquet" / variant, repo)
+    for name in (LARGE, SMALL):
+        convert(release, tmp_path / name, variant=name, split="val")
+        publish(tmp_path / name / "parquet" / name, repo)
     convert(release, tmp_path / SMALL, variant=SMALL)
     publish(tmp_path / SMALL, repo)  # more splits change nothing that is published
     convert(release, tmp_path / "tars", "webdataset", variant=SMALL)
@@ -275,6 +276,20 @@ def test_a_variant_alone_joins_the_remote_report_and_card(hub, repo, release, tm
     )
     assert f"| `{LARGE}` | AVIF, quality 75".encode() in files["README.md"] and b"figures/" in files["README.md"]
     assert publish(release, repo).commits == 0
+
+
+def test_a_new_variants_card_lists_the_repos_own_and_a_changed_default_is_said(hub, owned, tmp_path):
+    convert(owned, tmp_path / "export", variant=SMALL)
+    assert not [note for note in publish(tmp_path / "export", owned).notes if "default" in note]
+    variant(owned, "16-webp-q50", out=(new := tmp_path / "new"))
+    card(new)
+    (note,) = [note for note in publish(new, owned).notes if "default" in note]
+    assert f"gbc_webmix.load changes from {SMALL} to 16-webp-q50" in note
+    assert gbc_webmix.info(owned).default_variant == "16-webp-q50"
+    merged = json.loads(hub.files(owned)["export_report.json"])["gbc_webmix"]["variants"]
+    assert merged[LARGE]["image_bytes"] == sum(len(data.image_of(key, LARGE)) for s in data.SPLITS for key in keys(s))
+    assert all(f"| `{name}` | ".encode() in hub.files(owned)["README.md"] for name in (SMALL, LARGE, "16-webp-q50"))
+    assert publish(new, owned).commits == 0
 
 
 def test_held_out_graphs_are_refused(hub, owned, release, tmp_path):

@@ -156,7 +156,7 @@ def test_only_earlier_outputs_are_replaced(truth, tmp_path):
 @pytest.mark.parametrize(("module", "extra"), [("scipy", "eval"), ("sentence_transformers", "eval-text")])
 def test_a_missing_extra_is_named(truth, monkeypatch, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(GbcError, match=rf"pip install 'gbc-webmix\[{extra}\]'"):
+    with pytest.raises(GbcError, match=f"`{extra}`. Run: pip install {module.replace('_', '-')}$"):
         score(truth, truth, text_model=truth.parent)
 
 

@@ -142,7 +142,7 @@ def test_embeddings_in_csv_and_the_missing_extra(tmp_path, monkeypatch):
     (file := tmp_path / "in.csv").write_text('key,embedding\na,"[1, 0]"\nb,"[2, 0.01]"\nc,"[0, 1]"\n')
     assert selected(tmp_path, file, step("near_duplicates", cosine=0.9)).keys() == {"a", "c"}
     monkeypatch.setitem(sys.modules, "faiss", None)
-    with pytest.raises(GbcError, match=r"gbc-webmix\[select\]"):
+    with pytest.raises(GbcError, match=r"`select`\. Run: pip install faiss-cpu"):
         selected(tmp_path, file, step("near_duplicates", cosine=0.9))
 
 

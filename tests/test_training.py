@@ -43,6 +43,59 @@ def test_ranks_get_every_key_once_and_equal_rows(large, world, shuffle):
     assert sorted(itertools.chain(*parts)) == sorted(ALL) and {len(part) for part in parts} == {6000 // world}
 
 
+@pytest.mark.parametrize(("rows", "world"), [(1002, 2), (1336, 8)])  # no count of shards from 64 to 127 divides these
+def test_ranks_keep_equal_rows_in_every_epoch_when_shards_differ(large, rows, world):
+    whole = stream_of(large, where=f"key[2:]::INT < {rows}", shuffle=3)
+    for stream, epoch in itertools.product((whole, whole.reshard()), range(4)):
+        parts = [split_dataset_by_node(stream, rank, world) for rank in range(world)]
+        for part in parts:
+            part.set_epoch(epoch)
+        found = list(map(keys_of, parts))
+        assert sorted(itertools.chain(*found)) == sorted(ALL[:rows]) and len(set(map(len, found))) == 1
+
+
+def test_rows_that_are_passed_over_are_not_decoded(tmp_path):
+    images = [data.picture() if n % 3 == 2 else b"junk" for n in range(96)]
+    source = native.write_dataset(
+        tmp_path, [native.Sample(f"k{n}", i, 24, 16, "png", None, {}) for n, i in enumerate(images)]
+    )
+    stream = stream_of(source, columns=["key", "image"])
+    assert keys_of(stream.skip(95)) == ["k95"]
+    assert keys_of(split_dataset_by_node(stream.shard(1, 0), 2, 3, strategy="examples")) == ALL[2:96:3]
+
+
+def test_the_state_of_another_order_is_refused(large):
+    stream = stream_of(large, shuffle=1)
+    next(iter(stream))
+    for other in (stream_of(large, shuffle=2), stream_of(large, shuffle=1, where="key != 'k7'"), stream.reshard()):
+        other.load_state_dict(stream.state_dict())
+        with pytest.raises(GbcError, match="another stream"):
+            next(iter(other))
+
+
+def test_the_state_of_one_rank_resumes_the_others(large):
+    first, second = (split_dataset_by_node(stream_of(large, shuffle=1), rank, 2) for rank in (0, 1))
+    rest = keys_of(second)[100:]
+    assert len(keys_of(itertools.islice(first, 100))) == 100
+    second.load_state_dict(first.state_dict())
+    assert keys_of(second) == rest
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"split": "train[:10]"}, "cannot be sliced"),
+        ({"split": "Train"}, "Spell it as one of: train"),
+        ({"shuffle": "0"}, "Give a seed"),
+        ({"where": len}, "SQL text"),
+        ({"columns": []}, "No column is asked for"),
+    ],
+)
+def test_wrong_arguments_are_explained(release, options, cause):
+    with pytest.raises(GbcError, match=cause):
+        gbc_webmix.load(release, streaming=True, **options)
+
+
 def test_reshard_and_the_stock_shuffle(large):
     assert keys_of(stream_of(large).reshard()) == keys_of(stream_of(large, shuffle=False)) == ALL
     first, again, other = (keys_of(stream_of(large).shuffle(seed=seed)) for seed in (1, 1, 2))
@@ -65,12 +118,14 @@ def test_our_shuffle_is_seeded_mixes_shards_and_changes_with_the_epoch(large):
 
 
 @pytest.mark.parametrize("shuffle", [None, 5])
-@pytest.mark.parametrize("way", ["rows", "decoded", "mapped", "filtered", "rank"])
+@pytest.mark.parametrize("way", ["rows", "decoded", "mapped", "filtered", "rank", "every third", "skipped"])
 def test_resume_is_exact(large, shuffle, way):
     steps = {
         "mapped": lambda stream: stream.map(lambda row: row),
         "filtered": lambda stream: stream.filter(lambda row: row["key"][-1] != "7"),
         "rank": lambda stream: split_dataset_by_node(stream, 1, 2),
+        "every third": lambda stream: split_dataset_by_node(stream, 1, 3),
+        "skipped": lambda stream: stream.skip(100),
     }
 
     def make():
@@ -199,6 +254,8 @@ STEPS = {
     "rename": lambda stream: stream.decode(False).rename_column("key", "id"),
     "batch": lambda stream: stream.batch(5),
     "skip and take": lambda stream: stream.skip(3).take(4),
+    "repeat": lambda stream: stream.repeat(2),
+    "shard": lambda stream: stream.reshard().shard(1, 0).map(lambda row: {"x": 1}),
     "threads": lambda stream: stream.decode(num_threads=2),
 }
 
@@ -271,6 +328,7 @@ def test_random_access_gives_the_same_rows(release):
     assert [dataset[-1], dataset[np.int64(3)], dataset[keys("train")[17]]] == [rows[23], rows[3], rows[17]]
     assert dataset.__getitems__([21, 0, 21, keys("train")[11], 2]) == [rows[n] for n in (21, 0, 21, 11, 2)]
     assert dataset.manifest["key"].to_pylist() == keys("train")
+    assert keys("train")[3] in dataset and keys("val")[0] not in dataset
     assert pickle.loads(pickle.dumps(dataset))[keys("train")[5]] == rows[5] and len(pickle.dumps(dataset)) < 10_000
     for wrong, error in ((24, IndexError), ("zzz", KeyError), ("coyo-1", KeyError)):
         with pytest.raises(error):
@@ -280,6 +338,7 @@ def test_random_access_gives_the_same_rows(release):
 def test_chosen_shards_and_a_transform(release):
     dataset = GbcDataset(release, shards=["shard_00002", 0], columns=["key"], transform=lambda row: row["key"])
     assert list(dataset) == keys("train")[20:] + keys("train")[:10] and dataset.shards == ["shard_00002", "shard_00000"]
+    assert len(GbcDataset(release, shards=2)) == 4 and len(GbcDataset(release, shards=[]).manifest) == 0
     with pytest.raises(GbcError, match="no shard 3"):
         GbcDataset(release, shards=[3])
 

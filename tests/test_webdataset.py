@@ -42,6 +42,16 @@ def test_an_existing_trainer_reads_them_unchanged(release, out):
             assert meta == wanted["meta"] | {"width": 72, "height": 48}
 
 
+def test_the_snippet_gives_each_rank_its_own_tars(release, out, monkeypatch):
+    snippet = convert(release, out, "webdataset", variant=SMALL, split="train", shard_size="40kB").exports[0].snippet
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    found = []
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        found += [meta["key"] for _, _, meta in run_snippet(snippet)]
+    assert sorted(found) == sorted(keys("train"))
+
+
 def test_members_are_the_same_in_every_split(release, out):
     convert(release, out, "webdataset", variant=SMALL, image="keep", caption="prompt")
     for split in data.SPLITS:

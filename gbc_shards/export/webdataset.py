@@ -100,6 +100,6 @@ def webdataset_snippet(urls: str, manifest: Manifest) -> str:
         imports, decoder = f"import gbc_webmix\n{imports}", "gbc_webmix.decode_image"
     return (
         f"{imports}\nurls = {urls}\n"
-        "dataset = wds.WebDataset(urls, shardshuffle=100, empty_check=False)\n"
+        "dataset = wds.WebDataset(urls, shardshuffle=100, nodesplitter=wds.split_by_node, empty_check=False)\n"
         f"dataset = dataset.decode({decoder}).to_tuple({', '.join(map(repr, members))})"
     )

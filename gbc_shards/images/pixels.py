@@ -19,8 +19,8 @@ from gbc_shards.errors import OVER_LIMIT, DataError
 _FORMATS = ("AVIF", "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 UNDECODABLE = ("jxl", "av1")
 _opening = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
+if hasattr(os, "register_at_fork"):  # a child must not inherit it locked
+    os.register_at_fork(after_in_child=lambda: globals().update(_opening=threading.Lock()))
 
 
 @contextmanager

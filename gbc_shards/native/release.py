@@ -36,9 +36,10 @@ class Release:
     @property
     def default_variant(self) -> str:
         """The one that the release's card names, else the smallest."""
-        variants = self.variants
-        named = Card.read(self.root).default_config if len(variants) > 1 else None
-        return named if named in variants else variants[0]
+        return self.default_given(Card.read(self.root)) if len(self.variants) > 1 else self.variants[0]
+
+    def default_given(self, card: Card) -> str:
+        return card.default_config if card.default_config in self.variants else self.variants[0]
 
     def of(self, variant: str) -> list[Dataset]:
         return [dataset for dataset in self.datasets if dataset.variant == variant]
@@ -71,7 +72,7 @@ def _match(name: str, names: Iterable[str], kind: str, where: object) -> str:
 def open_release(root: Location) -> Release:
     datasets = [open_dataset(root, folder) for folder in dataset_folders(root)]
     if not datasets:
-        remedy = "Give a release, one variant's folder, or a folder that holds dataset.json and shards/."
+        remedy = "Give native shards, not an export: a release, one variant's folder, or a dataset's."
         raise GbcError(f"{root}: found no {INFO} here or in the two levels below. {remedy}")
 
     named: dict[tuple[str, str], Dataset] = {}

@@ -118,7 +118,9 @@ class Columns:
         if names is None:
             return self
         names = [names] if isinstance(names, str) else names
-        for name in names or [""]:
+        if not names:
+            raise GbcError(f"No column is asked for. Choose from: {', '.join(self.names)}.")
+        for name in names:
             if name not in self.names:
                 raise GbcError(f"There is no column {name!r}. Choose from: {', '.join(self.names)}.")
         fields = [self.schema.field(name) for name in dict.fromkeys(names)]

@@ -42,7 +42,7 @@ def score(
     sentence-transformers folder or Hub id, or a function from a list of texts to their vectors.
     """
     if find_spec("scipy") is None:
-        raise GbcError("Scoring needs SciPy. Run: pip install 'gbc-webmix[eval]'")
+        raise GbcError("Scoring needs SciPy, from the extra `eval`. Run: pip install scipy")
     report_file = None if out is None else replaceable(out, FORMAT)
     rows_file = None if rows is None else replaceable(rows, ROW_FORMAT)
     if report_file and report_file == rows_file:

@@ -26,7 +26,7 @@ def load_model(name: str) -> Embed:
     try:
         from sentence_transformers import SentenceTransformer
     except ImportError as error:
-        remedy = "Run: pip install 'gbc-webmix[eval-text]'"
+        remedy = "It is in the extra `eval-text`. Run: pip install sentence-transformers"
         raise GbcError(f"The full track needs sentence-transformers ({error}). {remedy}") from None
     try:
         model = SentenceTransformer(os.path.expanduser(name))

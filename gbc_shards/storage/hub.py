@@ -12,7 +12,7 @@ import httpx2
 from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
-from gbc_shards.errors import GbcError
+from gbc_shards.errors import GbcError, redacted
 from gbc_shards.storage.location import ReadRange, Stat
 
 Token = str | bool | None
@@ -47,6 +47,7 @@ class HubTree:
 
         Unless `patient`, a failure to connect is not retried: the name may be a mistyped folder.
         """
+        token = token.strip() if isinstance(token, str) else token  # as read from a file
         retries: dict[str, Any] = {} if patient else {"retry_on_exceptions": _BROKEN_OFF}
         url = f"{_api(repo)}/revision/{quote(revision or 'main', safe='')}?expand=sha"
         with _explained(f"the Hub dataset {repo}" + (f" at {revision}" if revision else "")):
@@ -147,5 +148,5 @@ def _explained(what: str) -> Iterator[None]:
         if status in (401, 403, 404):
             remedy = "Check the name; if the dataset is private or gated, run `hf auth login`."
             raise NotOnHub(f"Cannot find or open {what} (HTTP {status}). {remedy}") from None
-        cause = f"HTTP {status}" if status else f"{type(error).__name__}: {error}"
+        cause = f"HTTP {status}" if status else redacted(f"{type(error).__name__}: {error}")
         raise GbcError(f"Cannot read {what} ({cause}). Check the connection and try again.") from None

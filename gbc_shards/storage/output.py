@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gbc_shards.errors import GbcError
+from gbc_shards.errors import GbcError, redacted
 from gbc_shards.limits import MIB
 from gbc_shards.storage.local import LocalTree
 from gbc_shards.storage.location import Location
@@ -61,7 +61,7 @@ class Output:
         """A local folder, or one in an object store, where an upload also appears whole or not at all."""
         text = os.fspath(out).removeprefix("file://")
         if text.startswith(("hf://", "http://", "https://")):
-            raise GbcError(f"{out}: cannot write there. Write to a folder, then run `gbc-webmix publish`.")
+            raise GbcError(f"{redacted(out)}: cannot write there. Write to a folder, then run `gbc-webmix publish`.")
         if "://" in text:
             return cls(Location(RemoteTree(text.rstrip("/"), storage_options or {})))
         return cls(Location(LocalTree.at(text)))

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gbc_shards.errors import DataError, GbcError
+from gbc_shards.errors import DataError, GbcError, redacted
 from gbc_shards.storage.location import ReadRange, Stat, missing
 
 _T = TypeVar("_T")
@@ -19,16 +19,13 @@ _STAMP_KEYS = ("mtime", "created", "ETag", "etag", "LastModified", "last_modifie
 
 @dataclass(frozen=True)
 class RemoteTree:
-    url: str
+    url: str = field(repr=False)
     options: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
     is_local = False
 
     @property
     def root(self) -> str:
-        """The URL for messages, without any password."""
-        scheme, separator, rest = self.url.partition("://")
-        host, slash, path = rest.partition("/")
-        return scheme + separator + host.rpartition("@")[2] + slash + path
+        return redacted(self.url)
 
     def stat(self, path: str) -> Stat | None:
         info = self._call(path, lambda fs, full: fs.info(full))
@@ -75,13 +72,15 @@ class RemoteTree:
         while True:
             try:
                 return action(fs, f"{base}/{path}" if base and path else base or path)
-            except PermissionError as error:
-                raise GbcError(f"{self.root}/{path}: {error}. Check your permissions.") from None
             except Exception as error:  # each filesystem raises its own client's errors
                 if _means_missing(error):
                     return None
+                status = getattr(error.__cause__ or error, "status", None)
+                cause = f"HTTP {status}" if status else redacted(f"{type(error).__name__}: {error}")
+                if isinstance(error, PermissionError) or status in (401, 403):
+                    raise GbcError(f"{self.root}/{path}: access is denied ({cause}). Check your permissions.") from None
                 if (wait := next(waits, None)) is None:
-                    problem = f"access failed ({type(error).__name__}: {error})"
+                    problem = f"access failed ({cause})"
                     remedy = "Check the storage or the connection, and try again."
                     raise DataError(problem, remedy, f"{self.root}/{path}") from None
                 time.sleep(wait)
@@ -103,5 +102,5 @@ def _filesystem(tree: RemoteTree, _process: int) -> tuple[Any, str]:
     try:
         fs, base = fsspec.core.url_to_fs(tree.url, **{"use_listings_cache": False, **tree.options})
     except (ImportError, ValueError, OSError, TypeError) as error:
-        raise GbcError(f"{tree.root}: cannot open this URL ({error}). Check it and its options.") from None
+        raise GbcError(f"{tree.root}: cannot open this URL ({redacted(error)}). Check it and its options.") from None
     return fs, base.rstrip("/")

@@ -5,7 +5,7 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from gbc_shards.errors import GbcError
+from gbc_shards.errors import GbcError, redacted
 from gbc_shards.storage.local import LocalTree
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.remote import RemoteTree
@@ -13,6 +13,9 @@ from gbc_shards.storage.remote import RemoteTree
 Source = str | os.PathLike[str]
 REPO_ID = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _HUB_URL = re.compile(rf"hf://datasets/{REPO_ID}(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<folder>.*))?")
+_NEARLY_HUB = re.compile(
+    rf"(?:hf://(?!buckets/|models/|spaces/)|https://(?:huggingface|hf)\.co/datasets/){REPO_ID}(?:/tree/.*|/?)$"
+)
 
 
 def locate(
@@ -28,19 +31,26 @@ def locate(
             raise GbcError(f"{text} names revision {in_url}, but {revision} was asked for too. Give one.")
         token = (storage_options or {}).get("token") if token is None else token
         return _on_hub(url["repo"], revision or in_url, (url["folder"] or "").strip("/"), token)
+    if near := _NEARLY_HUB.match(text):
+        raise GbcError(
+            f"{redacted(text)}: write a dataset on the Hub as {near['repo']}, or hf://datasets/{near['repo']}."
+        )
     if isinstance(source, str) and _is_hub_id(source):
         try:
             return _on_hub(text, revision, "", token, patient=False)
         except GbcError as error:
             raise GbcError(f"{text}: there is no such folder here. {error}") from None
     if revision:
-        raise GbcError(f"{text} is not a Hub dataset, so it has no revision {revision}. Leave that out.")
+        raise GbcError(f"{redacted(text)} is not a Hub dataset, so it has no revision {revision}. Leave that out.")
+    if text.startswith(("http://", "https://")) and "?" in text:
+        raise GbcError(f"{redacted(text)}: a folder's URL cannot have a query. Pass credentials in storage_options.")
     if "://" in text:
         return Location(RemoteTree(text.rstrip("/"), dict(storage_options or {})))
     tree = LocalTree.at(text)
     if not os.path.isdir(tree.root):
         problem = "this is a file" if os.path.exists(tree.root) else "there is no such folder"
-        raise GbcError(f"{text}: {problem}. Give a dataset's folder, a Hub id such as owner/name, or a URL.")
+        on_hub = f"hf://datasets/{text}" if re.fullmatch(f"{REPO_ID}(@.+)?", text) else "owner/name"
+        raise GbcError(f"{text}: {problem}. Give a dataset's folder, a Hub id such as {on_hub}, or a URL.")
     return Location(tree)
 
 

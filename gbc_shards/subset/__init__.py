@@ -24,6 +24,8 @@ class Subset:
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:
             raise GbcError(f"--limit is {self.limit}. Give 1 or more.")
+        if not isinstance(self.where, str | None):
+            raise GbcError('where takes SQL text, such as "n_relations >= 5". For a function, use .filter().')
         checked_seed(self.shuffle)
 
     def rows(self, dataset: Dataset, columns: Columns, workers: Workers = None) -> Rows:

@@ -13,7 +13,7 @@ from gbc_shards.ahead import map_ahead
 from gbc_shards.errors import GbcError
 from gbc_shards.keys import KeyIndex
 from gbc_shards.native.dataset import GRAPHS
-from gbc_shards.native.manifest import read_keys, read_manifest
+from gbc_shards.native.manifest import FORMAT_COLUMNS, read_keys, read_manifest
 from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import DEFAULT_SOURCE, DEFAULT_SPLIT, open_release
 from gbc_shards.rows.batch import Batch
@@ -50,6 +50,7 @@ class GbcDataset:
         only = release.of(variant)[0].split if len(release.of(variant)) == 1 else DEFAULT_SPLIT
         (dataset,) = release.select(variant, [split or only])
         if shards is not None:
+            shards = [shards] if isinstance(shards, str | int) else shards
             named = {key: shard for n, shard in enumerate(dataset.shards) for key in (n, shard.folder.name)}
             if unknown := [shard for shard in shards if shard not in named]:
                 remedy = f"Give a name or a number below {len(dataset.shards)}."
@@ -66,10 +67,14 @@ class GbcDataset:
     @cached_property
     def manifest(self) -> pa.Table:
         """The stored manifests, one row for each of the dataset's."""
-        return pa.concat_tables(map(read_manifest, self._dataset.shards), promote_options="permissive")
+        tables = list(map(read_manifest, self._dataset.shards)) or [FORMAT_COLUMNS.empty_table()]
+        return pa.concat_tables(tables, promote_options="permissive")
 
     def __len__(self) -> int:
         return self._dataset.samples
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and self._by_key.find(key) is not None
 
     def __getitem__(self, item: int | str) -> Any:
         return self.__getitems__([item])[0]

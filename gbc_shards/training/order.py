@@ -9,8 +9,9 @@ from gbc_shards.rows.sharding import cut, shard_count
 
 _SHARD_ROWS = 4096
 _FEWEST_SHARDS = 64  # so that a small split still has work for every rank and worker
+_USUAL_RANKS = 8
 _BLOCK_ROWS = 512  # neighbours in the source, read together
-MIXED_ROWS = 2048  # rows that are read as a whole and then mixed
+_MIXED_ROWS = 2048  # rows that are read as a whole and then mixed
 
 
 def stream_shards(rows: Rows, seed: int | None = None) -> list[Rows]:
@@ -18,7 +19,7 @@ def stream_shards(rows: Rows, seed: int | None = None) -> list[Rows]:
     if seed is not None:
         blocks = np.array_split(as_array(rows), max(min(len(rows), _FEWEST_SHARDS), len(rows) // _BLOCK_ROWS))
         rows = np.concatenate([blocks[n] for n in np.random.RandomState(seed).permutation(len(blocks))])
-    return cut(rows, shard_count(len(rows), max(_FEWEST_SHARDS, -(-len(rows) // _SHARD_ROWS))))
+    return cut(rows, shard_count(len(rows), max(_FEWEST_SHARDS, -(-len(rows) // _SHARD_ROWS)), _USUAL_RANKS))
 
 
 def runs(shard: Rows, seed: int | None, skip: int) -> Iterator[Rows]:
@@ -26,6 +27,6 @@ def runs(shard: Rows, seed: int | None, skip: int) -> Iterator[Rows]:
     if seed is None:
         yield shard[skip:]
         return
-    for start in range(skip - skip % MIXED_ROWS, len(shard), MIXED_ROWS):
-        rows = as_array(shard[start : start + MIXED_ROWS])
+    for start in range(skip - skip % _MIXED_ROWS, len(shard), _MIXED_ROWS):
+        rows = as_array(shard[start : start + _MIXED_ROWS])
         yield np.random.RandomState([seed, rows[0] % 2**32]).permutation(rows)[max(0, skip - start) :]

@@ -7,19 +7,42 @@ from datasets import Features, Image, IterableDataset
 
 
 class NativeStream(IterableDataset):
-    """Holds a bare `NativeRows`. Any other step gives a stock stream, which is as right and may be slower."""
+    """Holds a bare `NativeRows`. Any other step gives a stock stream, which decodes as `datasets` does."""
+
+    _ex_iterable: Any
+
+    def _prepare_ex_iterable_for_iteration(self, *arguments: Any, **options: Any) -> Any:
+        """Only now is it certain that no other step follows."""
+        rows, self._ex_iterable = self._ex_iterable, replace(self._ex_iterable, direct=True)
+        try:
+            return super()._prepare_ex_iterable_for_iteration(*arguments, **options)
+        finally:
+            self._ex_iterable = rows
 
     def map(self, *arguments: Any, **options: Any) -> IterableDataset:
-        return self._of_rows().map(*arguments, **options)
+        return self._stock(rows_only=True).map(*arguments, **options)
 
     def filter(self, *arguments: Any, **options: Any) -> IterableDataset:
-        return self._of_rows().filter(*arguments, **options)
+        return self._stock(rows_only=True).filter(*arguments, **options)
+
+    def take(self, n: int) -> IterableDataset:
+        return self._stock(direct=True).take(n)
+
+    def repeat(self, num_times: int | None) -> IterableDataset:
+        return self._stock(direct=True).repeat(num_times)
+
+    def shard(self, num_shards: int, index: int, contiguous: bool = True) -> IterableDataset:
+        rows = super().shard(num_shards, index, contiguous)._ex_iterable
+        return NativeStream(replace(rows, direct=False), self.info, self.split)
+
+    def reshard(self) -> IterableDataset:
+        return NativeStream(self._ex_iterable.reshard_data_sources(), self.info, self.split)
 
     def cast(self, features: Features) -> IterableDataset:
-        return self._direct(super().cast(features))
+        return self._recast(super().cast(features))
 
     def cast_column(self, column: str, feature: Any) -> IterableDataset:
-        return self._direct(super().cast_column(column, feature))
+        return self._recast(super().cast_column(column, feature))
 
     def select_columns(self, column_names: str | list[str]) -> IterableDataset:
         return self._with_features(super().select_columns(column_names).features)
@@ -34,11 +57,11 @@ class NativeStream(IterableDataset):
         renamed._ex_iterable._features = renamed.features  # or `datasets` encodes each image anew, with loss
         return renamed
 
-    def _of_rows(self) -> IterableDataset:
-        return IterableDataset(replace(self._ex_iterable, rows_only=True), self.info, self.split)
+    def _stock(self, **changes: bool) -> IterableDataset:
+        return IterableDataset(replace(self._ex_iterable, **changes), self.info, self.split)
 
-    def _direct(self, cast: IterableDataset) -> IterableDataset:
-        """If only the image's decoding changes, as with `decode(False)`."""
+    def _recast(self, cast: IterableDataset) -> IterableDataset:
+        """Still a `NativeStream` if only the image's decoding changes, as with `decode(False)`."""
         image = cast.features.get("image")
         if isinstance(image, Image) and list(cast.features.items()) == list((self.features | {"image": image}).items()):
             return self._with_features(cast.features)

@@ -12,9 +12,10 @@ from datasets.iterable_dataset import _BaseExamplesIterable
 from PIL import AvifImagePlugin
 
 from gbc_shards.ahead import map_ahead
+from gbc_shards.errors import GbcError
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import BATCH_ROWS, Reader
-from gbc_shards.native.samples import Rows
+from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.sharding import cut
@@ -28,10 +29,11 @@ _Place = tuple[int, int]  # a shard, and the rows of it that are done
 
 @dataclass(eq=False)
 class NativeRows(_BaseExamplesIterable):
-    """Gives Arrow tables to whatever asks for them, and builds Python rows directly for the rest.
+    """Gives Arrow tables to whatever asks for them, and builds decoded Python rows directly for the rest.
 
-    `datasets` iterates this object itself as long as its `features` equal the dataset's. Otherwise it takes the
-    tables, and decodes each row at the end of the pipeline.
+    `datasets` asks for rows if `features` equal the dataset's. Otherwise it takes tables and decodes at the end of
+    the pipeline, which is slower, but right for steps that drop rows or hold many: `skip`, `shuffle`, and ranks that
+    take every n-th row.
     """
 
     dataset: Dataset
@@ -39,19 +41,22 @@ class NativeRows(_BaseExamplesIterable):
     columns: Columns
     row_features: datasets.Features
     seed: int | None = None
-    reader: Reader = field(default_factory=lambda: Reader(_OPEN_SHARDS))
+    direct: bool = False  # nothing is known to follow that drops rows
     buffers: int = 0  # the stock shuffles that follow
-    rows_only: bool = False
+    rows_only: bool = False  # for a step that would ask for tables, only to decode them
+    split_rows: int = 0  # of all ranks and workers together
+    reader: Reader = field(default_factory=lambda: Reader(_OPEN_SHARDS))
 
     _state_dict: Any = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         super().__init__()
         self._sleep_on_threads_shutdown = False
+        self.split_rows = self.split_rows or sum(map(len, self.shards))
 
     @property
     def features(self) -> datasets.Features | None:
-        return None if self.buffers else self.row_features  # a buffer of decoded images would take gigabytes
+        return self.row_features if self.rows_only or (self.direct and not self.buffers) else None
 
     @property
     def is_typed(self) -> bool:
@@ -66,13 +71,24 @@ class NativeRows(_BaseExamplesIterable):
         return None if self.rows_only else self._iter_arrow
 
     def _init_state_dict(self) -> dict[str, Any]:
-        self._state_dict = {"shard_idx": 0, "shard_example_idx": 0, "type": type(self).__name__}
+        self._state_dict = {"shard_idx": 0, "shard_example_idx": 0, "order": self._order, "type": type(self).__name__}
         return self._state_dict
+
+    @property
+    def _order(self) -> str:
+        """What a state's position depends on. It is the same on every rank, so one rank's state can serve all."""
+        return f"{self.split_rows} rows, {self.num_shards} shards here, seed {self.seed}"
 
     def batches(self, most_rows: int = BATCH_ROWS) -> Iterator[tuple[_Place, Batch]]:
         """From where the state stands, each with the place before it. Nothing that is skipped is read."""
         state = self._state_dict or {}
         first, done = state.get("shard_idx", 0), state.get("shard_example_idx", 0)
+        if (first or done) and state["order"] != self._order:
+            raise GbcError(
+                f"The state is of another stream ({state['order']}) than this one ({self._order}). "
+                "Resume with the same split, where, shuffle and numbers of ranks and workers."
+            )
+        state["order"] = self._order
         labelled = (
             (number, rows)
             for number in range(first, self.num_shards)
@@ -125,7 +141,8 @@ class NativeRows(_BaseExamplesIterable):
         drawn = int(deepcopy(generator).integers(2**32))
         seed = None if self.seed is None else drawn ^ self.seed
         order = np.random.RandomState(drawn if seed is None else seed).permutation(self.num_shards)
-        return replace(self, shards=[self.shards[n] for n in order], seed=seed, buffers=self.buffers + 1)
+        shards = sorted((self.shards[n] for n in order), key=len, reverse=True)  # so that ranks keep equal rows
+        return replace(self, shards=shards, seed=seed, buffers=self.buffers + 1)
 
     def shift_rngs(self, value: int) -> "NativeRows":
         """Follows the shuffle of `set_epoch`, which has no buffer."""
@@ -133,7 +150,8 @@ class NativeRows(_BaseExamplesIterable):
 
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "NativeRows":
         numbers = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
-        return replace(self, shards=[self.shards[n] for n in numbers])
+        return replace(self, shards=[self.shards[n] for n in numbers], direct=True)
 
     def reshard_data_sources(self) -> "NativeRows":
-        return replace(self, shards=[half for rows in self.shards for half in cut(rows, min(2, len(rows)))])
+        rows = np.concatenate([as_array(shard) for shard in self.shards])
+        return replace(self, shards=cut(rows, min(2 * self.num_shards, len(rows))))

@@ -32,7 +32,7 @@ def _faiss() -> Any:
     try:
         import faiss
     except ImportError:
-        raise GbcError("it needs faiss. Run: pip install 'gbc-webmix[select]'") from None
+        raise GbcError("it needs faiss, from the extra `select`. Run: pip install faiss-cpu") from None
     return faiss
 
 

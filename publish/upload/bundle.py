@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub.utils.sha import git_hash
 
 from card.render import FIGURES
-from card.report import REPORT, Report
+from card.report import REPORT, Report, Variant
 from gbc_shards.errors import GbcError
 from gbc_shards.export.find import export_folders
 from gbc_shards.export.formats import FORMATS
@@ -83,6 +83,7 @@ class Bundle:
     datasets: dict[str, Dataset] = field(default_factory=dict)  # likewise
     release: Release | None = None
     splits_with_graphs: set[str] = field(default_factory=set)
+    remote_variants: dict[str, Variant] = field(default_factory=dict)  # by their files' stamps, kept between commits
 
     @classmethod
     def of(cls, root: Location) -> "Bundle":

@@ -11,14 +11,18 @@ from card.report_file import ReportFile
 from gbc_shards.export import configs
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.front_matter import README, Card, Entry
+from gbc_shards.native.dataset import Dataset
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.source import locate
+from publish.report import variant_figures
 from publish.upload.bundle import Bundle
 
 
-def merged_documents(bundle: Bundle, head: Location, repo_id: str, notes: list[str]) -> tuple[Card, dict[str, bytes]]:
-    """The new card, and the content of each document."""
-    report, report_text = _merged_report_file(bundle, head, repo_id, notes)
+def merged_documents(
+    bundle: Bundle, head: Location, present: list[Dataset], repo_id: str, notes: list[str]
+) -> tuple[Card, dict[str, bytes]]:
+    """The new card, and the content of each document. `present` are the repo's native datasets."""
+    report, report_text = _merged_report_file(bundle, head, present, repo_id, notes)
     has_card = (head / README).exists()
     local = Card.read(bundle.root)
     if has_card:
@@ -71,11 +75,15 @@ def _with_exports(card: Card, bundle: Bundle, head: Location, notes: list[str]) 
     return configs.with_default(card) if bundle.exports else card
 
 
-def _merged_report_file(bundle: Bundle, head: Location, repo_id: str, notes: list[str]) -> tuple[Report | None, bytes]:
+def _merged_report_file(
+    bundle: Bundle, head: Location, present: list[Dataset], repo_id: str, notes: list[str]
+) -> tuple[Report | None, bytes]:
     """The report, and the file's new content, which is empty if the repo's file can stay."""
     local, remote = ReportFile(bundle.root / REPORT), ReportFile(head / REPORT)
     ours, theirs = local.report, remote.report
     report = _merged_report(bundle, ours, theirs)
+    if report:
+        _add_variants(report, bundle, present)
     values: dict[str, object] = {key: value for key, value in local.data.items() if key not in remote.data}
     if report and report != theirs:
         report.check(f"{REPORT}, merged with the one in {repo_id}")
@@ -101,6 +109,17 @@ def _merged_report(bundle: Bundle, ours: Report | None, theirs: Report | None) -
         stated = {name: fact for name, fact in asdict(ours.facts).items() if fact}
         report.facts = replace(report.facts, **stated)
     return report
+
+
+def _add_variants(report: Report, bundle: Bundle, present: list[Dataset]) -> None:
+    """The repo's own variants, where no report describes them yet."""
+    for name in sorted({dataset.variant for dataset in present} - report.variants.keys()):
+        datasets = [dataset for dataset in present if dataset.variant == name]
+        if sum(dataset.samples for dataset in datasets) == report.samples:
+            stamp = "".join(shard.stamp() for dataset in datasets for shard in dataset.shards)
+            if stamp not in bundle.remote_variants:
+                bundle.remote_variants[stamp] = variant_figures(datasets)
+            report.variants[name] = bundle.remote_variants[stamp]
 
 
 def _update_figures(report: Report, computed: Report, is_whole_release: bool) -> None:

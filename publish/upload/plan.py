@@ -32,11 +32,11 @@ class Plan:
         self.bundle, self.head, self.remote, self.repo_id = bundle, head, remote, repo_id
         self.notes: list[str] = []
         self.old_card = Card.read(head)
-        self.card, documents = merged_documents(bundle, head, repo_id, self.notes)
+        self.remote_datasets = self._remote_datasets()
+        self.card, documents = merged_documents(bundle, head, self.remote_datasets, repo_id, self.notes)
         self.documents = self.changed(documents)
         self.pending = self._read_journal()
         self.uploads = [path for path, file in bundle.files.items() if not file.matches(remote.get(path))]
-        self.remote_datasets = self._remote_datasets()
         self._published = self._listed_by_remote() | self._vanished()
         ours = self._published | set(filter(bundle.owns, self.pending))
         self.deletions = sorted(path for path in ours if path in remote and path not in bundle.files)

@@ -39,7 +39,7 @@ def publish(
     """Verify a release, a variant or an export, and upload what the repo lacks of it."""
     if not re.fullmatch(REPO_ID, repo_id) or (tag is not None and not re.fullmatch(r"\w[\w.-]*", tag)):
         raise GbcError("Give the repo as owner/name, and a tag of letters, digits, dots and hyphens.")
-    root = Output.existing(folder).root
+    root, token = Output.existing(folder).root, token.strip() if isinstance(token, str) else token
     if faults := verify(root.local_path or folder, workers=workers, progress=progress).faults:
         first = next((fault for fault in faults if fault.check == "held-out"), faults[0])
         raise GbcError(f"Nothing was published: {first}. `gbc-webmix verify` lists all {len(faults):,} faults.")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from gbc_shards.export.configs import export_folder
 from gbc_shards.export.settings import option
-from gbc_shards.front_matter import README
+from gbc_shards.front_matter import README, Card
+from gbc_shards.native.release import Release
 from publish.upload.plan import Plan
 
 
@@ -26,7 +27,7 @@ class Published:
 def summary(plan: Plan, is_new_repo: bool, public: bool) -> Published:
     sizes = {path: plan.bundle.files[path].stat.size for path in plan.uploads}
     sizes |= {path: len(content) for path, content in plan.documents.items()}
-    notes = list(plan.notes)
+    notes = [*plan.notes, *_changed_defaults(plan)]
     if public and not is_new_repo:
         notes.append("The repo exists, so --public leaves its visibility as it is.")
     for folder, manifest in plan.bundle.exports.items():
@@ -43,6 +44,28 @@ def summary(plan: Plan, is_new_repo: bool, public: bool) -> Published:
         notes=notes,
         is_new_repo=is_new_repo,
     )
+
+
+def _changed_defaults(plan: Plan) -> list[str]:
+    """The smallest variant is the default, so adding a smaller one changes what the repo's readers get."""
+    defaults = {"load_dataset": (_default_config(plan.old_card), _default_config(plan.card))}
+    if plan.remote_datasets:
+        kept = [dataset for dataset in plan.remote_datasets if dataset.folder.path not in plan.bundle.datasets]
+        old, new = (
+            Release(plan.head, tuple(d)) for d in (plan.remote_datasets, [*kept, *plan.bundle.datasets.values()])
+        )
+        defaults["gbc_webmix.load"] = old.default_given(plan.old_card), new.default_given(plan.card)
+    return [
+        f"The default of {reader} changes from {before} to {after}. To keep it, mark a config named {before} "
+        f"with `default: true` in the repo's {README}."
+        for reader, (before, after) in defaults.items()
+        if before and after and before != after
+    ]
+
+
+def _default_config(card: Card) -> str | None:
+    names = list(card.entries("configs"))
+    return names[0] if len(names) == 1 else card.default_config
 
 
 def _card_diff(plan: Plan) -> str:
