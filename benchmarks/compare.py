@@ -6,22 +6,22 @@ WORK keeps the synthetic inputs between runs, and needs about 30 GB.
 """
 
 import argparse
-import io
 import json
 import random
 import shutil
 import statistics
 import time
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
-from PIL import AvifImagePlugin, Image
+from PIL import AvifImagePlugin
 
 import gbc_webmix
 from benchmarks import baseline
-from benchmarks.harness import COMMAND, SMALL, Bench, module, python
+from benchmarks.harness import COMMAND, LARGE, SMALL, Bench, module, python
+from benchmarks.inputs import pack_inputs
 from publish.report import report
 from tests.support.hub import LoopbackHub
 
@@ -34,6 +34,14 @@ TIMED_STREAM = """import sys, time, datasets, gbc_webmix
 rows = {}(sys.argv[1], split="train", streaming=True){}
 started = time.perf_counter()
 print(sum(1 for _ in rows) and time.perf_counter() - started)"""
+CODEC_ALONE = """import concurrent.futures, pathlib, sys, time, zipfile
+from PIL._avif import AvifDecoder
+archives = map(zipfile.ZipFile, pathlib.Path(sys.argv[1]).glob("shards/*/images.zip"))
+shards = [[archive.read(name) for name in archive.namelist()[:-1]] for archive in archives]
+bytes(30_000_000)  # so that glibc reuses the decoder's memory
+started = time.perf_counter()
+decode = lambda images: all(AvifDecoder(image, "auto", 1).get_frame(0) for image in images)
+print(all(concurrent.futures.ThreadPoolExecutor(2).map(decode, shards)) and time.perf_counter() - started)"""
 
 
 def train(bench, samples=50_000, shards=2):
@@ -63,20 +71,18 @@ def stream(bench):
         "stream, not decoded",
         *bench.medians(python(STREAM, train(bench)), module("baseline", "stream", train(bench))),
     )
-    gbc_webmix.convert(train(bench, 4000), exported := bench.work / "parquet-4000")
-    commands = (
-        python(TIMED_STREAM.format("gbc_webmix.load", ""), train(bench, 4000)),
-        python(TIMED_STREAM.format("datasets.load_dataset", ""), exported),
-    )
-    rounds = [[float(bench.run(command)[2]) for command in commands] for _ in range(bench.rounds)]
-    ours, stock = map(statistics.median, zip(*rounds))
-    yield "stream, decoded", ours, stock
-    with zipfile.ZipFile(train(bench, 4000) / "shards" / "shard_00000" / "images.zip") as archive:
-        images = [archive.read(name) for name in archive.namelist()[:-1]]
-    AvifImagePlugin.DEFAULT_MAX_THREADS = 1
-    with ThreadPoolExecutor(2) as threads:
-        bare = seconds(lambda: all(threads.map(lambda data: bool(Image.open(io.BytesIO(data)).load()), images)), 1)
-    print(f"decoding those images on two threads and nothing else: {2 * bare:.2f} s")
+    for variant, samples in ((SMALL, 4000), (LARGE, 1000)):
+        dataset = bench.release(samples, samples // 2, variants=(SMALL, LARGE)) / variant / "train"
+        gbc_webmix.convert(dataset, exported := bench.work / f"parquet-{variant}")
+        commands = (
+            python(TIMED_STREAM.format("gbc_webmix.load", ""), dataset),
+            python(TIMED_STREAM.format("datasets.load_dataset", ""), exported),
+            python(CODEC_ALONE, dataset),
+        )
+        rounds = [[float(bench.run(command)[2]) for command in commands] for _ in range(bench.rounds)]
+        ours, stock, codec = map(statistics.median, zip(*rounds))
+        yield f"stream, decoded, {variant}", ours, stock
+        print(f"libavif alone on two threads: {codec:.2f} s, which would be {stock / codec:.2f}x")
 
 
 def verify(bench):
@@ -105,10 +111,23 @@ def seconds(function, rounds):
 def lookup(bench):
     numbers, theirs = random.Random(0).sample(range(50_000), 10_000), baseline.lookups(train(bench))
     dataset = gbc_webmix.GbcDataset(train(bench), columns=BASELINE_COLUMNS, decode=False)
-    plain = seconds(lambda: all(map(theirs, numbers)), bench.rounds)
-    yield "lookups, one by one", seconds(lambda: all(map(dataset.__getitem__, numbers)), bench.rounds), plain
+    whole = gbc_webmix.GbcDataset(train(bench), decode=False)
     batches = [numbers[at : at + 32] for at in range(0, len(numbers), 32)]
-    yield "lookups, 32 at a time", seconds(lambda: all(map(dataset.__getitems__, batches)), bench.rounds), plain
+    readers = {
+        "plain": (theirs, numbers),
+        "one by one": (dataset.__getitem__, numbers),
+        "32 at a time": (dataset.__getitems__, batches),
+        "one by one, every column": (whole.__getitem__, numbers),
+    }
+    times = {name: [] for name in readers}
+    for name, (read, items) in [*readers.items()] * 3 * bench.rounds:  # in turns, like the commands
+        times[name].append(seconds(partial(read_all, read, items), 1))
+    plain = statistics.median(times.pop("plain"))
+    yield from ((f"lookups, {name}", statistics.median(its), plain) for name, its in times.items())
+
+
+def read_all(read, items):
+    return all(map(read, items))
 
 
 def reporting(bench):
@@ -140,13 +159,7 @@ def variant(bench):
 
 
 def pack(bench):
-    (images := bench.work / "images").mkdir(exist_ok=True)
-    rows = gbc_webmix.load(train(bench, 10_000), split="train", streaming=True).decode(False)
-    with (graphs := bench.work / "graphs.jsonl").open("w") as lines:
-        for number, row in enumerate(rows):
-            if not (file := images / f"{number % 128}.jpg").exists():
-                Image.open(io.BytesIO(row["image"]["bytes"])).save(file)
-            lines.write(json.dumps(gbc_webmix.graph_of(row) | {"key": row["key"], "img_path": file.name}) + "\n")
+    graphs, images = pack_inputs(train(bench, 10_000), bench.work / "to-pack")
     plain = "import sys, pathlib; from benchmarks.baseline import pack; pack(*map(pathlib.Path, sys.argv[1:]))"
     yield (
         "pack",
