@@ -20,7 +20,7 @@ from PIL import AvifImagePlugin
 
 import gbc_webmix
 from benchmarks import baseline
-from benchmarks.harness import COMMAND, LARGE, SMALL, Bench, module, python
+from benchmarks.harness import COMMAND, LARGE, SMALL, Bench, module, printing_peak, python
 from benchmarks.inputs import pack_inputs
 from publish.report import report
 from tests.support.hub import LoopbackHub
@@ -79,7 +79,7 @@ def stream(bench):
             python(TIMED_STREAM.format("datasets.load_dataset", ""), exported),
             python(CODEC_ALONE, dataset),
         )
-        rounds = [[float(bench.run(command)[2]) for command in commands] for _ in range(bench.rounds)]
+        rounds = [[float(bench.run(command)[1]) for command in commands] for _ in range(bench.rounds)]
         ours, stock, codec = map(statistics.median, zip(*rounds))
         yield f"stream, decoded, {variant}", ours, stock
         print(f"libavif alone on two threads: {codec:.2f} s, which would be {stock / codec:.2f}x")
@@ -176,7 +176,7 @@ def memory(bench):
         ["--to", "webdataset", "--image", "keep"],
     ):
         peaks = [
-            bench.fresh([COMMAND, "convert", dataset, bench.out, *TWO, *options])[1]
+            float(bench.fresh(printing_peak([COMMAND, "convert", dataset, bench.out, *TWO, *options]))[1])
             for dataset in (train(bench), bench.repeated(train(bench), 10))
         ]
         print(f"convert {' '.join(options)}: {peaks[0]:.0f} MB at 50,000 rows, {peaks[1]:.0f} MB at 500,000")
@@ -190,7 +190,7 @@ def hub(bench):
 
     def cost(name, code):
         server.log = []
-        printed = bench.run(python(code, "owner/data"), HF_ENDPOINT=server.url)[2]
+        printed = bench.run(python(code, "owner/data"), HF_ENDPOINT=server.url)[1]
         fetched = sum(entry[-1] for entry in server.log)
         print(f"Hub, {name}: {fetched / 1e6:.1f} MB ({fetched / size:.3f} of the shard), {len(server.log)} requests")
         return printed

@@ -11,12 +11,13 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks.harness import COMMAND, LARGE, SMALL, Bench, python
+from benchmarks.harness import COMMAND, LARGE, SMALL, Bench, printing_peak, python
 from benchmarks.inputs import pack_inputs, select_inputs
 from tests.support.hub import LoopbackHub
 
 LOAD = "import sys, datasets, gbc_webmix as g; R, V, OUT = sys.argv[1:]; "
 STREAM = "g.load(R, V, 'train', streaming=True"
+LOOPBACK_ONLY = {"HF_HUB_DISABLE_XET": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 NEEDS_EMPTY_OUT = ("convert to", "convert with", "convert 2,000", "load into", "pack", "select", "variant", "demo")
 
 
@@ -81,9 +82,8 @@ def main():
                     python(LOAD + step, release, variant, bench.out) if isinstance(step, str) else [COMMAND, *step]
                 )
                 run = bench.fresh if name.startswith(NEEDS_EMPTY_OUT) else bench.run
-                seconds, peak, _ = run(
-                    command, HF_ENDPOINT=hub.url, HF_HUB_DISABLE_XET="1", HF_UPDATE_DOWNLOAD_COUNTS="0"
-                )
+                seconds, printed = run(printing_peak(command), HF_ENDPOINT=hub.url, **LOOPBACK_ONLY)
+                peak = float(printed)
                 times.setdefault(name, []).append(seconds)
                 peaks[name] = max(peak, peaks.get(name, 0))
                 hub.repos, hub.blobs = {}, {}

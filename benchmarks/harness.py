@@ -23,6 +23,14 @@ def python(code, *arguments):
     return [sys.executable, "-c", code, *arguments]
 
 
+def printing_peak(command):
+    """Prints only the MB of its largest process. Started from here, it would count this process's memory too."""
+    code = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1.024e-3)"""
+    return [sys.executable, "-S", "-c", code, *command]
+
+
 @dataclass
 class Bench:
     work: Path
@@ -61,21 +69,13 @@ class Bench:
         return folder
 
     def run(self, command, **environment):
-        """Wall-clock seconds, the peak memory in MB of its largest process, and what it printed."""
+        """Wall-clock seconds, and what it printed."""
         environment = os.environ | {"HF_HOME": str(self.work / "cache"), "HF_HUB_DISABLE_TELEMETRY": "1"} | environment
-        log = self.work / "log"
         started = time.perf_counter()
-        with (
-            log.open("w") as errors,
-            subprocess.Popen(
-                list(map(str, command)), stdout=subprocess.PIPE, stderr=errors, env=environment, text=True
-            ) as process,
-        ):
-            printed = process.stdout.read()
-            _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise SystemExit(f"{command} failed:\n{printed}{log.read_text()}")
-        return time.perf_counter() - started, usage.ru_maxrss * 1.024e-3, printed
+        done = subprocess.run(list(map(str, command)), capture_output=True, env=environment, text=True)
+        if done.returncode:
+            raise SystemExit(f"{command} failed:\n{done.stdout}{done.stderr}")
+        return time.perf_counter() - started, done.stdout
 
     def fresh(self, command, warm=False, **environment):
         """With `warm`, the input is read first, so that it is in the page cache."""

@@ -35,6 +35,6 @@ class NotDownloaded(DataError):
 
 def redacted(text: object) -> str:
     """Without the passwords and queries of its URLs, and without tokens."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", str(text))
-    text = re.sub(r"(://[^?\s]*)\?[^\s'\"]*", r"\1", text)
+    text = re.sub(r"(?<=://)[^/\n]*@", "", str(text))
+    text = re.sub(r"(https?://[^?\s]*)\?[^\s'\"]*", r"\1", text)
     return re.sub(r"Bearer [^'\"]*", "Bearer ***", text)

@@ -64,7 +64,7 @@ def run_tasks(
 def results_in_order(
     tasks: Sequence[Task[_R]], workers: Workers = None, progress: bool = False, unit: str = " rows"
 ) -> Iterator[Iterator[_R]]:
-    """For results that are too large to hold: only a few wait at a time."""
+    """Each as soon as it is due. Only a few tasks run ahead of the consumer."""
     with closing(_results(tasks, workers, progress, unit, in_order=True)) as results:
         yield (result for _, result in results)
         deque(results, maxlen=0)  # so that the workers end in peace

@@ -210,7 +210,7 @@ def test_no_message_shows_the_password_or_the_query_of_a_url():
         place = f"127.0.0.1:{server.server_port}/data"
         for source, options, cause in (
             (f"http://me:secret@{place}", {}, "HTTP 403"),
-            (f"http://me:secret@{place}", {"revision": "v1"}, "no revision"),
+            (f"http://me:my secret@{place}", {"revision": "v1"}, "no revision"),
             (f"zip://::http://me:secret@{place}.zip", {}, "cannot open"),
             (f"http://{place}?signature=secret", {}, "storage_options"),
         ):

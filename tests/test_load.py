@@ -14,7 +14,7 @@ import gbc_webmix
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys, shard
 from tests.support.reference_writer import graph_record
-from tests.support.run import hashes, native_rows, stock_rows
+from tests.support.run import arrow_rows, hashes, native_rows, stock_rows
 
 
 def keys_of(rows):
@@ -208,3 +208,14 @@ def test_graphs_that_another_variant_holds_out_never_leave(release, out):
     for attempt in (lambda: gbc_webmix.load(release), lambda: gbc_webmix.convert(release, out)):
         with pytest.raises(gbc_webmix.GbcError, match="holds out"):
             attempt()
+
+
+def test_a_looping_link_beside_the_data_is_passed_over(release):
+    (release / "notes.txt").symlink_to("notes.txt")
+    assert len(native_rows(release)) == 24
+
+
+def test_meta_has_its_fields_in_the_order_of_the_schema(release):
+    for split in ("train", "test"):
+        ours, by_arrow = ([row["meta"] for row in read(release, split)] for read in (native_rows, arrow_rows))
+        assert repr(ours) == repr(by_arrow)

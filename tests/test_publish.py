@@ -292,6 +292,13 @@ def test_a_new_variants_card_lists_the_repos_own_and_a_changed_default_is_said(h
     assert publish(new, owned).commits == 0
 
 
+def test_a_damaged_variant_in_the_repo_does_not_stop_another(hub, owned, release):
+    hub.put(owned, {f"{LARGE}/train/shards/shard_00001/manifest.parquet": None})
+    shutil.rmtree(release / LARGE)
+    report(release)
+    assert f"leaves out the repo's variant {LARGE}" in str(publish(release, owned).notes)
+
+
 def test_held_out_graphs_are_refused(hub, owned, release, tmp_path):
     leaky = data.write_graphs(tmp_path / "9-png-q1" / "test", [data.simple_graph()])
     with pytest.raises(GbcError, match="holds out the graphs of split test"):

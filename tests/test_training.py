@@ -54,6 +54,14 @@ def test_ranks_keep_equal_rows_in_every_epoch_when_shards_differ(large, rows, wo
         assert sorted(itertools.chain(*found)) == sorted(ALL[:rows]) and len(set(map(len, found))) == 1
 
 
+def test_an_epoch_may_begin_anywhere_when_shards_differ(large):
+    stream, firsts = stream_of(large, where="key[2:]::INT < 1311"), []
+    for epoch in range(1, 13):
+        stream.set_epoch(epoch)
+        firsts.append(int(next(iter(stream))["key"][1:]))
+    assert min(firsts) < 400 and max(firsts) > 900
+
+
 def test_rows_that_are_passed_over_are_not_decoded(tmp_path):
     images = [data.picture() if n % 3 == 2 else b"junk" for n in range(96)]
     source = native.write_dataset(
@@ -281,8 +289,16 @@ def test_removing_or_renaming_a_column_leaves_the_pixels_alone(release):
     pixels = [comparable(row["image"]) for row in stream]
     assert [comparable(row["image"]) for row in stream.remove_columns("meta")] == pixels
     assert [comparable(row["picture"]) for row in stream.rename_column("image", "picture")] == pixels
-    with pytest.raises(GbcError, match="no column 'metta'"):
-        stream.remove_columns("metta")
+    renamed = stream.rename_columns({"image": "picture", "key": "id"}).remove_columns("meta")
+    assert [comparable(row["picture"]) for row in renamed.shuffle(seed=0) if row["id"] == keys("train")[0]] == pixels[
+        :1
+    ]
+    assert next(iter(renamed.decode(False)))["picture"]["bytes"] == data.image_of(keys("train")[0])
+    assert next(iter(renamed.cast_column("picture", datasets.Image("L"))))["picture"].mode == "L"
+    assert next(iter(renamed.cast_column("width", datasets.Value("string"))))["width"] == "72"
+    for wrong in ({"metta": "m"}, {"key": "width"}):
+        with pytest.raises(GbcError, match="Cannot rename"):
+            stream.rename_columns(wrong)
 
 
 def test_removed_columns_are_not_read(release):

@@ -1,15 +1,16 @@
 """Make the planned files on all workers, even where there are fewer files than workers."""
 
-import io
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 
 from gbc_shards.export.format import Writable
 from gbc_shards.export.manifest import FileEntry
 from gbc_shards.export.task import FileTask
 from gbc_shards.rows.sharding import cut
+from gbc_shards.storage.output import Output
 from gbc_shards.workers import Workers, capacity, results_in_order, run_tasks
 
 _PIECE_ROWS = 512
@@ -30,23 +31,33 @@ def _suits_pieces(task: FileTask) -> bool:
 
 
 def _make_from_pieces(tasks: list[FileTask], workers: Workers, progress: bool) -> list[FileEntry]:
-    pieces = [
-        [_Piece(replace(task, rows=rows)) for rows in cut(task.rows, -(-task.size // _PIECE_ROWS))] for task in tasks
-    ]
-    with results_in_order(list(chain(*pieces)), workers, progress) as results:
-        return [task.create(partial(_join, islice(results, len(own)))) for task, own in zip(tasks, pieces, strict=True)]
+    with tempfile.TemporaryDirectory() as folder:
+        pieces = [_pieces(task, Output.at(f"{folder}/{number}")) for number, task in enumerate(tasks)]
+        with results_in_order(list(chain(*pieces)), workers, progress) as counts:
+            return [task.create(partial(_join, own, counts)) for task, own in zip(tasks, pieces, strict=True)]
 
 
-def _join(pieces: Iterator[tuple[bytes, FileEntry]], sink: Writable, entry: FileEntry) -> None:
-    for content, counts in pieces:
-        sink.write(content)
-        entry.graphs += counts.graphs
-        entry.graphs_without_prompt += counts.graphs_without_prompt
+def _pieces(task: FileTask, scratch: Output) -> list["_Piece"]:
+    parts = cut(task.rows, -(-task.size // _PIECE_ROWS))
+    return [_Piece(replace(task, rows=rows), scratch, str(number)) for number, rows in enumerate(parts)]
+
+
+def _join(pieces: list["_Piece"], counts: Iterator[FileEntry], sink: Writable, entry: FileEntry) -> None:
+    for piece, its_counts in zip(pieces, counts, strict=False):
+        for chunk in (piece.scratch.root / piece.name).chunks():
+            sink.write(chunk)
+        piece.scratch.remove(piece.name)
+        entry.graphs += its_counts.graphs
+        entry.graphs_without_prompt += its_counts.graphs_without_prompt
 
 
 @dataclass(frozen=True)
 class _Piece:
+    """Handed over in a file: a worker that died halfway through sending a large result would hang the pool."""
+
     task: FileTask
+    scratch: Output
+    name: str
 
     @property
     def size(self) -> int:
@@ -55,6 +66,7 @@ class _Piece:
     def __str__(self) -> str:
         return str(self.task)
 
-    def __call__(self) -> tuple[bytes, FileEntry]:
-        self.task.write(content := io.BytesIO(), counts := self.task.blank_entry())
-        return content.getvalue(), counts
+    def __call__(self) -> FileEntry:
+        with self.scratch.staged(self.name) as path, path.open("wb") as file:
+            self.task.write(file, counts := self.task.blank_entry())
+        return counts

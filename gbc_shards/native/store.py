@@ -13,6 +13,7 @@ from gbc_shards.native.remote_sqlite import connect_remote
 from gbc_shards.storage.location import Location
 
 _PAGE_BYTES = 32768
+_CACHE_KIB = 256  # pages are seldom read twice, and so few stay in the processor's cache
 
 
 class Store:
@@ -36,6 +37,7 @@ class Store:
                 self._db = connect_remote(file, size)
             self._db.limit(apsw.SQLITE_LIMIT_LENGTH, limits.VALUE_BYTES)
             self._db.pragma("trusted_schema", False)
+            self._db.pragma("cache_size", -_CACHE_KIB)
             # Views, virtual tables and generated columns would run the file's own code.
             kinds = self._db.execute("SELECT type FROM pragma_table_list(?)", (table,)).fetchall()
             generated = "SELECT 1 FROM pragma_table_xinfo(?) WHERE hidden"

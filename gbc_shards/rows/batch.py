@@ -41,11 +41,10 @@ class Batch:
     def table(self) -> pa.Table:
         return pa.Table.from_arrays([self.array(name) for name in self.columns.names], schema=self.columns.schema)
 
-    def rows(self) -> Iterator[dict[str, Any]]:
+    def rows(self, names: list[str] | None = None) -> Iterator[dict[str, Any]]:
         """What `table().to_pylist()` gives, several times faster, since the bulk never enters Arrow."""
-        names = self.columns.names
-        for values in zip(*map(self.values, names), strict=True):
-            yield dict(zip(names, values, strict=True))
+        for values in zip(*map(self.values, self.columns.names), strict=True):
+            yield dict(zip(names or self.columns.names, values, strict=True))
 
     def array(self, name: str) -> pa.Array:
         kind = self.columns.types[name]

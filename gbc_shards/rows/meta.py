@@ -23,16 +23,32 @@ def _python_type(kind: pa.DataType) -> Any:
 
 _decode_published = msgspec.msgpack.Decoder(_python_type(META)).decode
 _fit = fitter(META, OPTIONAL_META)
-_NO_LABELS = dict.fromkeys(META["graph"].type["labels"].type.names)
+
+
+def _blank(kind: pa.StructType) -> tuple[dict[str, None], dict[str, Any]]:
+    """A dict of its fields, and the same of each struct among them."""
+    return dict.fromkeys(kind.names), {
+        field.name: _blank(field.type) for field in kind if pa.types.is_struct(field.type)
+    }
+
+
+_BLANK = _blank(META)
 
 
 def fitted_meta(stored: bytes) -> tuple[Any, bool]:
     """The column's value, and whether that gives the metadata back exactly."""
     if (meta := _published(stored)) is None:
         return _fit(decode_meta(stored))
-    if (counts := meta.setdefault("graph", None)) and counts["labels"] is not None:
-        counts["labels"] = _NO_LABELS | counts["labels"]
-    return meta, True
+    return _filled(meta, *_BLANK), True
+
+
+def _filled(value: dict[str, Any], blank: dict[str, None], structs: dict[str, Any]) -> dict[str, Any]:
+    """With every field, in the schema's order."""
+    value = blank | value
+    for name, (its_blank, its_structs) in structs.items():
+        if (inner := value[name]) is not None:
+            value[name] = _filled(inner, its_blank, its_structs) if its_structs else its_blank | inner
+    return value
 
 
 def _published(stored: bytes) -> Any:

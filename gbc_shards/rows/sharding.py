@@ -5,8 +5,8 @@ from itertools import pairwise
 from gbc_shards.native.samples import Rows
 
 
-def shard_count(rows: int, at_least: int, ranks: int = 4) -> int:
-    """Fewer than twice `at_least`, and a multiple of `ranks` where that is small enough.
+def shard_count(rows: int, at_least: int) -> int:
+    """Fewer than twice `at_least`.
 
     Ranks get whole shards only if the count divides by the world size, and ranks with unequal
     rows hang. So look for a count that divides the rows and holds a high power of two.
@@ -18,7 +18,7 @@ def shard_count(rows: int, at_least: int, ranks: int = 4) -> int:
 
     def merit(count: int) -> tuple[bool, int, bool]:
         power, equal = min(count & -count, 64), rows % count == 0
-        return equal and power >= min(step, ranks), power, equal
+        return equal and power >= min(step, 4), power, equal
 
     return max(counts, key=merit)
 

@@ -40,7 +40,7 @@ class LocalTree:
                 for entry in found:
                     if entry.is_symlink() and "." not in entry.name and not os.path.exists(entry.path):
                         raise DataError("the link leads nowhere", "Mend it or remove it.", entry.path)
-                    (folders if entry.is_dir() else files).append(entry.name)
+                    (folders if os.path.isdir(entry) else files).append(entry.name)
         except _ABSENT:
             pass
         except OSError as error:

@@ -38,7 +38,8 @@ class RemoteTree:
 
     def entries(self, path: str) -> tuple[list[str], list[str]]:
         def listed(fs: Any, full: str) -> list[Any]:
-            return [entry for entry in fs.ls(full, detail=True) if entry["name"].rstrip("/") != full]
+            found = [] if path == "lost+found" else fs.ls(full, detail=True)
+            return [entry for entry in found if entry["name"].rstrip("/") != full]
 
         folders: list[str] = []
         files: list[str] = []

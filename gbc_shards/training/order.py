@@ -9,7 +9,6 @@ from gbc_shards.rows.sharding import cut, shard_count
 
 _SHARD_ROWS = 4096
 _FEWEST_SHARDS = 64  # so that a small split still has work for every rank and worker
-_USUAL_RANKS = 8
 _BLOCK_ROWS = 512  # neighbours in the source, read together
 _MIXED_ROWS = 2048  # rows that are read as a whole and then mixed
 
@@ -19,7 +18,7 @@ def stream_shards(rows: Rows, seed: int | None = None) -> list[Rows]:
     if seed is not None:
         blocks = np.array_split(as_array(rows), max(min(len(rows), _FEWEST_SHARDS), len(rows) // _BLOCK_ROWS))
         rows = np.concatenate([blocks[n] for n in np.random.RandomState(seed).permutation(len(blocks))])
-    return cut(rows, shard_count(len(rows), max(_FEWEST_SHARDS, -(-len(rows) // _SHARD_ROWS)), _USUAL_RANKS))
+    return cut(rows, shard_count(len(rows), max(_FEWEST_SHARDS, -(-len(rows) // _SHARD_ROWS))))
 
 
 def runs(shard: Rows, seed: int | None, skip: int) -> Iterator[Rows]:

@@ -5,6 +5,8 @@ from typing import Any
 
 from datasets import Features, Image, IterableDataset
 
+from gbc_shards.errors import GbcError
+
 
 class NativeStream(IterableDataset):
     """Holds a bare `NativeRows`. Any other step gives a stock stream, which decodes as `datasets` does."""
@@ -45,30 +47,33 @@ class NativeStream(IterableDataset):
         return self._recast(super().cast_column(column, feature))
 
     def select_columns(self, column_names: str | list[str]) -> IterableDataset:
-        return self._with_features(super().select_columns(column_names).features)
+        features = super().select_columns(column_names).features
+        stored_names = dict(zip(self.features, self._ex_iterable.columns.names, strict=True))
+        return self._with(features, columns=self._ex_iterable.columns.select([stored_names[name] for name in features]))
+
+    # On a stream of decoded rows, these two would have `datasets` encode each image anew, with loss.
 
     def remove_columns(self, column_names: str | list[str]) -> IterableDataset:
         names = [column_names] if isinstance(column_names, str) else column_names
-        self._ex_iterable.columns.select(names or None)  # refuses an unknown name
         return self.select_columns([name for name in self.features if name not in names])
 
     def rename_columns(self, column_mapping: dict[str, str]) -> IterableDataset:
-        renamed = super().rename_columns(column_mapping)
-        renamed._ex_iterable._features = renamed.features  # or `datasets` encodes each image anew, with loss
-        return renamed
+        features = super().rename_columns(column_mapping).features
+        if len(features) < len(self.features) or not column_mapping.keys() <= self.features.keys():
+            raise GbcError(f"Cannot rename {column_mapping}. Give new names to some of: {', '.join(self.features)}.")
+        return self._with(features)
 
     def _stock(self, **changes: bool) -> IterableDataset:
         return IterableDataset(replace(self._ex_iterable, **changes), self.info, self.split)
 
     def _recast(self, cast: IterableDataset) -> IterableDataset:
         """Still a `NativeStream` if only the image's decoding changes, as with `decode(False)`."""
-        image = cast.features.get("image")
-        if isinstance(image, Image) and list(cast.features.items()) == list((self.features | {"image": image}).items()):
-            return self._with_features(cast.features)
+        image = cast.features.get(name := self._ex_iterable.image_name)
+        if isinstance(image, Image) and list(cast.features.items()) == list((self.features | {name: image}).items()):
+            return self._with(cast.features)
         return cast
 
-    def _with_features(self, features: Features) -> "NativeStream":
-        rows, info = self._ex_iterable, self.info.copy()
+    def _with(self, features: Features, **changes: Any) -> "NativeStream":
+        info = self.info.copy()
         info.features = features
-        rows = replace(rows, columns=rows.columns.select(list(features)), row_features=features)
-        return NativeStream(rows, info, self.split)
+        return NativeStream(replace(self._ex_iterable, row_features=features, **changes), info, self.split)

@@ -15,7 +15,7 @@ from gbc_shards.ahead import map_ahead
 from gbc_shards.errors import GbcError
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import BATCH_ROWS, Reader
-from gbc_shards.native.samples import Rows, as_array
+from gbc_shards.native.samples import Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.sharding import cut
@@ -39,7 +39,7 @@ class NativeRows(_BaseExamplesIterable):
     dataset: Dataset
     shards: list[Rows]
     columns: Columns
-    row_features: datasets.Features
+    row_features: datasets.Features  # of the columns, in their order, under the names that rows get
     seed: int | None = None
     direct: bool = False  # nothing is known to follow that drops rows
     buffers: int = 0  # the stock shuffles that follow
@@ -61,6 +61,10 @@ class NativeRows(_BaseExamplesIterable):
     @property
     def is_typed(self) -> bool:
         return self.rows_only
+
+    @property
+    def image_name(self) -> str | None:
+        return dict(zip(self.columns.names, self.row_features, strict=True)).get("image")
 
     @property
     def num_shards(self) -> int:
@@ -108,12 +112,13 @@ class NativeRows(_BaseExamplesIterable):
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
         # Few objects live at once, which spares the cycle collector. Prompts need more rows to repay their set-up.
         batches = self.batches(32 if "prompt" in self.columns.names else 8)
+        names, image_name = list(self.row_features), self.image_name or ""
         for (shard, position), batch, number, image in self._with_images(batches):
             if number == 0:
-                rows = batch.rows()
+                rows = batch.rows(names)
             row = next(rows)
             if image is not None:
-                row["image"] = image
+                row[image_name] = image
             self._reached(shard, position + number + 1)
             yield batch.samples.keys[number], row
         self._reached(self.num_shards, 0)
@@ -121,7 +126,7 @@ class NativeRows(_BaseExamplesIterable):
     def _with_images(self, batches: Iterator[tuple[_Place, Batch]]) -> Iterator[tuple[_Place, Batch, int, Any]]:
         """Each row's number in its batch, with its decoded image if that is wanted. Only images are made ahead."""
         rows = ((place, batch, number, None) for place, batch in batches for number in range(len(batch)))
-        if not (feature := self.row_features.get("image")) or not feature.decode:
+        if not (feature := self.row_features.get(self.image_name)) or not feature.decode:
             return rows
         keep_freed_memory()
         threads = decoding_threads()
@@ -131,7 +136,7 @@ class NativeRows(_BaseExamplesIterable):
         if in_loader_worker():  # `datasets` will decode, and Pillow would give each worker every core
             AvifImagePlugin.DEFAULT_MAX_THREADS = AvifImagePlugin.DEFAULT_MAX_THREADS or 1
         for (shard, position), batch in self.batches():
-            table = batch.table()
+            table = batch.table().rename_columns(list(self.row_features))
             self._reached(shard, position + len(table))
             yield batch.samples.keys[0], table
         self._reached(self.num_shards, 0)
@@ -141,8 +146,7 @@ class NativeRows(_BaseExamplesIterable):
         drawn = int(deepcopy(generator).integers(2**32))
         seed = None if self.seed is None else drawn ^ self.seed
         order = np.random.RandomState(drawn if seed is None else seed).permutation(self.num_shards)
-        shards = sorted((self.shards[n] for n in order), key=len, reverse=True)  # so that ranks keep equal rows
-        return replace(self, shards=shards, seed=seed, buffers=self.buffers + 1)
+        return replace(self, shards=[self.shards[n] for n in order], seed=seed, buffers=self.buffers + 1)
 
     def shift_rngs(self, value: int) -> "NativeRows":
         """Follows the shuffle of `set_epoch`, which has no buffer."""
@@ -150,8 +154,10 @@ class NativeRows(_BaseExamplesIterable):
 
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "NativeRows":
         numbers = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
+        if not contiguous:  # dealt by length, so that ranks get equal rows in whatever order the shards stand
+            by_length = sorted(range(self.num_shards), key=lambda n: -len(self.shards[n]))
+            numbers = sorted(by_length[n] for n in numbers)
         return replace(self, shards=[self.shards[n] for n in numbers], direct=True)
 
     def reshard_data_sources(self) -> "NativeRows":
-        rows = np.concatenate([as_array(shard) for shard in self.shards])
-        return replace(self, shards=cut(rows, min(2 * self.num_shards, len(rows))))
+        return replace(self, shards=[half for rows in self.shards for half in cut(rows, min(2, len(rows)))])

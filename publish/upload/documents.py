@@ -8,6 +8,7 @@ from card.blocks import find_blocks
 from card.render import FIGURES, rendered, sections
 from card.report import KEY, REPORT, Report
 from card.report_file import ReportFile
+from gbc_shards.errors import DataError
 from gbc_shards.export import configs
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.front_matter import README, Card, Entry
@@ -83,7 +84,7 @@ def _merged_report_file(
     ours, theirs = local.report, remote.report
     report = _merged_report(bundle, ours, theirs)
     if report:
-        _add_variants(report, bundle, present)
+        _add_variants(report, bundle, present, notes)
     values: dict[str, object] = {key: value for key, value in local.data.items() if key not in remote.data}
     if report and report != theirs:
         report.check(f"{REPORT}, merged with the one in {repo_id}")
@@ -111,15 +112,18 @@ def _merged_report(bundle: Bundle, ours: Report | None, theirs: Report | None) -
     return report
 
 
-def _add_variants(report: Report, bundle: Bundle, present: list[Dataset]) -> None:
+def _add_variants(report: Report, bundle: Bundle, present: list[Dataset], notes: list[str]) -> None:
     """The repo's own variants, where no report describes them yet."""
     for name in sorted({dataset.variant for dataset in present} - report.variants.keys()):
         datasets = [dataset for dataset in present if dataset.variant == name]
-        if sum(dataset.samples for dataset in datasets) == report.samples:
-            stamp = "".join(shard.stamp() for dataset in datasets for shard in dataset.shards)
-            if stamp not in bundle.remote_variants:
-                bundle.remote_variants[stamp] = variant_figures(datasets)
-            report.variants[name] = bundle.remote_variants[stamp]
+        stamp = "".join(shard.stamp() for dataset in datasets for shard in dataset.shards)
+        try:
+            figures = bundle.remote_variants[stamp] = bundle.remote_variants.get(stamp) or variant_figures(datasets)
+        except DataError as error:
+            notes.append(f"The report leaves out the repo's variant {name}: {error.file}: {error.problem}.")
+            continue
+        if figures.samples == report.samples:
+            report.variants[name] = figures
 
 
 def _update_figures(report: Report, computed: Report, is_whole_release: bool) -> None:
