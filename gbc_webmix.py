@@ -115,7 +115,8 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
             yield from super()._prepare_split_single(*arguments, **options)
         except datasets.exceptions.DatasetGenerationError as error:
             if isinstance(error.__cause__, GbcError):
-                raise type(error.__cause__)(*error.__cause__.args) from None  # itself, it would be its own context
+                # A copy: the original would become its own context, which cannot always be pickled.
+                raise type(error.__cause__)(*error.__cause__.args) from None
             raise
 
     def _as_streaming_dataset_single(self, split: datasets.SplitGenerator) -> datasets.IterableDataset:

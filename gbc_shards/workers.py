@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import cache
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
@@ -47,6 +48,7 @@ def capacity(workers: Workers) -> int:
     return 1 if multiprocessing.current_process().daemon else workers or usable_cores()
 
 
+@cache
 def keep_freed_memory() -> None:
     """Once it has freed a block this large, glibc reuses smaller ones and stops faulting them in anew each time."""
     bytes(30_000_000)

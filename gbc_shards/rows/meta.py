@@ -27,9 +27,8 @@ _fit = fitter(META, OPTIONAL_META)
 
 def _blank(kind: pa.StructType) -> tuple[dict[str, None], dict[str, Any]]:
     """A dict of its fields, and the same of each struct among them."""
-    return dict.fromkeys(kind.names), {
-        field.name: _blank(field.type) for field in kind if pa.types.is_struct(field.type)
-    }
+    structs = {field.name: _blank(field.type) for field in kind if pa.types.is_struct(field.type)}
+    return dict.fromkeys(kind.names), structs
 
 
 _BLANK = _blank(META)

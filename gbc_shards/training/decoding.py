@@ -9,7 +9,7 @@ from gbc_shards.errors import DataError
 from gbc_shards.images.pixels import explained, load_pixels, open_image
 from gbc_shards.native.dataset import IMAGES
 from gbc_shards.rows.batch import Batch
-from gbc_shards.workers import usable_cores
+from gbc_shards.workers import keep_freed_memory, usable_cores
 
 _MOST_THREADS = 8  # past this, the Python that builds the rows is the limit
 
@@ -27,6 +27,7 @@ def decoding_threads() -> int:
 
 
 def decoded(batch: Batch, position: int, mode: str | None = None) -> Image.Image:
+    keep_freed_memory()
     try:
         with explained(batch.codecs[position]):
             image = open_image(batch.samples.images[position])

@@ -21,7 +21,6 @@ from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.sharding import cut
 from gbc_shards.training.decoding import decoded, decoding_threads, in_loader_worker
 from gbc_shards.training.order import runs
-from gbc_shards.workers import keep_freed_memory
 
 _OPEN_SHARDS = 32
 _Place = tuple[int, int]  # a shard, and the rows of it that are done
@@ -128,7 +127,6 @@ class NativeRows(_BaseExamplesIterable):
         rows = ((place, batch, number, None) for place, batch in batches for number in range(len(batch)))
         if not (feature := self.row_features.get(self.image_name)) or not feature.decode:
             return rows
-        keep_freed_memory()
         threads = decoding_threads()
         return map_ahead(lambda row: (*row[:3], decoded(row[1], row[2], feature.mode)), rows, threads, 8 * threads)
 

@@ -38,7 +38,7 @@ def _say_version(asked: bool) -> None:
 
 
 @app.callback()
-def _options(
+def _own_options(
     _: Annotated[
         bool, typer.Option("--version", help="Print the version.", callback=_say_version, is_eager=True)
     ] = False,
