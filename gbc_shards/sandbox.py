@@ -34,6 +34,10 @@ def enclosed(expression: str) -> str:
     return f"({expression}\n)"  # so that a stray last word is no alias; the line break ends a comment
 
 
+def mentions(sql: str, name: str) -> bool:
+    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", sql, re.IGNORECASE))
+
+
 def check_expression(db: duckdb.DuckDBPyConnection, expression: str) -> None:
     """Refuse all but one expression whose value follows from one row alone."""
     duckdb.SQLExpression(expression)  # so that the text cannot end the statement or add a clause

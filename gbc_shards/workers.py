@@ -37,15 +37,20 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
+def local_count(workers: int | None) -> int:
+    if workers is not None and workers < 1:
+        raise GbcError(f"--workers is {workers}. Give 1 or more.")
+    return workers or usable_cores()
+
+
 def capacity(workers: Workers) -> int:
     """How many tasks run at once."""
     if isinstance(workers, str):
         with cluster_client(workers) as client:
             return max(1, sum(client.nthreads().values()))
-    if workers is not None and workers < 1:
-        raise GbcError(f"--workers is {workers}. Give 1 or more.")
+    count = local_count(workers)
     # A daemon, such as a DataLoader's worker, may not have children.
-    return 1 if multiprocessing.current_process().daemon else workers or usable_cores()
+    return 1 if multiprocessing.current_process().daemon else count
 
 
 @cache

@@ -89,6 +89,10 @@ def split_order(split: str) -> tuple[int, str]:
     return (*_USUAL_SPLITS, split).index(split), split
 
 
+def split_list_names(root: Location) -> list[str]:
+    return [name for name in (root / SPLITS).files() if name.endswith(".txt") and "/" not in name]
+
+
 def dataset_folders(root: Location) -> list[Location]:
     """The root itself, else the datasets two levels below it, else those one level below."""
     if (root / INFO).exists():

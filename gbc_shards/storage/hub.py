@@ -22,6 +22,10 @@ _BROKEN_OFF = (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError)
 _signed_urls: dict[str, str] = {}
 
 
+def trimmed(token: Token) -> Token:
+    return token.strip() if isinstance(token, str) else token  # as read from a file
+
+
 class NotOnHub(GbcError):
     """The Hub answers alike for what is absent and for what is private."""
 
@@ -47,7 +51,7 @@ class HubTree:
 
         Unless `patient`, a failure to connect is not retried: the name may be a mistyped folder.
         """
-        token = token.strip() if isinstance(token, str) else token  # as read from a file
+        token = trimmed(token)
         retries: dict[str, Any] = {} if patient else {"retry_on_exceptions": _BROKEN_OFF}
         url = f"{_api(repo)}/revision/{quote(revision or 'main', safe='')}?expand=sha"
         with _explained(f"the Hub dataset {repo}" + (f" at {revision}" if revision else "")):

@@ -1,6 +1,5 @@
 """`--where`: a SQL condition over a row's scalar columns and `meta`, with no access to anything else."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from gbc_shards.native.reader import Reader
 from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
-from gbc_shards.sandbox import POSITION, check_expression, enclosed, sandboxed_duckdb
+from gbc_shards.sandbox import POSITION, check_expression, enclosed, mentions, sandboxed_duckdb
 from gbc_shards.workers import Workers, run_tasks
 
 _TASK_ROWS = 25_000
@@ -26,7 +25,7 @@ def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, w
         [name for name, kind in columns.types.items() if name == "meta" or not pa.types.is_nested(kind)]
     )
     # A column that the text does not mention is not computed.
-    named = [name for name in usable.names if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", condition, re.IGNORECASE)]
+    named = [name for name in usable.names if mentions(condition, name)]
     needed = usable.select(named or ["key"])
     with _explained(condition, usable), sandboxed_duckdb() as db:
         check_expression(db, condition)

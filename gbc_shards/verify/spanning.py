@@ -6,7 +6,7 @@ from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.keys import among, joined, not_among
 from gbc_shards.native.manifest import read_graph_table
-from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, split_name
+from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, split_list_names, split_name
 from gbc_shards.native.store import Store
 from gbc_shards.storage.location import Location
 from gbc_shards.verify.faults import Faults
@@ -15,12 +15,11 @@ from gbc_shards.verify.keys import SplitKeys
 
 def split_lists(root: Location, faults: Faults) -> list[SplitKeys]:
     lists = []
-    for name in (root / SPLITS).files():
-        if name.endswith(".txt") and "/" not in name:
-            with faults.noting("file", file := root / SPLITS / name):
-                text = file.read_all(limits.MANIFEST_BYTES).decode("utf-8-sig", "replace").replace("\r\n", "\n")
-                keys = pa.chunked_array([[line for line in text.split("\n") if line.strip()]], pa.string())
-                lists.append(SplitKeys(str(file), f"{SPLITS}/", split_name(name.removesuffix(".txt")), keys))
+    for name in split_list_names(root):
+        with faults.noting("file", file := root / SPLITS / name):
+            text = file.read_all(limits.MANIFEST_BYTES).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+            keys = pa.chunked_array([[line for line in text.split("\n") if line.strip()]], pa.string())
+            lists.append(SplitKeys(str(file), f"{SPLITS}/", split_name(name.removesuffix(".txt")), keys))
     return lists
 
 

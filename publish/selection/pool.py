@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbc_shards.errors import GbcError
-from gbc_shards.sandbox import POSITION, enclosed
-from publish.selection.sql import ROW, Database, literal, mentions
+from gbc_shards.sandbox import POSITION, enclosed, mentions
+from publish.selection.sql import ROW, Database, literal
 
 Rows = np.ndarray  # ascending row numbers
 MAX_SETS = 1000

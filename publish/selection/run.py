@@ -11,7 +11,7 @@ from tqdm import tqdm
 from gbc_shards.errors import GbcError
 from gbc_shards.storage.output import STATE, Output
 from gbc_shards.storage.source import Source
-from gbc_shards.workers import usable_cores
+from gbc_shards.workers import local_count
 from publish.selection.candidates import as_parquet, find_files, open_candidates
 from publish.selection.pool import Pool, Rows
 from publish.selection.recipe import Recipe, read_recipe
@@ -26,9 +26,7 @@ _MOST_THREADS = 256
 
 
 def run(candidates: Source, given: Source, out: Source, workers: int | None, progress: bool) -> Selection:
-    if workers is not None and workers < 1:
-        raise GbcError(f"--workers is {workers}. Give 1 or more.")
-    threads = min(workers or usable_cores(), _MOST_THREADS)
+    threads = min(local_count(workers), _MOST_THREADS)
     recipe, text = read_recipe(given)
     files, output = find_files(candidates), Output.at(out)
     folder = Path(str(output.root))

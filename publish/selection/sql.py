@@ -30,10 +30,6 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def mentions(sql: str, name: str) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", sql, re.IGNORECASE))
-
-
 def pattern(file: Path) -> str:
     """DuckDB takes every path as a glob."""
     return literal(glob.escape(str(file)))

@@ -24,6 +24,7 @@ from gbc_shards.native.release import (
     Release,
     dataset_folders,
     open_release,
+    split_list_names,
 )
 from gbc_shards.rows.schema import STANDARD_COLUMNS
 from gbc_shards.storage.hub import HubFile
@@ -96,7 +97,7 @@ class Bundle:
                     bundle._add_dataset(dataset)
         for folder in export_folders(root):
             bundle._add_export(folder)
-        lists = [f"{SPLITS}/{name}" for name in (root / SPLITS).files() if name.endswith(".txt") and "/" not in name]
+        lists = [f"{SPLITS}/{name}" for name in split_list_names(root)]
         # Without the lists, nothing has shown that graphs/ holds no graph of an absent split.
         if lists and bundle.release:
             for path in (*lists, ALL_GRAPHS, GRAPH_TABLE):

@@ -8,7 +8,7 @@ import re
 import tempfile
 
 from gbc_shards.errors import GbcError
-from gbc_shards.storage.hub import HubTree, Token
+from gbc_shards.storage.hub import HubTree, Token, trimmed
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import REPO_ID, Source
@@ -39,7 +39,7 @@ def publish(
     """Verify a release, a variant or an export, and upload what the repo lacks of it."""
     if not re.fullmatch(REPO_ID, repo_id) or (tag is not None and not re.fullmatch(r"\w[\w.-]*", tag)):
         raise GbcError("Give the repo as owner/name, and a tag of letters, digits, dots and hyphens.")
-    root, token = Output.existing(folder).root, token.strip() if isinstance(token, str) else token
+    root, token = Output.existing(folder).root, trimmed(token)
     if faults := verify(root.local_path or folder, workers=workers, progress=progress).faults:
         first = next((fault for fault in faults if fault.check == "held-out"), faults[0])
         raise GbcError(f"Nothing was published: {first}. `gbc-webmix verify` lists all {len(faults):,} faults.")
