@@ -17,7 +17,6 @@ import pyarrow as pa
 from gbc_shards.errors import GbcError
 from gbc_shards.export.convert import convert
 from gbc_shards.graph.parse import parse_prompt
-from gbc_shards.images.buckets import crop_to_bucket
 from gbc_shards.images.pixels import decode_image
 from gbc_shards.info import info
 from gbc_shards.native.dataset import Dataset
@@ -28,6 +27,7 @@ from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.subset import Subset, checked_seed
 from gbc_shards.training.collate import collate
+from gbc_shards.training.crop import crop_to_bucket
 from gbc_shards.training.indexed import GbcDataset
 from gbc_shards.training.order import stream_shards
 from gbc_shards.training.pipeline import NativeStream

@@ -73,13 +73,14 @@ def sections(card: Card, report: Report, figures: Collection[str], repo_id: str 
 def rendered(card: Card, report: Report, blocks: dict[str, str]) -> Card:
     """The card with these blocks, and with the Hub's metadata where it has none."""
     facts, stated = report.facts, card.data.get("license")
-    listed = re.split(r"[\s,']+", str(stated).lower())  # one name, or a list of them
-    if facts.license and stated and facts.license.lower() not in listed:
+    identifier = facts.license and _licence_identifier(facts.license)
+    listed = map(_hyphenated, re.split(r"[\[\],']", str(stated)))  # one name, or a list of them
+    if identifier and stated and identifier not in listed:
         problem = f"its license is {stated}, but the report's is {facts.license}"
         raise GbcError(f"{card.file}: {problem}. Change one of them.")
     metadata = {
         "pretty_name": facts.name,
-        "license": facts.license and facts.license.lower(),
+        "license": identifier,
         "task_categories": ["image-to-text", "text-to-image", "object-detection"],
         "size_categories": [_size_category(report.samples)],
     }
@@ -87,6 +88,19 @@ def rendered(card: Card, report: Report, blocks: dict[str, str]) -> Card:
         if key not in card.data:
             card = card.with_value(key, value)
     return with_blocks(card, blocks)
+
+
+def _licence_identifier(name: str) -> str:
+    """`CC BY 4.0` is plainly `cc-by-4.0`. A longer name could be any of several licences."""
+    identifier = _hyphenated(name)
+    if not re.fullmatch(r"[\w.+-]+", name.strip()) and not re.fullmatch(r"\w+(-(by|nc|nd|sa))*-\d\.\d", identifier):
+        remedy = "Give the Hub's identifier, such as mit or cc-by-4.0, and put any other words in license_text."
+        raise GbcError(f"{REPORT}: the license is {name[:200]!r}. {remedy}")
+    return identifier
+
+
+def _hyphenated(name: str) -> str:
+    return "-".join(name.lower().split())
 
 
 def _size_category(samples: int) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from gbc_shards.errors import GbcError
-from gbc_shards.limits import MIB
+from gbc_shards.limits import MIB, NESTING
 from gbc_shards.storage.location import Location
 
 README = "README.md"
@@ -16,7 +16,8 @@ Entry = dict[str, Any]
 _BLOCK = re.compile(r"(\s*---)[ \t]*(\r?\n)(.*?)(^---[ \t]*(?:\r?\n|\Z).*)", re.DOTALL | re.MULTILINE)
 _CARD_BYTES = 16 * MIB
 _YAML_BYTES = MIB
-_YAML_NODES = 500_000
+_YAML_NODES = 100_000  # a config of ours takes about 600
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, and in every wheel
 
 
 class _Dumper(yaml.SafeDumper):
@@ -80,7 +81,8 @@ class Card:
         if len(self.front) > _YAML_BYTES:
             raise self._fault(f"is longer than the limit of {_YAML_BYTES // MIB} MiB")
         try:
-            root = yaml.compose(self.front, yaml.SafeLoader)
+            self._check_size()
+            root = yaml.compose(self.front, _Loader)
             if root is not None and _expanded_size(root, {}) > _YAML_NODES:
                 raise self._fault(f"has aliases that expand past the limit of {_YAML_NODES:,} values")
         except (yaml.YAMLError, RecursionError) as error:
@@ -88,6 +90,17 @@ class Card:
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise self._fault("is not a map of keys and values")
         return root
+
+    def _check_size(self) -> None:
+        """First, since the parser's time for each value grows with its depth, and its stack can overflow."""
+        depth = values = 0
+        for event in yaml.parse(self.front, _Loader):
+            values += isinstance(event, yaml.NodeEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > NESTING:
+                raise self._fault(f"is nested deeper than the limit of {NESTING} levels")
+            if values > _YAML_NODES:
+                raise self._fault(f"has more than the limit of {_YAML_NODES:,} values")
 
     @cached_property
     def data(self) -> dict[str, Any]:

@@ -1,10 +1,16 @@
 """Lists of keys. Arrow holds them, so there is no Python object per row, and forks share them."""
 
+import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterable
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+
+def folded(name: str) -> str:
+    """The same for a key or a file's name in any letter case and Unicode form."""
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name).casefold())
 
 
 def joined(lists: Iterable[pa.ChunkedArray]) -> pa.ChunkedArray:

@@ -25,9 +25,33 @@ def sandboxed_duckdb(allowances: str = "", **config: Any) -> duckdb.DuckDBPyConn
     db.execute(
         f"{allowances} SET autoinstall_known_extensions = false; SET autoload_known_extensions = false;"
         "SET python_enable_replacements = false; SET enable_progress_bar = false;"
+        "SET ieee_floating_point_ops = false;"  # so that 0 / 0 is null, and not NaN
         "SET enable_external_file_cache = false; SET enable_external_access = false; SET lock_configuration = true"
     )
     return db
+
+
+def nan_as_null(value: str, kind: Any, depth: int = 0) -> str:
+    """SQL for a value of that DuckDB type with null for each NaN in it: NaN would pass `> 5` as the largest number."""
+    if not re.search(r"\b(FLOAT|DOUBLE)\b", str(kind)):
+        return value
+    if kind.id in ("float", "double"):
+        return f"nullif({value}, 'nan'::{kind})"
+    if kind.id == "struct":
+        names = ((quoted(name), of) for name, of in kind.children)
+        fields = (f"{name} := {nan_as_null(f'({value}).{name}', of, depth)}" for name, of in names)
+        return f"if({value} IS NULL, NULL, struct_pack({', '.join(fields)}))"
+
+    def each(items: str, of: Any) -> str:
+        return f"list_transform({items}, lambda item_{depth}: {nan_as_null(f'item_{depth}', of, depth + 1)})"
+
+    if kind.id == "map":
+        return f"map(map_keys({value}), {each(f'map_values({value})', kind.children[1][1])})"
+    return f"{each(value, kind.children[0][1])}::{kind}" if kind.id in ("list", "array") else value
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
 
 
 def enclosed(expression: str) -> str:

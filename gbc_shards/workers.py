@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Protocol, TypeVar
 
 from tqdm import tqdm
@@ -60,11 +60,18 @@ def keep_freed_memory() -> None:
 
 
 def run_tasks(
-    tasks: Sequence[Task[_R]], workers: Workers = None, progress: bool = False, unit: str = " rows"
+    tasks: Iterable[Task[_R]],
+    workers: Workers = None,
+    progress: bool = False,
+    unit: str = " rows",
+    total: int | None = None,
 ) -> list[_R]:
-    """The results in the tasks' order. The first failure stops everything."""
-    results = dict(_results(tasks, workers, progress, unit, in_order=False))
-    return [results[number] for number in range(len(tasks))]
+    """The results in the tasks' order. The first failure stops everything.
+
+    Tasks are taken only as workers need them. Unless they are a list, `total` is the sum of their sizes.
+    """
+    results = dict(_results(tasks, workers, progress, unit, total, in_order=False))
+    return [results[number] for number in range(len(results))]
 
 
 @contextmanager
@@ -72,33 +79,36 @@ def results_in_order(
     tasks: Sequence[Task[_R]], workers: Workers = None, progress: bool = False, unit: str = " rows"
 ) -> Iterator[Iterator[_R]]:
     """Each as soon as it is due. Only a few tasks run ahead of the consumer."""
-    with closing(_results(tasks, workers, progress, unit, in_order=True)) as results:
+    with closing(_results(tasks, workers, progress, unit, None, in_order=True)) as results:
         yield (result for _, result in results)
         deque(results, maxlen=0)  # so that the workers end in peace
 
 
 def _results(
-    tasks: Sequence[Task[_R]], workers: Workers, progress: bool, unit: str, in_order: bool
+    tasks: Iterable[Task[_R]], workers: Workers, progress: bool, unit: str, total: int | None, in_order: bool
 ) -> Generator[tuple[int, _R], None, None]:
+    if isinstance(tasks, Sequence):
+        total = sum(task.size for task in tasks)
+    later = iter(tasks)
+    first = list(islice(later, 1 if isinstance(workers, str) else capacity(workers)))
     pool: AbstractContextManager[Executor | None]
     if isinstance(workers, str):
-        pool, ahead = cluster_executor(workers) if tasks else nullcontext(None), _CLUSTER_AHEAD
+        pool, ahead = cluster_executor(workers) if first else nullcontext(None), _CLUSTER_AHEAD
     else:
-        processes = min(capacity(workers), len(tasks))
-        pool, ahead = process_pool(processes) if processes > 1 else nullcontext(None), 2 * processes
+        pool, ahead = process_pool(len(first)) if len(first) > 1 else nullcontext(None), 2 * len(first)
     keep_freed_memory()
-    with pool as executor, _progress_bar(sum(task.size for task in tasks), unit, progress) as bar:
-        for number, result in _completed(executor, tasks, ahead, in_order):
-            bar.update(tasks[number].size)
+    with pool as executor, _progress_bar(total, unit, progress) as bar:
+        for number, task, result in _completed(executor, chain(first, later), ahead, in_order):
+            bar.update(task.size)
             yield number, result
 
 
 def _completed(
     executor: Executor | None, tasks: Iterable[Task[_R]], ahead: int, in_order: bool
-) -> Iterator[tuple[int, _R]]:
+) -> Iterator[tuple[int, Task[_R], _R]]:
     waiting = enumerate(tasks)
     if executor is None:
-        yield from ((number, task()) for number, task in waiting)
+        yield from ((number, task, task()) for number, task in waiting)
         return
     running: dict[Future[_R], tuple[int, Task[_R]]] = {}
     try:
@@ -108,7 +118,7 @@ def _completed(
             if not running:
                 return
             for future in wait(islice(running, 1) if in_order else running, return_when=FIRST_COMPLETED).done:
-                yield running[future][0], future.result()
+                yield *running[future], future.result()
                 del running[future]
     except BrokenExecutor:
         where = next((f"{task}: " for _, task in running.values()), "")
@@ -118,7 +128,7 @@ def _completed(
         ) from None
 
 
-def _progress_bar(total: int, unit: str, shown: bool) -> Any:
+def _progress_bar(total: int | None, unit: str, shown: bool) -> Any:
     interval = 0.2 if sys.stderr.isatty() else 2
     return tqdm(
         total=total, unit=unit, unit_scale=True, disable=not shown, delay=0.2, mininterval=interval, smoothing=0.1

@@ -58,7 +58,7 @@ def show(
 
 
 def pictures(batch: Batch, height: int | None = None) -> list[Image.Image]:
-    images = batch.collect(IMAGES, map(decode_rgb, batch.samples.images, batch.codecs))
+    images = batch.collect(IMAGES, map(decode_rgb, batch.samples.images, batch.codecs, zip(*batch.sizes, strict=True)))
     return [
         draw_boxes(image, named_boxes(graph.linked) if graph else [], height)
         for image, graph in zip(images, batch.graphs, strict=True)

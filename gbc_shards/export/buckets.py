@@ -37,8 +37,9 @@ class Buckets(TarFiles):
     def _base(self) -> int:
         return self.settings.base or DEFAULT_BASE
 
-    def file_name(self, bucket: str, number: int, count: int) -> str:
-        return f"buckets/{bucket}/shard-{number:06d}.tar"
+    def file_name(self, split: str, number: int, count: int, bucket: str = "") -> str:
+        """Unique without its folder, since webdataset's `cache_dir` keeps one file for each name."""
+        return f"buckets/{bucket}/shard-{self.variant}-{split}-{bucket}-{number:06d}.tar"
 
     def files(self, split: SplitSurvey, rows: Rows) -> dict[str, Rows]:
         rows, numbers = as_array(rows), []
@@ -52,7 +53,8 @@ class Buckets(TarFiles):
         for number, bucket in enumerate(BUCKETS):
             if len(members := rows[chosen == number]):
                 count = max(-(-len(members) // _TAR_SAMPLES), min(self.fewest_files(split, len(members)), len(members)))
-                files |= {self.file_name(bucket.id, n, count): part for n, part in enumerate(cut(members, count))}
+                for n, part in enumerate(cut(members, count)):
+                    files[self.file_name(split.dataset.split, n, count, bucket.id)] = part
         return files
 
     def members(self, batch: Batch, entry: FileEntry) -> dict[str, Sequence[bytes]]:
@@ -75,5 +77,10 @@ class Buckets(TarFiles):
         return {}
 
     def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
+        scheme, is_url, _ = out.partition("://")
+        if is_url:
+            found = f"fsspec.filesystem({scheme!r}).find({f'{out}/buckets'!r})"
+            urls = f"[{f'{scheme}://'!r} + path for path in {found} if path.endswith('.tar')]"
+            return webdataset_snippet(out, urls, manifest)
         pattern = f"{glob.escape(out)}/buckets/*/shard-*.tar"
-        return "import glob\n" + webdataset_snippet(f"sorted(glob.glob({pattern!r}))", manifest)
+        return "import glob\n" + webdataset_snippet(out, f"sorted(glob.glob({pattern!r}))", manifest)

@@ -11,6 +11,7 @@ from gbc_shards.front_matter import Card, Entry
 from gbc_shards.storage.location import Location
 
 _EXPORT_PATH = re.compile(r"((?:parquet|arrow|webdataset)/[^/]+)/.+")
+_CONTENT_MARK = re.compile(r"Content [0-9a-f]{16}\.")
 
 
 def export_folder(config: Entry) -> str | None:
@@ -68,7 +69,15 @@ def with_export(card: Card, format: Format, manifest: Manifest) -> Card:
         "download_size": sum(split.total("bytes") for split in manifest.splits.values()),
         "dataset_size": sum(split.total("uncompressed_bytes") for split in manifest.splits.values()),
     }
-    return with_config(card, name, config, info)
+    return with_content_mark(with_config(card, name, config, info), name, manifest)
+
+
+def with_content_mark(card: Card, name: str, manifest: Manifest) -> Card:
+    """`datasets` serves a folder from its cache until the configs change, so a config states its files' hash."""
+    config = card.entries("configs")[name]
+    description = _CONTENT_MARK.sub("", str(config.get("description") or "")).strip()
+    marked = f"{description} Content {manifest.content_sha256[:16]}.".lstrip()
+    return card.with_entry("configs", name, config | {"description": marked})
 
 
 def with_config(card: Card, name: str, config: Entry, info: Entry) -> Card:

@@ -96,9 +96,8 @@ def convert(
         listed = _update_card(output, folders, manifests, summary.notes) if folders[0].format.in_card else set()
         for folder, manifest in zip(folders, manifests, strict=True):
             folder.end()
-            snippet = folder.format.snippet(
-                os.path.expanduser(out).rstrip("/") or "/", manifest, folder.format.folder in listed
-            )
+            place = str(output.root).replace(os.sep, "/")
+            snippet = folder.format.snippet(place, manifest, folder.format.folder in listed)
             summary.exports.append(Exported(folder.format.own_folder, manifest, snippet))
     summary.seconds = time.monotonic() - started
     return summary

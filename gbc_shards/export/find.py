@@ -9,12 +9,20 @@ from gbc_shards.storage.location import Location
 def export_folders(root: Location) -> list[Location]:
     """The folders that have a manifest or should have one. `root` is OUT, an export, or a format's folder."""
     folders = [root] if _has_manifest(root) or _holds(root / "buckets", ".tar") else []
-    for parent in (root, *root.folders()):
-        if (format := FORMATS.get(parent.name)) and format.in_card:
-            folders += [f for f in parent.folders() if (f / MANIFEST).exists() or _holds(f, format.suffix)]
-        elif _has_manifest(parent) or (parent.name == "jsonl" and _holds(parent, ".jsonl")):
-            folders.append(parent)
+    for child in root.folders():
+        if (format := FORMATS.get(child.name)) and format.in_card:
+            folders += _of_format(child, format.suffix)
+        elif _has_manifest(child) or (child.name == "jsonl" and _holds(child, ".jsonl")):
+            folders.append(child)
+    # Users call their own folders `parquet` too, so only an export right inside it makes `root` a format's folder.
+    holds_export = any(folder.path not in ("", "jsonl") and "/" not in folder.path for folder in folders)
+    if holds_export and (format := FORMATS.get(root.name)) and format.in_card:
+        folders += _of_format(root, format.suffix)
     return list(dict.fromkeys(folders))
+
+
+def _of_format(parent: Location, suffix: str) -> list[Location]:
+    return [folder for folder in parent.folders() if (folder / MANIFEST).exists() or _holds(folder, suffix)]
 
 
 def files_in(folder: Location) -> list[str]:

@@ -28,6 +28,7 @@ class ExportFolder:
     format: Format
     plans: list[SplitPlan]
     finished: dict[str, SplitEntry] = field(default_factory=dict)
+    _ours: dict[str, str] = field(default_factory=dict)  # the split of each file that an earlier run wrote
 
     @property
     def tasks(self) -> list[FileTask]:
@@ -46,7 +47,8 @@ class ExportFolder:
                     self.finished[name] = split
                 else:
                     notes.append(f"Split {name} of {own} is no longer listed: some of its files are gone.")
-                shared = (VERSION, manifest.variant, manifest.settings, manifest.columns)
+                self._ours |= {self.format.path(file.path): name for file in split.files}
+                shared = (split.version, manifest.variant, manifest.settings, manifest.columns)
                 self._check_same(Origin(*shared, name, split.source_sha256))
             known |= {self.format.path(file.path) for file in manifest.all_files()}
         interrupted = (root / self._unfinished_mark).exists()
@@ -56,6 +58,7 @@ class ExportFolder:
                 interrupted or (root / path).sha256() == receipt.file.sha256
             ):
                 self._check_same(receipt.origin)
+                self._ours[path] = receipt.origin.split
             elif not (root / RECEIPTS / f"{path}.index").exists():
                 remedy = "Move it away, or choose another output folder."
                 raise GbcError(f"{root / path}: this file is no part of the export. {remedy}")
@@ -73,7 +76,7 @@ class ExportFolder:
             problem = f"was made from variant {found.variant}, not {shared.variant}"
         elif self.format.one_variant and not asked:
             problem = f"was made from split {found.split}, not {shared.split}"
-        elif found.columns != shared.columns or (asked and found != asked):
+        elif found.columns != shared.columns or (asked and found.source_sha256 != asked.source_sha256):
             problem = f"was made from other data: split {found.split} or its columns differ from the source's"
         else:
             return
@@ -91,13 +94,18 @@ class ExportFolder:
             self._write_manifest()
         else:
             self.output.remove(self.format.path(MANIFEST))
+        planned = {task.path for task in self.tasks}
+        for path, split in self._ours.items():
+            if split in splits and path not in planned:  # an earlier version gave it another name
+                self.output.remove(path)
 
     def complete(self, files: dict[str, FileEntry]) -> Manifest:
         for plan in self.plans:
             if entries := [files[task.path] for task in plan.tasks]:
                 rows = sum(entry.rows for entry in entries)
-                split = SplitEntry(plan.origin.source_sha256, plan.held_out, rows, entries, plan.left_out)
-                self.finished[plan.origin.split] = split
+                origin = plan.origin
+                split = SplitEntry(origin.source_sha256, plan.held_out, rows, entries, plan.left_out, origin.version)
+                self.finished[origin.split] = split
         return self._manifest()[0]
 
     def end(self) -> None:

@@ -33,6 +33,7 @@ class Format(ABC):
     all_columns: Columns
 
     suffix: ClassVar[str]
+    version: ClassVar[int] = 1  # the export version that last changed its files; a rerun remakes older ones
     default_image: ClassVar[str] = "keep"
     options: ClassVar[tuple[str, ...]] = ("shard_size",)  # the settings that not every format has
     one_variant: ClassVar[bool] = False
@@ -87,7 +88,7 @@ class Format(ABC):
 
     @abstractmethod
     def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
-        """Python that reads the export. `listed` says whether the card has it."""
+        """Python that reads the export. `out` is an absolute path or a URL; `listed` says whether its card has it."""
 
     def finish(self, manifest: Manifest) -> dict[str, bytes]:
         """Add the format's own fields to the manifest, and return the small files that go with it."""

@@ -40,4 +40,8 @@ class JsonLines(Format):
 
     def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
         path = f"{out}/{self.path(next(iter(manifest.splits.values())).files[0].path)}"
-        return f"import json\ndataset = map(json.loads, open({path!r}, encoding='utf-8'))"
+        scheme, is_url, _ = out.partition("://")
+        imports, opener = "import json", "open"
+        if is_url:
+            imports, opener = "import json\nimport fsspec", f"fsspec.filesystem({scheme!r}).open"
+        return f"{imports}\ndataset = map(json.loads, {opener}({path!r}, 'rb'))"

@@ -1,5 +1,6 @@
 """An export's `manifest.json`. It lists finished splits only, so it is written last."""
 
+import hashlib
 import re
 
 import msgspec
@@ -10,7 +11,7 @@ from gbc_shards.export.settings import Settings
 from gbc_shards.storage.location import Location
 
 MANIFEST = "manifest.json"
-FORMAT, VERSION = "gbc-webmix-export", 1
+FORMAT, VERSION = "gbc-webmix-export", 2
 _PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 
 
@@ -43,6 +44,7 @@ class SplitEntry(msgspec.Struct, omit_defaults=True):
     rows: int
     files: list[FileEntry]
     left_out: int = 0
+    version: int = 1  # of its files, which an export keeps while it takes other splits
 
     def total(self, field: str) -> int:
         return sum(getattr(file, field) for file in self.files)
@@ -69,6 +71,10 @@ class Manifest(_Version, omit_defaults=True):
 
     def all_files(self) -> list[IndexEntry]:
         return [*self.data_files(), *self.indexes]
+
+    @property
+    def content_sha256(self) -> str:
+        return hashlib.sha256("".join(file.sha256 for file in self.data_files()).encode()).hexdigest()
 
     @property
     def image_types(self) -> list[str]:

@@ -8,7 +8,6 @@ import numpy as np
 from gbc_shards.errors import GbcError
 from gbc_shards.export.format import Format
 from gbc_shards.export.formats import FORMATS
-from gbc_shards.export.manifest import VERSION
 from gbc_shards.export.settings import Settings
 from gbc_shards.export.task import FileTask, Origin
 from gbc_shards.native.dataset import Dataset
@@ -79,7 +78,7 @@ class Planner:
         if not isinstance(rows, range):
             source = _sha256(source.encode() + rows.astype("<i8").tobytes())
         columns = {name: str(kind) for name, kind in format.columns.types.items()}
-        origin = Origin(VERSION, format.variant, self.settings, columns, dataset.split, source)
+        origin = Origin(format.version, format.variant, self.settings, columns, dataset.split, source)
         stamps = [shard.stamp() for shard in dataset.shards]
         files = format.files(split, rows) if len(rows) else {}
         tasks = [

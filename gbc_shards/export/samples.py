@@ -7,7 +7,6 @@ from typing import Any
 from gbc_shards.export import tar
 from gbc_shards.export.format import JSON_BATCH_ROWS, Format, Writable
 from gbc_shards.export.manifest import FileEntry
-from gbc_shards.export.settings import CAPTIONS
 from gbc_shards.images.encoding import TRAINER_JPEG
 from gbc_shards.native.archive import extension
 from gbc_shards.native.dataset import META
@@ -19,6 +18,7 @@ STORED_META = "stored_meta"
 
 class TarFiles(Format):
     suffix = ".tar"
+    version = 2
     default_image = str(TRAINER_JPEG)
     batch_rows = JSON_BATCH_ROWS
     graph_inflation, other_bytes = 9, 5500
@@ -29,7 +29,7 @@ class TarFiles(Format):
 
     def write(self, batches: Iterable[Batch], sink: Writable, entry: FileEntry) -> None:
         for batch in batches:
-            captions = texts(batch.values(CAPTIONS[self.settings.caption or "short"]))
+            captions = texts(batch.captions(self.settings.caption or "short"))
             others = {"txt": captions} | self.members(batch, entry)
             endings = list(map(extension, batch.codecs)) if "image" in self.columns.names else []
             entry.image_types = sorted({*entry.image_types, *endings})

@@ -1,5 +1,6 @@
 """Parquet and Arrow files."""
 
+import glob
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
@@ -30,8 +31,10 @@ class _TableFiles(Format):
         return card_features(self.columns.schema)
 
     def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
-        files = {split: f"{out}/{path}" for split, path in self.data_files(manifest).items()}
-        what = f"{out!r}, {self.config_name!r}" if listed else f"{self.settings.to!r}, data_files={files!r}"
+        what = f"{out!r}, {self.config_name!r}"
+        if not listed or "://" in out or glob.has_magic(out):
+            files = {split: f"{glob.escape(out)}/{path}" for split, path in self.data_files(manifest).items()}
+            what = f"{self.settings.to!r}, data_files={files!r}"
         return f"from datasets import load_dataset\ndataset = load_dataset({what}, streaming=True)"
 
 

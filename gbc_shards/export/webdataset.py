@@ -1,6 +1,7 @@
 """WebDataset tars, with the indexes that open_clip and wids read."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -88,18 +89,31 @@ class WebDataset(TarFiles):
 
     def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
         name, split = next(iter(manifest.splits.items()))
-        numbers = f"{{000000..{len(split.files) - 1:06d}}}" if len(split.files) > 1 else "000000"
-        return webdataset_snippet(repr(f"{out}/{self.folder}/{name}/{name}-{numbers}.tar"), manifest)
+        start, count = f"{out}/{self.folder}/{name}/{name}-", len(split.files)
+        if re.search(r"[{}$\\]|::", start):  # which webdataset would expand, unless they come in a list
+            return webdataset_snippet(out, f"[{start!r} + f'{{n:06d}}.tar' for n in range({count})]", manifest)
+        numbers = f"{{000000..{count - 1:06d}}}" if count > 1 else "000000"
+        return webdataset_snippet(out, repr(f"{start}{numbers}.tar"), manifest)
 
 
-def webdataset_snippet(urls: str, manifest: Manifest) -> str:
+def webdataset_snippet(out: str, urls: str, manifest: Manifest) -> str:
+    """A pipeline, because `WebDataset` takes other options in each version and fails on a worker without a tar."""
     images = manifest.image_types
     members = [";".join(images), "txt", "json"] if images else ["txt", "json"]
-    imports, decoder = "import webdataset as wds", "'pil'"
-    if not {"jpg", "png", "webp"}.issuperset(images):
-        imports, decoder = f"import gbc_webmix\n{imports}", "gbc_webmix.decode_image"
-    return (
-        f"{imports}\nurls = {urls}\n"
-        "dataset = wds.WebDataset(urls, shardshuffle=100, nodesplitter=wds.split_by_node, empty_check=False)\n"
-        f"dataset = dataset.decode({decoder}).to_tuple({', '.join(map(repr, members))})"
-    )
+    lines, decoder = ["import webdataset as wds"], "'pil'"
+    if manifest.settings.image == "keep" or "avif" in images:  # kept images may be transparent, or have 16 bits
+        lines, decoder = ["import gbc_webmix", *lines], "gbc_webmix.decode_image"
+    scheme, is_url, _ = out.partition("://")
+    if is_url:
+        opener = f"lambda url, *_: fsspec.filesystem({scheme!r}).open(url)"
+        lines = ["import fsspec", *lines, f"wds.gopen_schemes[{scheme!r}] = {opener}"]
+    elif out[1:2] == ":":  # a drive, which webdataset takes for a scheme
+        lines.append(f"wds.gopen_schemes[{out[0].lower()!r}] = lambda path, *_: open(path, 'rb')")
+    lines += [
+        f"urls = {urls}",
+        "dataset = wds.DataPipeline(",
+        "    wds.SimpleShardList(urls), wds.split_by_node, wds.split_by_worker, wds.shuffle(100),",
+        f"    wds.tarfile_to_samples(), wds.decode({decoder}), wds.to_tuple({', '.join(map(repr, members))}),",
+        ")",
+    ]
+    return "\n".join(lines)

@@ -1,14 +1,10 @@
 """Aspect buckets: SDXL's 40 sizes, scaled to a base resolution."""
 
-import math
-from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from gbc_shards.errors import GbcError
-from gbc_shards.graph.plain import Plain
 
 DEFAULT_BASE = 512
 _FULL_BASE = 1024
@@ -46,34 +42,3 @@ def assign(widths: Any, heights: Any, base: int) -> np.ndarray:
     numbers = np.searchsorted((_LOG_ASPECTS[1:] + _LOG_ASPECTS[:-1]) / 2, aspects)
     targets = np.array([bucket.target(base) for bucket in BUCKETS])[numbers]
     return np.where((targets[:, 0] <= widths) & (targets[:, 1] <= heights), numbers, -1)
-
-
-def crop_to_bucket(
-    image: Image.Image, size: tuple[int, int], graph: Plain | None = None, centre: tuple[float, float] = (0.5, 0.5)
-) -> tuple[Image.Image, Plain | None]:
-    """Scale an image to cover `size`, crop the rest, and move a copy of the graph's boxes with it.
-
-    `centre` places the crop, from (0, 0) at the top left to (1, 1). Boxes are clipped to the crop, so one
-    that is cut off whole has no area. No vertex is dropped, since captions and relations may name it.
-    """
-    if min(size) < 1 or not all(0 <= place <= 1 for place in centre):
-        raise GbcError(f"Cannot crop to {size} at {centre}. Give a positive size, and a centre within 0 to 1.")
-    scale = max(size[0] / image.width, size[1] / image.height)
-    width, height = min(1, size[0] / scale / image.width), min(1, size[1] / scale / image.height)
-    left, top = (1 - width) * centre[0], (1 - height) * centre[1]
-    region = (
-        left * image.width,
-        top * image.height,
-        min(1, left + width) * image.width,
-        min(1, top + height) * image.height,
-    )
-    cropped = image.resize(size, Image.Resampling.LANCZOS, region)
-    if graph is None:
-        return cropped, None
-    graph = deepcopy(graph) | {"img_size": list(size)}
-    axes = {"left": (left, width), "right": (left, width), "top": (top, height), "bottom": (top, height)}
-    for box in filter(None, (vertex.get("bbox") for vertex in graph["vertices"])):
-        for side, (start, extent) in axes.items():
-            moved = (box[side] - start) / extent
-            box[side] = 1.0 if math.isclose(moved, 1) else min(max(moved, 0.0), 1.0)
-    return cropped, graph

@@ -9,7 +9,8 @@ import PIL
 from PIL import Image, features
 
 from gbc_shards.errors import DataError, GbcError
-from gbc_shards.images.pixels import decode_rgb, explained, open_image, upright
+from gbc_shards.images.pixels import decode_rgb
+from gbc_shards.images.plain import plain_without_encoding
 
 AVIF_SPEED = 6
 _SPEC = re.compile(r"(?:(\d{1,5})-)?(avif|webp|jpe?g)-q(\d{1,3})")
@@ -60,9 +61,10 @@ class Encoding:
         return pixels * _BYTES_PER_PIXEL[self.codec] * max(self.quality / 100, 0.5) ** 2
 
     def recode(self, data: Any, codec: str, width: int, height: int) -> Any:
-        can_pass = self == TRAINER_JPEG and codec == "jpeg" and _is_plain_jpeg(data, (width, height))
-        if can_pass and (kept := upright(data)):
-            return kept
+        if self == TRAINER_JPEG and codec == "jpeg":
+            kept = plain_without_encoding(data, (width, height))
+            if kept and kept[1] == "jpeg":
+                return kept[0]
         return self.encode(self.resized(decode_rgb(data, codec, (width, height))))
 
     def resized(self, image: Image.Image) -> Image.Image:
@@ -82,10 +84,3 @@ class Encoding:
 
 
 TRAINER_JPEG = Encoding("jpeg", 95)
-
-
-def _is_plain_jpeg(data: Any, size: tuple[int, int]) -> bool:
-    """Some readers cannot read CMYK."""
-    with explained():
-        image = open_image(data)
-        return image.format == "JPEG" and image.mode in ("RGB", "L") and image.size == size

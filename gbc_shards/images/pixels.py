@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import struct
 import threading
 import warnings
@@ -14,10 +15,26 @@ from PIL import AvifImagePlugin, ExifTags, Image, ImageCms, UnidentifiedImageErr
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, DataError
+from gbc_shards.images.embedded import without_embedded_data
 
 # Left to itself Pillow tries dozens of formats on untrusted bytes, one of them through Ghostscript.
 _FORMATS = ("AVIF", "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 UNDECODABLE = ("jxl", "av1")
+_DAMAGE = (
+    *(OSError, ValueError, SyntaxError, RuntimeError, EOFError, TypeError, LookupError),
+    *(struct.error, Image.DecompressionBombError),
+)
+_HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif1)", re.DOTALL)
+# EXIF's orientations that swap the width and the height, and what each does to the stored pixels.
+SIDEWAYS = {
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_SHAPE_TOLERANCE = 1.1  # between two aspect ratios, beyond what rounding to pixels explains
+
+Size = tuple[int, int]
 _opening = threading.Lock()
 if hasattr(os, "register_at_fork"):  # a child must not inherit it locked
     os.register_at_fork(after_in_child=lambda: globals().update(_opening=threading.Lock()))
@@ -27,7 +44,7 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit it locked
 def explained(codec: str = "") -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SyntaxError, RuntimeError, EOFError, Image.DecompressionBombError) as error:
+    except _DAMAGE as error:
         if codec in UNDECODABLE:
             raise DataError(f"Pillow cannot decode {codec} images", "Use --image keep for this dataset.") from None
         cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
@@ -37,10 +54,15 @@ def explained(codec: str = "") -> Iterator[None]:
 def open_image(data: Any) -> Image.Image:
     """Reads the header only. Callers decode several images at once, so an AVIF gets one thread."""
     # Pillow takes the thread count from a global, at this moment, and the program may have set its own.
-    with _opening, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+    with _opening, warnings.catch_warnings(action="ignore"):
         threads, AvifImagePlugin.DEFAULT_MAX_THREADS = AvifImagePlugin.DEFAULT_MAX_THREADS, 1
         try:
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        except UnidentifiedImageError:
+            if _HEIC.match(data[:12]) and b"avif" not in bytes(data[:64]):
+                problem = "the image is a HEIC file, which must be converted to JPEG or PNG first"
+                raise DataError(problem, "Use `heif-convert` or ImageMagick.") from None
+            raise
         finally:
             AvifImagePlugin.DEFAULT_MAX_THREADS = threads
     if image.width * image.height > limits.PIXELS:
@@ -49,19 +71,63 @@ def open_image(data: Any) -> Image.Image:
     return image
 
 
-def load_pixels(image: Image.Image) -> None:
+def load_image(data: Any) -> Image.Image:
+    """As it is stored. Embedded data that Pillow cannot read, or finds too large, does not stand in the way."""
+    try:
+        return _loaded(data)
+    except _DAMAGE:
+        bare = without_embedded_data(bytes(data))
+        if bare == data:
+            raise
+        return _loaded(bare)
+
+
+def _loaded(data: Any) -> Image.Image:
+    image = open_image(data)
     image.load()
     if image.format in ("AVIF", "WEBP") and getattr(image, "n_frames", 1) == 1:
         vars(image).pop("_decoder", None)  # which takes more memory than the pixels
+    return image
 
 
-def decode_rgb(data: Any, codec: str = "", size: tuple[int, int] | None = None) -> Image.Image:
-    """RGB on white, never rotated by EXIF: boxes refer to the stored pixels."""
+def orientation(image: Image.Image) -> int | None:
+    """From 1, which is upright, to 8, as EXIF or XMP gives it. None where that data cannot be read."""
+    try:
+        with _opening, warnings.catch_warnings(action="ignore"):
+            value = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except _DAMAGE:
+        return None
+    return int(value) if value in range(2, 9) else 1
+
+
+def decode_rgb(data: Any, codec: str = "", size: Size | None = None) -> Image.Image:
+    """8-bit RGB on white, of `size`. Boxes refer to the stored pixels, so EXIF turns them only if `size` demands it."""
     with explained(codec):
-        image = open_image(data)
-        if size and image.size != size:
-            raise DataError(f"the image is {image.width}x{image.height}, but is listed as {size[0]}x{size[1]}")
-        return _as_rgb(image)
+        return as_rgb(load_image(data), size)
+
+
+def as_rgb(image: Image.Image, size: Size | None = None) -> Image.Image:
+    if size is None or image.size == size:
+        return _on_white(image)
+    turn = SIDEWAYS.get(orientation(image) or 1)
+    if turn is None or image.size != size[::-1]:
+        raise DataError(f"the image is {image.width}x{image.height}, but is listed as {size[0]}x{size[1]}")
+    return _on_white(image).transpose(turn)
+
+
+def has_shape(size: Size, stated: Any) -> bool:
+    """Whether a picture can be a scaled copy of one whose size a graph states. True if it states none."""
+    if not is_size(stated):
+        return True
+    (width, height), aspect = size, stated[0] / stated[1]
+    is_too_wide = width - 1 > (height + 1) * aspect * _SHAPE_TOLERANCE
+    is_too_tall = (width + 1) * _SHAPE_TOLERANCE < (height - 1) * aspect
+    return not is_too_wide and not is_too_tall
+
+
+def is_size(value: Any) -> bool:
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    return is_pair and all(isinstance(side, int | float) and 0 < side < 2**32 for side in value)
 
 
 def decode_image(name: str, data: bytes) -> Image.Image | None:
@@ -70,23 +136,7 @@ def decode_image(name: str, data: bytes) -> Image.Image | None:
     return decode_rgb(data) if is_image else None
 
 
-def upright(data: Any) -> Any:
-    """The image with no EXIF rotation, which some readers apply and boxes do not follow.
-
-    That is `data` itself, or a JPEG with only that tag reset, or None.
-    """
-    with explained():
-        image = open_image(data)
-        if (turn := image.getexif().get(ExifTags.Base.Orientation, 1)) not in range(2, 9):
-            return data
-        exif = image.info.get("exif", b"")
-        tag = "<HHIH" if exif[6:8] == b"II" else ">HHIH"
-        old, new = (struct.pack(tag, ExifTags.Base.Orientation, 3, 1, int(value)) for value in (turn, 1))
-        reset = exif.replace(old, new, 1)
-        return bytes(data).replace(exif, reset, 1) if image.format in ("JPEG", "MPO") and reset != exif else None
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _on_white(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
         levels = np.asarray(image)
@@ -106,8 +156,8 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         image = image.convert("RGB")
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-    image.load()
     image.info = {"icc_profile": kept} if kept else {}
+    image.getexif().clear()  # Pillow may have parsed it already, and a later step would turn the image by it
     return image
 
 

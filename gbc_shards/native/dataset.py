@@ -12,6 +12,7 @@ import msgspec
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, UPGRADE, DataError
+from gbc_shards.json_files import decode_json
 from gbc_shards.storage.location import Location
 
 INFO = "dataset.json"
@@ -82,6 +83,7 @@ class Shard:
     bytes: int
     graphs_table: str
     meta_table: str
+    withheld: bool = False  # its graphs were taken away, whatever sizes the manifest still lists
 
     def stamp(self) -> str:
         """Changes whenever a file of the shard does. It never repeats where the storage cannot tell."""
@@ -119,12 +121,12 @@ def read_info(folder: Location) -> DatasetInfo:
     file = folder / INFO
     try:
         text = file.read_all(limits.VALUE_BYTES).decode("utf-8-sig")
-        found = msgspec.json.decode(text, type=_Version)
+        found = decode_json(text, _Version)
         if found.format != FORMAT:
             raise DataError(f"its format is {found.format!r}, not {FORMAT!r}", "Give a native GBC dataset.")
         if found.version != VERSION:
             raise DataError(f"the dataset has version {found.version}, and we read {VERSION}", UPGRADE)
-        info = msgspec.json.decode(text, type=DatasetInfo)
+        info: DatasetInfo = decode_json(text, DatasetInfo)
         _check(info)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DataError(f"this is not a valid dataset description ({error})", file=file) from None

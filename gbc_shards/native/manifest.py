@@ -18,6 +18,7 @@ from gbc_shards.keys import joined
 from gbc_shards.native.dataset import INFO, MANIFEST, Dataset, Shard
 from gbc_shards.storage.location import Location, Stat
 
+NULL_RECORD_BYTES = 24  # at most: six bytes, in a zstd frame with every optional part
 _FOOTER_BYTES = 16384
 FORMAT_COLUMNS = pa.schema(
     {
@@ -41,8 +42,21 @@ class ManifestSummary(NamedTuple):
 
 
 def read_manifest(shard: Shard, columns: list[str] | None = None) -> pa.Table:
-    """The manifest, with the format's columns checked and in their usual types."""
-    return _parse(shard, _content(shard), columns)
+    """The manifest, with the format's columns checked and in their usual types. Held-out graphs have zero bytes."""
+    return _without_held_out(shard, _parse(shard, _content(shard), columns))
+
+
+def listed_bytes(shard: Shard) -> int:
+    """What the manifest's sizes add up to as they are stored, which `dataset.json` repeats."""
+    table = _parse(shard, _content(shard), ["image_bytes", "graph_bytes"])
+    return sum(int(column.to_numpy().sum()) for column in table.columns)
+
+
+def _without_held_out(shard: Shard, table: pa.Table) -> pa.Table:
+    sizes = table["graph_bytes"].to_numpy()
+    if not shard.withheld and sizes.max() > NULL_RECORD_BYTES:
+        return table
+    return table.set_column(table.column_names.index("graph_bytes"), "graph_bytes", pa.array(np.zeros_like(sizes)))
 
 
 def read_keys(dataset: Dataset) -> pa.ChunkedArray:
@@ -84,7 +98,7 @@ def _fetched(file: Location, _stat: Stat) -> bytes:
 
 def summarize_manifest(shard: Shard) -> ManifestSummary:
     data = _content(shard)
-    table = _parse(shard, data, ["w", "h", "image_bytes", "graph_bytes"])
+    table = _without_held_out(shard, _parse(shard, data, ["w", "h", "image_bytes", "graph_bytes"]))
     graph_bytes = table["graph_bytes"].to_numpy()
     return ManifestSummary(
         hashlib.sha256(data).hexdigest(),
@@ -100,7 +114,7 @@ def _parse(shard: Shard, data: bytes, columns: list[str] | None) -> pa.Table:
         file = pq.ParquetFile(pa.BufferReader(data))
         _checked_columns(file, shard)
         table = _read(file, columns)
-        if "graph_bytes" not in table.column_names:  # a held-out split
+        if "graph_bytes" not in table.column_names:  # not asked for, or left out of a held-out split
             table = table.append_column("graph_bytes", pa.nulls(len(table), pa.int64()))
         for field in FORMAT_COLUMNS:
             if field.name in table.column_names:

@@ -9,6 +9,7 @@ from typing import Any
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.front_matter import Card
 from gbc_shards.native.dataset import INFO, MANIFEST, VARIANT_NAME, Dataset, DatasetInfo, dataset_at, read_info
+from gbc_shards.native.held_out import noting_withheld_stores
 from gbc_shards.storage.location import Location
 
 DEFAULT_SOURCE = "KBlueLeaf/GBC-1M-webmix"
@@ -118,7 +119,9 @@ def open_dataset(root: Location, folder: Location) -> Dataset:
     )
     is_split = levels > 0 or is_variant or _header(info, "split") == folder.name
     variant = _variant_name(parent) if is_variant else DEFAULT_VARIANT
-    return dataset_at(folder, info, variant, split_name(folder.name) if is_split else DEFAULT_SPLIT)
+    if not is_split:
+        return dataset_at(folder, info, variant, DEFAULT_SPLIT)
+    return noting_withheld_stores(dataset_at(folder, info, variant, split_name(folder.name)))
 
 
 def _is_listed(folder: Location) -> bool:

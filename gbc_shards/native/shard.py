@@ -9,6 +9,7 @@ import numpy as np
 from gbc_shards.errors import DataError
 from gbc_shards.native.archive import Archive
 from gbc_shards.native.dataset import GRAPHS, IMAGES, META, Shard
+from gbc_shards.native.held_out import screened_meta, telling_columns
 from gbc_shards.native.manifest import read_manifest
 from gbc_shards.native.samples import Part, Rows, Samples, one_batch
 from gbc_shards.native.store import Store
@@ -20,6 +21,9 @@ class OpenShard:
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         self.manifest = one_batch(read_manifest(shard))
+        self._held_out = not self.manifest["graph_bytes"].to_numpy().any()
+        if self._held_out:
+            self.manifest = self.manifest.drop_columns(telling_columns(self.manifest))
         self._places = np.column_stack([self.manifest["index"], self.manifest["graph_bytes"]])
         self._archive: Archive | None = None
         self._stores: dict[str, Store] = {}
@@ -45,6 +49,8 @@ class OpenShard:
         if Part.META in parts:
             with self._locks[META]:
                 samples.metas = self.store(META).read(numbers, keys)
+            if self._held_out:
+                samples.metas = list(map(screened_meta, samples.metas))
         if Part.IMAGE in parts:
             with self._locks[IMAGES]:
                 self._archive = self._archive or self._open_archive()

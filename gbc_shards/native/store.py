@@ -75,9 +75,11 @@ class Store:
             values.append(value)
         return values
 
-    def keys(self) -> list[str]:
+    def keys(self, longer_than: int | None = None) -> list[str]:
+        """Every key, or those whose values have more bytes than that."""
+        condition = "" if longer_than is None else f"WHERE length(value) > {longer_than}"
         with self._explained():
-            return [key for (key,) in self._db.execute(f"SELECT CAST(key AS TEXT) FROM {self._table}")]
+            return [key for (key,) in self._db.execute(f"SELECT CAST(key AS TEXT) FROM {self._table} {condition}")]
 
     @contextmanager
     def _explained(self, key: str | None = None) -> Iterator[None]:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbc_shards.errors import DataError
+from gbc_shards.graph.captions import image_caption
 from gbc_shards.graph.counts import manifest_counts
 from gbc_shards.graph.links import check_links
 from gbc_shards.graph.model import Graph
@@ -77,6 +78,12 @@ class Batch:
         if name in COUNT_COLUMNS:
             return [counts and counts[COUNT_COLUMNS[name]] for counts in self._counts]
         return self._vertices() if name == "vertices" else self._graph_field(name)
+
+    def captions(self, kind: str) -> list[str | None]:
+        """One text for each image: its `prompt`, or its `short` or `detail` caption, or else whichever it has."""
+        if kind == "prompt":
+            return self.prompts
+        return [image_caption(graph, kind) if graph else None for graph in self._linked]
 
     @lazy
     def graphs(self) -> list[StoredGraph | None]:

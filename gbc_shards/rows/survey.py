@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -10,7 +9,8 @@ import pyarrow as pa
 
 from gbc_shards.ahead import map_ahead
 from gbc_shards.errors import DataError, NotDownloaded
-from gbc_shards.native.dataset import GRAPHS, Dataset, Shard
+from gbc_shards.native.dataset import Dataset, Shard
+from gbc_shards.native.held_out import is_held_out
 from gbc_shards.native.manifest import read_columns, summarize_manifest
 from gbc_shards.native.release import Release
 from gbc_shards.rows.schema import Columns
@@ -64,15 +64,14 @@ def variant_columns(release: Release, variant: str, needed: Sequence[Dataset]) -
 def _check_not_held_out(release: Release, dataset: Dataset) -> None:
     """Graphs that another variant holds out were left in this one by mistake."""
     for other in release.datasets:
-        if other.split == dataset.split and _has_store(dataset) and other.shards and not _has_store(other):
-            with suppress(NotDownloaded):
-                if not _survey_split(other).graphs and _survey_split(dataset).graphs:
-                    problem = f"it has graphs that {other.folder} holds out"
-                    raise DataError(problem, "Remove them, or read this split's folder on its own.", dataset.folder)
-
-
-def _has_store(dataset: Dataset) -> bool:
-    return any((shard.folder / GRAPHS).exists() for shard in dataset.shards)
+        if other.split == dataset.split and other.variant != dataset.variant and other.downloaded:
+            try:
+                leaks = is_held_out(other) and dataset.samples and not is_held_out(dataset)
+            except DataError:  # reported to those who read that variant
+                continue
+            if leaks:
+                problem = f"it has graphs that {other.folder} holds out"
+                raise DataError(problem, "Remove them, or read this split's folder on its own.", dataset.folder)
 
 
 def _survey_split(dataset: Dataset) -> SplitSurvey:

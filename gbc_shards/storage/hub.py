@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -81,6 +81,9 @@ class HubTree:
                 return _get_range(url, self.token, start, stop)
 
         return read
+
+    def parent(self) -> "HubTree":
+        return replace(self, folder=self.folder.rpartition("/")[0])
 
     def _in_repo(self, path: str) -> str:
         return f"{self.folder}/{path}".strip("/")

@@ -51,6 +51,9 @@ class LocalTree:
     def open(self, path: str) -> "_LocalFile":
         return _LocalFile(os.path.join(self.root, path))
 
+    def parent(self) -> "LocalTree":
+        return LocalTree(os.path.dirname(self.root))
+
 
 class _LocalFile:
     """Open for as long as it is held, so that the system sees a run of reads and fetches ahead of it."""

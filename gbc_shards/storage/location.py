@@ -1,6 +1,7 @@
 """A read-only file or folder, wherever it lives. A failed or short read is always an error."""
 
 import hashlib
+import io
 import mmap
 import os
 import tempfile
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError, NotDownloaded
@@ -41,6 +42,9 @@ class Tree(Protocol):
 
     def open(self, path: str) -> ReadRange: ...
 
+    def parent(self) -> "Tree":
+        """The tree of the folder above this one's root."""
+
 
 @dataclass(frozen=True)
 class Location:
@@ -56,6 +60,10 @@ class Location:
     @property
     def name(self) -> str:
         return str(self).replace(os.sep, "/").rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.tree, self.path.rpartition("/")[0]) if self.path else Location(self.tree.parent())
 
     @property
     def local_path(self) -> Path | None:
@@ -144,6 +152,23 @@ class OpenFile:
             run = memoryview(content) if is_local else content  # a view would keep the gaps in memory too
             parts += [run[start - first : stop - first] for start, stop in group]
         return parts
+
+
+class SeekableFile(io.RawIOBase):
+    """For libraries that want a file object."""
+
+    def __init__(self, file: Location) -> None:
+        self._file, self._size, self._position = file, file.data_size(), 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._file.read(self._position, min(self._position + len(buffer), self._size))
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
 
 
 def missing(file: object, kind: type[DataError] = DataError) -> DataError:

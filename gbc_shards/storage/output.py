@@ -77,6 +77,11 @@ class Output:
         tree = self.root.tree
         return tree if isinstance(tree, RemoteTree) else None
 
+    @property
+    def _temporary_prefix(self) -> str:
+        """Files for a remote output wait in the temporary folder, where those of other outputs lie too."""
+        return f".{hashlib.sha256(str(self.root).encode()).hexdigest()[:16]}" if self._remote else ""
+
     def _local(self, path: str) -> Path:
         return Path(str(self.root / path))
 
@@ -99,6 +104,7 @@ class Output:
     def staged(self, path: str) -> Iterator[Path]:
         """A local file to fill. It takes the place of `path` if the block ends well."""
         name = f".{path.rpartition('/')[2]}.{uuid.uuid4().hex[:12]}{_UNFINISHED}"
+        name = self._temporary_prefix + name
         target = Path(tempfile.gettempdir(), name) if self._remote else self._local(path)
         unfinished = target.with_name(name)
         try:
@@ -152,8 +158,10 @@ class Output:
             self._local(path).unlink(missing_ok=True)
 
     def remove_unfinished(self, folder: str) -> None:
-        """What a killed worker left in a folder and below it."""
-        for path in () if self._remote else self._local(folder).rglob(f".*{_UNFINISHED}"):
+        """What a killed worker left in a folder and below it, or on this machine for a remote output."""
+        pattern = f"{self._temporary_prefix}.*{_UNFINISHED}"
+        left = Path(tempfile.gettempdir()).glob(pattern) if self._remote else self._local(folder).rglob(pattern)
+        for path in left:
             with suppress(OSError):
                 path.unlink()
 

@@ -27,6 +27,11 @@ class RemoteTree:
     def root(self) -> str:
         return redacted(self.url)
 
+    def parent(self) -> "RemoteTree":
+        url, chain, outer = self.url.partition("::")  # as in zip://folder::file.zip
+        scheme, _, path = url.partition("://")
+        return RemoteTree(f"{scheme}://{path.rpartition('/')[0]}{chain}{outer}", self.options)
+
     def stat(self, path: str) -> Stat | None:
         info = self._call(path, lambda fs, full: fs.info(full))
         if info is None or info["type"] == "directory":

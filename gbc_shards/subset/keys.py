@@ -1,5 +1,6 @@
 """`--keys`: a list of keys, as people save one."""
 
+import csv
 import hashlib
 import os
 import re
@@ -7,18 +8,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbc_shards.errors import GbcError
-from gbc_shards.keys import joined
+from gbc_shards.keys import folded, joined
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_keys
 from gbc_shards.storage.source import Source
 
-_HEADERS = ("key", "keys")
+_HEADERS = ("key", "keys", "__key__")
+_SEPARATORS = "\t,;| "
+_HEADER_LINES = 20  # a title or comments may stand above it
 _CELL = re.compile(r""""((?:[^"]|"")*)"|'([^']*)'|([^,;|\s"']+)""")
 
 
@@ -31,6 +35,7 @@ class KeyList:
         """From a file or a list. Every key must be in one of `datasets`, so that none is passed over unseen."""
         where, lines = (given, _lines(given)) if isinstance(given, str | os.PathLike) else ("keys", list(given))
         known = joined(map(read_keys, datasets))
+        lines = _key_column(lines, known, str(where))
         exact = pc.is_in(pa.array(lines, pa.string()), known).to_pylist()
         keys = [line for line, found in zip(lines, exact, strict=True) if found]
         loose = [(n + 1, line.strip()) for n, line in enumerate(lines) if not exact[n] and line.strip()]
@@ -57,18 +62,64 @@ def _lines(file: object) -> list[str]:
         raise GbcError(f"{file}: this is not UTF-8 text. Save it as UTF-8, with one key on each line.") from None
 
 
+def _key_column(lines: list[str], known: pa.ChunkedArray, where: str) -> list[str]:
+    """Of a table with several columns, only the keys, each still on its line. Any other list stays as it is."""
+    try:
+        for number, line in enumerate(lines[:_HEADER_LINES]):
+            for separator in _SEPARATORS:
+                names = [cell.strip().lower() for cell in next(_rows([line], separator))]
+                column = next((names.index(name) for name in _HEADERS if name in names), None)
+                is_header = column is not None and len(names) > 1 and not line.startswith("#")
+                if is_header and (separator != " " or column == 0) and not _any_known([line], known):
+                    return [""] * (number + 1) + _cells(lines[number + 1 :], separator, column or 0)
+        # Without a header, a second column is one that every line has, and that holds no key.
+        filled = [line for line in lines if line.strip() and not line.startswith("#")]
+        for separator in _SEPARATORS if len(filled) > 1 and not _any_known(filled[:1], known) else "":
+            if all(separator in line.strip() for line in filled):
+                others = [cell.strip() for row in _rows(filled, separator) for cell in row[1:]]
+                if not _any_known([cell for text in others for cell in _split(text)], known):
+                    return _cells(lines, separator, 0)
+    except csv.Error as error:
+        raise GbcError(f"{where}: this is no list or table of keys ({error}). Write one key on each line.") from None
+    return lines
+
+
+def _rows(lines: list[str], separator: str) -> Any:
+    return csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True)
+
+
+def _cells(lines: list[str], separator: str, column: int) -> list[str]:
+    cells: list[str] = []
+    rows = _rows(lines, separator)
+    for row in rows:
+        is_blank = not "".join(row).strip() or row[0].startswith("#")
+        if not is_blank and not "".join(row[column : column + 1]).strip():
+            raise csv.Error(f"the row {separator.join(row)[:200]!r} has no key")
+        cells.append("" if is_blank else row[column])
+        cells += [""] * (rows.line_num - len(cells))  # a quoted cell can span lines
+    return cells
+
+
+def _any_known(texts: list[str], known: pa.ChunkedArray) -> bool:
+    return bool(pc.any(pc.is_in(pc.utf8_lower(known), pc.utf8_lower(pa.array(texts, pa.string())))).as_py())
+
+
+def _split(line: str) -> list[str]:
+    return ["".join(cell).replace('""', '"').strip() for cell in _CELL.findall(line)]
+
+
 def _matched_loosely(lines: list[tuple[int, str]], known: list[str], where: str) -> list[str]:
     """Lines with spaces or quotes around a key, another letter case, several keys, a header or a comment."""
-    exact, folded = set(known), dict[str, str | None]()
+    exact, by_fold = set(known), dict[str, str | None]()
     for key in exact:
-        folded[key.casefold()] = None if key.casefold() in folded else key
+        by_fold[folded(key)] = None if folded(key) in by_fold else key
 
     def find(text: str) -> str | None:
-        return text if text in exact else folded.get(text.casefold())
+        return text if text in exact else by_fold.get(folded(text))
 
     keys, unknown = [], []
     for position, (number, line) in enumerate(lines):
-        cells = [line] if find(line) else ["".join(cell).replace('""', '"').strip() for cell in _CELL.findall(line)]
+        cells = [line] if find(line) else _split(line)
         is_header = position == 0 and len(cells) == 1 and cells[0].lower() in _HEADERS
         if (is_header or line.startswith("#")) and not find(line):
             continue
@@ -79,11 +130,10 @@ def _matched_loosely(lines: list[tuple[int, str]], known: list[str], where: str)
                 unknown.append((number, cell))
     if unknown:
         number, text = unknown[0]
-        problem = (
-            "matches several keys in other letter cases" if text.casefold() in folded else "is no key of the source"
-        )
+        problem = "matches several keys in other letter cases" if folded(text) in by_fold else "is no key of the source"
         others = f" (nor are {len(unknown) - 1:,} more)" if len(unknown) > 1 else ""
         raise GbcError(
-            f"{where}, line {number}: {text[:200]!r} {problem}{others}. List keys only, such as {known[0]!r}."
+            f"{where}, line {number}: {text[:200]!r} {problem}{others}. List keys only, such as {known[0]!r}, "
+            "or give the table a header with a column `key`."
         )
     return keys

@@ -14,7 +14,7 @@ from gbc_shards.native.reader import Reader
 from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
-from gbc_shards.sandbox import POSITION, check_expression, enclosed, mentions, sandboxed_duckdb
+from gbc_shards.sandbox import POSITION, check_expression, enclosed, mentions, nan_as_null, quoted, sandboxed_duckdb
 from gbc_shards.workers import Workers, run_tasks
 
 _TASK_ROWS = 25_000
@@ -56,6 +56,8 @@ class _Filter:
         table = pa.concat_tables(Batch(samples, self.columns).table() for samples in batches)
         with _explained(self.condition, self.columns), sandboxed_duckdb() as db:
             numbered = db.from_arrow(table.append_column(POSITION, pa.array(as_array(self.rows))))
+            fields = zip(map(quoted, numbered.columns), numbered.types, strict=True)
+            numbered = numbered.project(", ".join(f"{nan_as_null(name, kind)} AS {name}" for name, kind in fields))
             kept = numbered.filter(duckdb.SQLExpression(enclosed(self.condition))).project(f'"{POSITION}"')
             return np.sort(kept.fetchnumpy()[POSITION])
 

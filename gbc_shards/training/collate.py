@@ -12,7 +12,7 @@ def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Numbers, and arrays of one shape, become tensors; everything else stays a list.
 
     `vertices` also gives `boxes`, of shape (rows, most vertices, 4) as left, top, right and bottom
-    in fractions of the image, and `box_mask`, which is false for padding and for a vertex with no box.
+    in fractions of the image, and `box_mask`, which is false for padding and for a box that is absent or has no area.
     """
     import torch  # not a dependency: whoever collates has it
 
@@ -29,5 +29,5 @@ def collate(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
                 if vertex and vertex["bbox"]:
                     padded[number] = [vertex["bbox"][side] for side in BOX_FIELDS[:4]]
         batch["boxes"] = torch.from_numpy(np.nan_to_num(boxes))
-        batch["box_mask"] = torch.from_numpy(~np.isnan(boxes).any(axis=2))
+        batch["box_mask"] = torch.from_numpy((boxes[..., :2] < boxes[..., 2:]).all(axis=2))
     return batch

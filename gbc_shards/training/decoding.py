@@ -1,12 +1,16 @@
-"""Decode a row's image as `datasets` would, on the cores that this process may use."""
+"""Decode a row's image on the cores that this process may use."""
 
 import os
 import sys
+from dataclasses import replace
+from typing import Any
 
-from PIL import Image, ImageOps
+import pyarrow as pa
+from PIL import Image
 
 from gbc_shards.errors import DataError
-from gbc_shards.images.pixels import explained, load_pixels, open_image
+from gbc_shards.images.pixels import UNDECODABLE, Size, decode_rgb
+from gbc_shards.images.plain import plain_file
 from gbc_shards.native.dataset import IMAGES
 from gbc_shards.rows.batch import Batch
 from gbc_shards.workers import keep_freed_memory, usable_cores
@@ -28,11 +32,23 @@ def decoding_threads() -> int:
 
 def decoded(batch: Batch, position: int, mode: str | None = None) -> Image.Image:
     keep_freed_memory()
+    size = batch.sizes[0][position], batch.sizes[1][position]
     try:
-        with explained(batch.codecs[position]):
-            image = open_image(batch.samples.images[position])
-            load_pixels(image)
-            ImageOps.exif_transpose(image, in_place=True)
+        image = decode_rgb(batch.samples.images[position], batch.codecs[position], size)
     except DataError as error:
         raise batch.located(error, IMAGES, position) from None
     return image.convert(mode) if mode and mode != image.mode else image
+
+
+def with_plain_images(batch: Batch) -> Batch:
+    """For rows that `datasets` will decode: it then gives the same pixels as `decoded`."""
+    stored = zip(batch.samples.images, batch.codecs, *batch.sizes, strict=True)
+    files = batch.collect(IMAGES, (_plain(data, codec, (width, height)) for data, codec, width, height in stored))
+    images, codecs = map(list, zip(*files, strict=True))
+    manifest = batch.samples.manifest
+    manifest = manifest.set_column(manifest.column_names.index("codec"), "codec", pa.array(codecs))
+    return Batch(replace(batch.samples, manifest=manifest, images=images), batch.columns)
+
+
+def _plain(data: Any, codec: str, size: Size) -> tuple[Any, str]:
+    return (data, codec) if codec in UNDECODABLE else plain_file(data, codec, size, effort=1)

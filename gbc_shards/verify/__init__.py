@@ -9,7 +9,7 @@ from gbc_shards.verify.against import SourceRelease
 from gbc_shards.verify.context import Context
 from gbc_shards.verify.exports import ExportsCheck
 from gbc_shards.verify.faults import FORMAT, VERSION, Verification
-from gbc_shards.verify.keys import check_keys
+from gbc_shards.verify.keys import check_held_out_keys, check_keys
 from gbc_shards.verify.release import ReleaseCheck
 
 
@@ -36,6 +36,7 @@ def verify(
     for part in found:
         part.check()
     check_keys(context.key_lists, context.faults)
+    check_held_out_keys(context.key_lists, context.held_out, context.faults)
     if not deep and not source:
         context.notes.append("Images, graphs and metadata were not decoded: --deep does that.")
     faults = list(dict.fromkeys(context.faults))

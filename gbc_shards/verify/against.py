@@ -70,6 +70,7 @@ class SourceRelease:
             same_bytes=same_variant and not settings.encoding,
             caption=settings.caption or "short",
             non_finite_as_null=settings.to not in ("parquet", "arrow"),
+            version=manifest.splits[split].version,
         )
         return original, rows
 

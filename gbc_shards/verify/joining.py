@@ -4,16 +4,12 @@ from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
-from gbc_shards.keys import among, joined
+from gbc_shards.keys import among
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.manifest import read_keys, read_manifest
+from gbc_shards.native.held_out import keys_by_graph
+from gbc_shards.native.manifest import read_keys
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import SplitKeys, check_keys
-
-
-def keys_by_graph(datasets: Iterable[Dataset], with_graph: bool) -> pa.ChunkedArray:
-    tables = (read_manifest(shard, ["key", "graph_bytes"]) for dataset in datasets for shard in dataset.shards)
-    return joined(table["key"].filter((table["graph_bytes"].to_numpy() > 0) == with_graph) for table in tables)
 
 
 def first_shared(keys: pa.ChunkedArray, others: pa.ChunkedArray) -> str | None:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gbc_shards.keys import joined, not_among
+from gbc_shards.keys import among, joined, not_among
 from gbc_shards.verify.faults import Faults
 
 
@@ -33,6 +33,16 @@ def check_keys(lists: list[SplitKeys], faults: Faults) -> None:
     for owned in by_owner.values():
         if (keys := [found.keys for found in owned]) not in clean and not _check_unique(owned, faults):
             clean.append(keys)
+
+
+def check_held_out_keys(lists: list[SplitKeys], held_out: set[str], faults: Faults) -> None:
+    """A held-out sample may not stand, under another split's name, in another variant or export."""
+    secret = [found for found in lists if found.split in held_out]
+    for found in lists:
+        elsewhere = joined(other.keys for other in secret if other.owner != found.owner)
+        if found.split not in held_out and len(elsewhere):
+            for key in among(found.keys, elsewhere).to_pylist():
+                faults.add("held-out", found.file, "the sample is held out under another split's name", key)
 
 
 def difference(keys: pa.ChunkedArray, wanted: pa.ChunkedArray, other: str) -> str | None:

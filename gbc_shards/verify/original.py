@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from gbc_shards.export.manifest import VERSION
 from gbc_shards.export.settings import CAPTIONS
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import decode_rgb
@@ -34,6 +35,7 @@ class Original:
     same_bytes: bool = True
     caption: str = "short"
     non_finite_as_null: bool = False
+    version: int = VERSION  # of the exported files
 
     def compare(self, samples: list[Found], rows: np.ndarray, reader: Reader, file: object, faults: Faults) -> None:
         """`rows` has each sample's row in the source, or -1."""
@@ -44,7 +46,9 @@ class Original:
         batch = Batch(reader.read(self.dataset, rows[rows >= 0], parts), self.columns)
         copied = {name: list(batch.values(name)) for name in self.columns.copied}
         counts = {name: list(batch.values(column)) for column, name in COUNT_COLUMNS.items()}
-        captions = list(batch.values(CAPTIONS[self.caption]))
+        captions = batch.captions(self.caption)
+        if self.version == 1:  # which took the graph's own field, even an empty one
+            captions = list(batch.values(CAPTIONS[self.caption]))
         for position, (sample, source) in enumerate(zip(samples, found_in(batch), strict=True)):
             # A prompt follows the new canvas, so it is checked against the sample's own graph.
             source.caption = (sample.prompt if self.caption == "prompt" else captions[position]) or ""
@@ -90,6 +94,9 @@ class Original:
             return True
         if self.same_bytes:
             return False
-        thumbnails = (decode_rgb(s.image, s.codec).resize(_THUMBNAIL, Image.Resampling.BOX) for s in (sample, source))
+        thumbnails = (
+            decode_rgb(found.image, found.codec, found.size).resize(_THUMBNAIL, Image.Resampling.BOX)
+            for found in (sample, source)
+        )
         ours, theirs = (np.asarray(thumbnail, float) for thumbnail in thumbnails)
         return bool(np.sqrt(np.mean((ours - theirs) ** 2)) <= _MOST_DIFFERENCE)

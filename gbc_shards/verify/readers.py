@@ -12,14 +12,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gbc_shards import limits
+from gbc_shards.errors import DataError
 from gbc_shards.export import tar
 from gbc_shards.export.buckets import SIDECAR_FIELDS
 from gbc_shards.export.manifest import Manifest
 from gbc_shards.export.samples import STORED_META
 from gbc_shards.graph.model import GRAPH_FIELDS
+from gbc_shards.graph.traces import is_trace
 from gbc_shards.native.reader import BATCH_ROWS
 from gbc_shards.rows.restore import graph_of, meta_of
 from gbc_shards.rows.schema import COUNT_COLUMNS
+from gbc_shards.storage.location import Location, SeekableFile
 from gbc_shards.verify.samples import ABSENT, Found
 
 DAMAGE = (
@@ -48,6 +51,17 @@ def read_keys(path: Path, manifest: Manifest) -> pa.ChunkedArray:
     return pa.chunked_array(chunks, pa.string())
 
 
+def fetch_keys(file: Location, manifest: Manifest) -> pa.ChunkedArray:
+    """The keys of a file anywhere. Of a remote Parquet file, only that column is fetched."""
+    try:
+        if manifest.settings.to == "parquet":
+            return pq.ParquetFile(SeekableFile(file), pre_buffer=False).read(["key"], use_threads=False)["key"]
+        with file.on_disk() as path:
+            return read_keys(path, manifest)
+    except DAMAGE as error:
+        raise DataError(f"its keys cannot be read ({error})", file=file) from None
+
+
 def read_samples(path: Path, manifest: Manifest) -> Iterator[Found]:
     to = manifest.settings.to
     if to in ("parquet", "arrow"):
@@ -69,15 +83,12 @@ def read_samples(path: Path, manifest: Manifest) -> Iterator[Found]:
 def holds_graph(sample: Found) -> bool:
     """Or anything that is derived from one."""
     columns = {} if sample.columns is ABSENT else sample.columns
-    derived = [
-        sample.graph,
-        sample.prompt,
-        sample.caption,
-        *(columns.get(name) for name in (*GRAPH_FIELDS, *COUNT_COLUMNS)),
-    ]
-    if isinstance(sample.meta, dict):
-        derived.append(sample.meta.get("graph"))
-    return any(value and value is not ABSENT for value in derived)
+    derived = [sample.graph, sample.prompt, sample.caption]
+    derived += [columns.get(name) for name in (*GRAPH_FIELDS, *COUNT_COLUMNS)]
+    if any(value and value is not ABSENT for value in derived):
+        return True
+    copied = {name.removeprefix("manifest_"): value for name, value in columns.items() if name != "image"}
+    return is_trace("", copied) or (sample.meta is not ABSENT and is_trace("", sample.meta))
 
 
 class _Keyed(msgspec.Struct):

@@ -8,7 +8,7 @@ import pyarrow as pa
 from gbc_shards import limits
 from gbc_shards.keys import joined
 from gbc_shards.native.dataset import INFO, SHARD_FILES, Dataset, Shard
-from gbc_shards.native.manifest import summarize_manifest
+from gbc_shards.native.held_out import is_held_out
 from gbc_shards.native.release import ALL_GRAPHS, UNFINISHED, dataset_folders, open_dataset
 from gbc_shards.storage.location import Location
 from gbc_shards.verify.context import Context
@@ -42,7 +42,7 @@ class ReleaseCheck:
             self.datasets = [dataset for dataset in self.datasets if dataset.variant != variant]
         for dataset in self.datasets:
             with Faults().noting("file", dataset.folder):  # reported with the shard
-                if dataset.samples and not any(summarize_manifest(shard).graphs for shard in dataset.shards):
+                if is_held_out(dataset):
                     context.held_out.add(dataset.split)
         return bool(folders)
 
@@ -77,14 +77,13 @@ class ReleaseCheck:
             original, source_rows = context.source.of_native(dataset, keys, context.faults)
         all_graphs = self.root / ALL_GRAPHS if (self.root / ALL_GRAPHS).exists() else None
         task_bytes = _TASK_BYTES if dataset.folder.tree.is_local else _TASK_BYTES // 8
-        held_out = dataset.split in context.held_out
         for shard, start in zip(dataset.shards, dataset.starts, strict=False):
             step = max(1, task_bytes * shard.samples // max(shard.bytes, 1))
             step = min(step, _DEEP_TASK_ROWS) if context.deep or original else step
             for at in range(0, shard.samples, step) if shard in readable else ():
                 rows = range(start, start + shard.samples)[at : at + step]
                 in_source = None if source_rows is None else source_rows[rows.start : rows.stop]
-                yield RowsCheck(dataset, shard, rows, held_out, context.deep, all_graphs, original, in_source)
+                yield RowsCheck(dataset, shard, rows, context.deep, all_graphs, original, in_source)
 
     def _check_strays(self, dataset: Dataset) -> None:
         folder = dataset.folder / "shards"

@@ -10,7 +10,7 @@ import numpy as np
 from gbc_shards.errors import DataError
 from gbc_shards.graph.counts import manifest_counts
 from gbc_shards.graph.links import check_links
-from gbc_shards.native.dataset import GRAPHS, IMAGES, MANIFEST, META, Dataset, Shard
+from gbc_shards.native.dataset import GRAPHS, IMAGES, MANIFEST, Dataset, Shard
 from gbc_shards.native.manifest import count_columns
 from gbc_shards.native.reader import BATCH_ROWS, Reader
 from gbc_shards.native.samples import Part
@@ -20,7 +20,7 @@ from gbc_shards.storage.location import Location
 from gbc_shards.values import exact_json
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.original import Original
-from gbc_shards.verify.samples import Found, check_counts, check_deeply, found_in
+from gbc_shards.verify.samples import Found, check_counts, check_deeply, check_shape, found_in
 from gbc_shards.verify.soundness import unsound
 
 
@@ -29,7 +29,6 @@ class RowsCheck:
     dataset: Dataset
     shard: Shard
     rows: range  # of the dataset, within that shard
-    held_out: bool
     deep: bool
     all_graphs: Location | None
     original: Original | None
@@ -91,7 +90,7 @@ class RowsCheck:
         folder, manifest = self.shard.folder, batch.samples.manifest
         batch.values("prompt")  # refuses a graph whose prompt is past the limit
         listed = manifest.select(["key", *count_columns(manifest)]).to_pylist()
-        for graph, counts in zip(batch.graphs, listed, strict=True):
+        for graph, counts, width, height in zip(batch.graphs, listed, *batch.sizes, strict=True):
             if not graph:
                 continue
             with faults.noting("graph", folder / GRAPHS, key := counts.pop("key")):
@@ -101,6 +100,7 @@ class RowsCheck:
                     for problem in unsound(json.loads(exact_json(graph.json_form()))):
                         faults.add("soundness", folder / GRAPHS, problem, key)
                 check_counts(counts, manifest_counts(graph.linked), folder / MANIFEST, key, faults)
+                check_shape((width, height), graph.linked.img_size, folder / IMAGES, key, faults)
 
     def _copies_in(self, file: Location, batch: Batch, rows: range, faults: Faults) -> None:
         stored = {key: record for key, record in zip(batch.samples.keys, batch.samples.records, strict=True) if record}
@@ -111,10 +111,6 @@ class RowsCheck:
     def _metas(self, batch: Batch, _rows: range, faults: Faults) -> None:
         if self.deep:
             batch.values("meta_json")  # refuses what cannot be decoded
-        if self.held_out:
-            for key, meta in zip(batch.samples.keys, batch.metas, strict=True):
-                if isinstance(meta, dict) and meta.get("graph"):
-                    faults.add("held-out", self.shard.folder / META, "the metadata describes a held-out graph", key)
 
     def _compare(self, reader: Reader, batch: Batch, rows: range, faults: Faults) -> None:
         assert self.original and self.source_rows is not None

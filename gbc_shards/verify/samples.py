@@ -6,7 +6,7 @@ from typing import Any
 from gbc_shards.graph.counts import manifest_counts
 from gbc_shards.graph.plain import link
 from gbc_shards.graph.prompt import prompt_text
-from gbc_shards.images.pixels import decode_rgb
+from gbc_shards.images.pixels import Size, decode_rgb, has_shape
 from gbc_shards.native.dataset import GRAPHS
 from gbc_shards.rows.batch import Batch
 from gbc_shards.verify.faults import Faults
@@ -49,8 +49,16 @@ def check_deeply(sample: Found, file: object, faults: Faults) -> None:
     with faults.noting("graph", file, sample.key):
         if not has_own_prompt(sample):
             faults.add("graph", file, "the prompt is not that of the graph", sample.key)
+    if sample.graph and sample.size is not ABSENT:
+        check_shape(sample.size, sample.graph.get("img_size"), file, sample.key, faults)
     if sample.graph and sample.counts is not ABSENT:
         check_counts(sample.counts, manifest_counts(link(sample.graph)), file, sample.key, faults)
+
+
+def check_shape(size: Size, stated: Any, file: object, key: str, faults: Faults) -> None:
+    if not has_shape(size, stated):
+        problem = f"the picture is {size[0]}x{size[1]}, but its boxes were drawn on one of {stated[0]}x{stated[1]}"
+        faults.add("shape", file, problem, key)
 
 
 def has_own_prompt(sample: Found) -> bool:

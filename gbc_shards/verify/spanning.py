@@ -5,7 +5,7 @@ import pyarrow as pa
 from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.keys import among, joined, not_among
-from gbc_shards.native.manifest import read_graph_table
+from gbc_shards.native.manifest import NULL_RECORD_BYTES, read_graph_table
 from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, split_list_names, split_name
 from gbc_shards.native.store import Store
 from gbc_shards.storage.location import Location
@@ -34,7 +34,7 @@ def check_graph_files(
     for file in filter(Location.exists, (root / ALL_GRAPHS, root / GRAPH_TABLE)):
         with faults.noting("file", file):
             keys = _graph_keys(file)
-            for key in among(keys, held_keys).to_pylist():
+            for key in _with_graph(file, among(keys, held_keys)).to_pylist():
                 faults.add("held-out", file, "a held-out graph is stored", key)
             for key in not_among(keys, joined(found.keys for found in lists)).to_pylist() if complete else ():
                 faults.add("count", file, "no split has this sample", key)
@@ -47,3 +47,11 @@ def _graph_keys(file: Location) -> pa.ChunkedArray:
     if not table.num_columns:
         raise DataError("it has no column 'key'", file=file)
     return table["key"].cast(pa.string())
+
+
+def _with_graph(file: Location, keys: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Those of the file's keys for which it has more than a null record."""
+    if not len(keys) or not file.name.endswith(".kvault"):
+        return keys
+    stored = Store(file, "graphs").keys(longer_than=NULL_RECORD_BYTES)
+    return among(keys, pa.chunked_array([stored], pa.string()))

@@ -1,10 +1,8 @@
-"""A file of graphs as people have one: JSON Lines or Parquet, in chunks of lines."""
+"""A file of graphs as people have one: JSON Lines, a JSON array or Parquet. It is never copied."""
 
 import hashlib
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, NamedTuple
 
@@ -15,17 +13,17 @@ import pyarrow.parquet as pq
 from gbc_shards import limits
 from gbc_shards.errors import GbcError
 from gbc_shards.graph.plain import Plain
+from gbc_shards.json_files import JsonFile, decode_json
 from gbc_shards.values import check_nesting
 
-_BOM = b"\xef\xbb\xbf"
 _MOST_VERTICES = 2000  # the masks take time and room by the square of this
 _VERTEX_FIELDS = 8
+_SIDES = ("left", "top", "right", "bottom")
+_CHUNK_BYTES = 32 * limits.MIB
 
 
 class Chunk(NamedTuple):
-    first_line: int
-    start: int
-    stop: int
+    lines: list[tuple[int, bytes]]  # each graph's number in the file, and its JSON
     sha256: str
 
 
@@ -71,60 +69,45 @@ class _Envelope(msgspec.Struct):
     meta: dict[str, Any] | None = None
 
 
-@contextmanager
-def as_json_lines(file: Path) -> Iterator[Path]:
-    """The file itself, or a Parquet file's rows as lines, so that there is one way to read graphs."""
-    if not file.is_file():
-        raise GbcError(f"{file}: there is no such file. Give a JSON Lines or Parquet file of graphs.")
-    if file.suffix.lower() != ".parquet":
-        yield file
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        lines = Path(folder, "graphs.jsonl")
-        try:
-            with lines.open("wb") as out:
-                for batch in pq.ParquetFile(file, pre_buffer=False, buffer_size=limits.MIB).iter_batches(256):
-                    out.write(msgspec.json.Encoder().encode_lines(batch.to_pylist()))
-        except (pa.ArrowException, OSError, TypeError) as error:
-            problem = f"cannot copy its rows to a temporary file ({error})"
-            raise GbcError(f"{file}: {problem}. Check it, and TMPDIR.") from None
-        yield lines
+class GraphFile:
+    def __init__(self, name: str) -> None:
+        self.name, self._path = name, Path(name).expanduser()
+        if not self._path.is_file():
+            raise GbcError(f"{name}: there is no such file. Give a JSON or Parquet file of graphs.")
+        self._json = None if self._path.suffix.lower() in (".parquet", ".pq") else JsonFile(name)
+        self.unit = self._json.unit if self._json else "row"  # what messages call a graph's place
+        self.json_bytes = self._path.stat().st_size if self._json else None
 
-
-def chunks(file: Path, lines: int) -> list[Chunk]:
-    found = []
-    with file.open("rb", limits.MIB) as content:
-        content.seek(len(_BOM) if content.read(len(_BOM)) == _BOM else 0)
-        limited_lines = iter(lambda: content.readline(limits.VALUE_BYTES), b"")
-        for first_line in count(1, lines):
-            start, digest = content.tell(), hashlib.sha256()
-            for number, line in enumerate(islice(limited_lines, lines), first_line):
-                if len(line) == limits.VALUE_BYTES:
-                    raise limits.too_large(f"line {number}", limits.VALUE_BYTES).at(file)
-                digest.update(line)
-            if content.tell() == start:
-                break
-            found.append(Chunk(first_line, start, content.tell(), digest.hexdigest()))
-    return found
-
-
-def lines_of(file: Path, chunk: Chunk) -> Iterator[tuple[int, bytes]]:
-    with file.open("rb", limits.MIB) as content:
-        content.seek(chunk.start)
-        for number in count(chunk.first_line):
-            if content.tell() >= chunk.stop or not (line := content.readline()):
+    def chunks(self, most_lines: int) -> Iterator[Chunk]:
+        lines = iter(self._json) if self._json else enumerate(self._parquet_rows(), 1)
+        while True:
+            chunk, digest, size = [], hashlib.sha256(), 0
+            for number, text in islice(lines, most_lines):
+                chunk.append((number, text))
+                digest.update(text)
+                size += len(text)
+                if size > _CHUNK_BYTES:
+                    break
+            if not chunk:
                 return
-            if not line.isspace():
-                yield number, line
+            yield Chunk(chunk, digest.hexdigest())
+
+    def _parquet_rows(self) -> Iterator[bytes]:
+        try:
+            parquet = pq.ParquetFile(self._path, pre_buffer=False, buffer_size=limits.MIB)
+            for batch in parquet.iter_batches(256, use_threads=False):
+                yield from (msgspec.json.encode(row) + b"\n" for row in batch.to_pylist())
+        except (pa.ArrowException, OSError, TypeError) as error:
+            raise GbcError(f"{self.name}: cannot read its rows ({error}). Check the file.") from None
 
 
 def parse_line(text: bytes) -> Line:
     """A graph, or `{"graph": ...}`; either may have a `key`, a `split` and a `meta`. Raises ValueError."""
     try:
-        graph = msgspec.json.decode(text, type=dict[str, Any])
+        graph = decode_json(text, dict[str, Any])
         envelope = msgspec.convert({name: graph.pop(name, None) for name in _Envelope.__struct_fields__}, _Envelope)
         if "vertices" not in graph and "graph" in graph:
-            graph = msgspec.json.decode(graph["graph"]) if isinstance(graph["graph"], str) else graph["graph"]
+            graph = decode_json(graph["graph"]) if isinstance(graph["graph"], str) else graph["graph"]
         _fill_in_vertices(graph)
         checked = msgspec.convert(graph, _Graph)
         check_nesting(envelope.meta)
@@ -142,7 +125,12 @@ def parse_line(text: bytes) -> Line:
 
 def _fill_in_vertices(graph: Any) -> None:
     """With the fields that the repair rebuilds anyway. The graph's shape is not checked yet."""
-    if isinstance(graph, dict) and isinstance(graph.get("vertices"), list):
-        for vertex in graph["vertices"]:
-            if isinstance(vertex, dict) and len(vertex) < _VERTEX_FIELDS:
-                vertex |= {"bbox": None, "out_edges": [], "sub_masks": [], "super_masks": []} | vertex
+    vertices = graph.get("vertices") if isinstance(graph, dict) else None
+    for vertex in vertices if isinstance(vertices, list) else ():
+        if not isinstance(vertex, dict):
+            continue
+        if len(vertex) < _VERTEX_FIELDS:
+            vertex |= {"bbox": None, "out_edges": [], "sub_masks": [], "super_masks": []} | vertex
+        box = vertex.get("bbox")
+        if isinstance(box, dict) and any(box.get(side, 0) is None for side in _SIDES):
+            vertex["bbox"] = None  # a side was NaN

@@ -2,44 +2,88 @@
 
 import os
 import re
+import unicodedata
+from collections import defaultdict
+from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
-
-from PIL import ExifTags
+from typing import Any, NamedTuple
 
 from gbc_shards import limits
+from gbc_shards.errors import DataError
+from gbc_shards.images.embedded import START_OF_SCAN, jpeg_segments
 from gbc_shards.images.encoding import Encoding
-from gbc_shards.images.pixels import decode_rgb, explained, open_image, upright
+from gbc_shards.images.pixels import (
+    SIDEWAYS,
+    Size,
+    as_rgb,
+    explained,
+    has_shape,
+    is_size,
+    load_image,
+    open_image,
+    orientation,
+)
+from gbc_shards.images.plain import is_plain, plain_file, plain_without_encoding
+from gbc_shards.keys import folded
 
-_CODECS = {"JPEG": "jpeg", "MPO": "jpeg", "PNG": "png", "WEBP": "webp", "AVIF": "avif"}
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
-_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".avif")
+_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".heif", "")
+_ROOT = re.compile(r"^(file:)?/*[A-Za-z]:/|^(file:)?/")
+_DEEPEST = 64
 
 
 class Prepared(NamedTuple):
     data: bytes | None  # None keeps the file's own bytes
     codec: str
-    size: tuple[int, int]
-    source_size: tuple[int, int]
+    size: Size
+    source_size: Size
 
 
 def find_image(folder: str, path: str | None, key: str) -> str:
-    """`folder` is a real path. A graph's path may start with folders above it. Raises ValueError."""
-    if path:
-        parts = path.replace("\\", "/").split("/")
-        candidates = ["/".join(parts[n:]) for n in range(min(len(parts), 32))]
-    else:
-        candidates = [f"{key}{ending}" for ending in _ENDINGS]
-    for candidate in candidates:
-        found = os.path.realpath(os.path.join(folder, candidate))
-        if os.path.commonpath([folder, found]) != folder:
-            raise ValueError(f"the image path {candidate!r} leaves {folder}")
-        if os.path.isfile(found):
-            return found
-        first = candidate.partition("/")[0]
-        if first.strip(".") and os.path.isdir(os.path.join(folder, first)):
-            break  # the path is meant from here, so a file of that name further up is another image
+    """The file that a graph's `img_path` names, or else its key. Links are followed. Raises ValueError."""
+    candidates = _places_of(path, folder) if path else [[f"{key}{ending}"] for ending in _ENDINGS]
+    for spelt in (os.path.join, _on_disk):  # the exact spelling first, since it needs no listing of a folder
+        for candidate in candidates:
+            if os.path.isfile(file := spelt(folder, *candidate)):
+                return file
     raise ValueError(f"there is no image {path or f'{key}.*'!r} in {folder}")
+
+
+def _places_of(path: str, folder: str) -> list[list[str]]:
+    """Where in `folder` a path may lead. It can start with folders above that, or with another machine's."""
+    relative = _ROOT.sub("", path.replace("\\", "/"))
+    is_absolute = len(relative) < len(path)
+    if ".." in relative.split("/"):
+        raise ValueError(f"the image path {path!r} has `..`, by which it leaves {folder}")
+    parts = [part for part in relative.split("/") if part not in ("", ".")][-_DEEPEST:]
+    own_parts = list(Path(folder).parts[1:])
+    if is_absolute and parts[: len(own_parts)] == own_parts:
+        return [parts[len(own_parts) :]]
+    # Once a path names a folder that is here, a file of the same name further up is another image.
+    from_here = [parts[n:] for n in range(len(parts) - 1) if os.path.isdir(_on_disk(folder, parts[n]))]
+    return (from_here if is_absolute else from_here[:1]) or [parts[-1:]]
+
+
+def _on_disk(folder: str, *names: str) -> str:
+    """The path as the disk spells it, which may be in another letter case or Unicode form."""
+    for name in names:
+        if not os.path.lexists(os.path.join(folder, name)) and os.path.isdir(folder):
+            matches = _listing(folder, os.stat(folder).st_mtime_ns).get(folded(name), [name])
+            composed = unicodedata.normalize("NFC", name)
+            matches = [found for found in matches if unicodedata.normalize("NFC", found) == composed] or matches
+            if len(matches) > 1:
+                raise ValueError(f"{name!r} could be {' or '.join(map(repr, sorted(matches)))} in {folder}")
+            name = matches[0]
+        folder = os.path.join(folder, name)
+    return folder
+
+
+@lru_cache(maxsize=1024)
+def _listing(folder: str, _changed: int) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name in os.listdir(folder):
+        names[folded(name)].append(name)
+    return names
 
 
 def read_image(file: str) -> bytes:
@@ -48,23 +92,47 @@ def read_image(file: str) -> bytes:
     return Path(file).read_bytes()
 
 
-def prepared(data: bytes, encoding: Encoding | None) -> Prepared:
-    if encoding:
-        image = decode_rgb(data)
-        resized = encoding.resized(image)
-        return Prepared(encoding.encode(resized), encoding.codec, resized.size, image.size)
+def prepared(data: bytes, encoding: Encoding | None, stated_size: Any) -> Prepared:
+    """The image as a release stores it. `stated_size` is that of the picture on which the boxes were drawn."""
+    if not encoding and (kept := _kept_jpeg(data, stated_size)):
+        return kept
     with explained():
-        image = open_image(_without_scan(data))
-        size, codec = image.size, _CODECS.get(image.format or "")
-        image.draft("L", (1, 1))  # an eighth of a JPEG's size is enough to meet its faults
-        image.load()
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    if not codec:
-        raise ValueError(f"a {image.format} image cannot be kept as it is, so it needs --image")
-    kept = data if orientation == 1 else upright(data)
-    if kept is None:
-        raise ValueError("readers would turn this image away from its boxes, so it needs --image")
-    return Prepared(None if kept is data else kept, codec, size, size)
+        image = load_image(data)
+        size = _size_of_boxes(image.size, orientation(image), stated_size)
+        if encoding:
+            resized = encoding.resized(as_rgb(image, size))
+            return Prepared(encoding.encode(resized), encoding.codec, resized.size, size)
+        plain, codec = plain_file(data, "", size)
+    return Prepared(None if plain is data else plain, codec, size, size)
+
+
+def _size_of_boxes(stored: Size, turn: int | None, stated: Any) -> Size:
+    """The stored size, or the turned one where that is what the graph states."""
+    if not is_size(stated) or (stated[0] - stated[1]) * (stored[0] - stored[1]) >= 0:
+        return stored
+    if turn in SIDEWAYS:
+        return stored[::-1]
+    if has_shape(stored[::-1], stated) and not has_shape(stored, stated):
+        sizes = f"its img_size is {stated[0]}x{stated[1]}, but the image is {stored[0]}x{stored[1]}"
+        raise ValueError(f"{sizes} and has no EXIF turn, so the boxes would miss their objects")
+    return stored
+
+
+def _kept_jpeg(data: bytes, stated_size: Any) -> Prepared | None:
+    """The usual case, checked without decoding the whole image. None leaves the file to the general way."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    try:
+        with explained():
+            image = open_image(_without_scan(data))
+            size = _size_of_boxes(image.size, orientation(image), stated_size)
+            is_kept = is_plain(image, data, size)
+            image.draft("L", (1, 1))  # an eighth of a JPEG's size is enough to meet its faults
+            image.load()
+    except DataError:
+        return None
+    kept = (data, "jpeg") if is_kept else plain_without_encoding(data, size)
+    return kept and Prepared(None if kept[0] is data else kept[0], "jpeg", size, size)
 
 
 def _without_scan(data: bytes) -> bytes:
@@ -72,10 +140,7 @@ def _without_scan(data: bytes) -> bytes:
 
     A decoder only warns about what is inside such a run, so the rest decodes exactly when the whole does.
     """
-    at = 2
-    while data.startswith(b"\xff\xd8") and data[at : at + 1] == b"\xff" and data[at + 1 : at + 2] >= b"\xc0":
-        marker, at = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
-        if marker == 0xDA:
-            following = _MARKER.search(data, at)
-            return data[:at] + b"\xff\xd9" if following and following[0] == b"\xff\xd9" else data
+    for marker, _, stop in jpeg_segments(data):
+        if marker == START_OF_SCAN and (following := _MARKER.search(data, stop)) and following[0] == b"\xff\xd9":
+            return data[:stop] + b"\xff\xd9"
     return data

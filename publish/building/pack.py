@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,11 +15,20 @@ from gbc_shards.images.encoding import Encoding
 from gbc_shards.keys import not_among
 from gbc_shards.native import release as layout
 from gbc_shards.native.release import Release, dataset_folders, open_dataset, open_release, split_name, split_order
+from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from gbc_shards.workers import run_tasks
-from publish.building.graph_file import as_json_lines, chunks
-from publish.building.pack_release import COMMAND, Members, begin, shard_builds, write_graph_files, write_split_lists
+from publish.building.graph_file import GraphFile
+from publish.building.pack_release import (
+    COMMAND,
+    Members,
+    begin,
+    discard_other_runs,
+    shard_builds,
+    write_graph_files,
+    write_split_lists,
+)
 from publish.building.pack_tasks import Member, Outline, PackChunk, Recipe, bad_line, fingerprint
 from publish.building.selected import load_selected
 from publish.building.workshop import Workshop
@@ -37,6 +46,7 @@ class Packed:
     report: Report
     unselected: int  # graphs that the selection does not list
     is_new: bool = True
+    withheld: Sequence[str] = ()  # the metadata fields that were left out of held-out samples
 
 
 def pack(
@@ -57,22 +67,30 @@ def pack(
     if shard_samples < 1:
         raise GbcError(f"--shard-samples is {shard_samples}. Give 1 or more.")
     workshop = Workshop(output, str(recipe.encoding or KEPT_VARIANT))
-    with as_json_lines(Path(graphs).expanduser()) as file, output.locked():
-        stop_at = None if skip_bad else os.fspath(graphs)
-        lines = _ENCODED_CHUNK_LINES if recipe.encoding else _CHUNK_LINES
-        tasks = [PackChunk(workshop, file, chunk, recipe, stop_at) for chunk in chunks(file, lines)]
-        settings = (recipe.encoding, recipe.hold_out, recipe.selection and recipe.selection[1], shard_samples)
-        identity = fingerprint((settings, [task.chunk.sha256 for task in tasks]))
-        if _is_finished(workshop, identity):
+    file = GraphFile(os.fspath(graphs))
+    chunks = file.chunks(_ENCODED_CHUNK_LINES if recipe.encoding else _CHUNK_LINES)
+    settings = (recipe.encoding, recipe.hold_out, recipe.selection and recipe.selection[1], shard_samples)
+    hashes: list[str] = []
+
+    def tasks() -> Iterator[PackChunk]:
+        for chunk in chunks:
+            hashes.append(chunk.sha256)
+            yield PackChunk(workshop, file, chunk, recipe, skip_bad)
+
+    with output.locked():
+        discard_other_runs(workshop, recipe)
+        if taken := _in_the_way(workshop):
+            _check_same_release(output, fingerprint((settings, [chunk.sha256 for chunk in chunks])), taken[0])
             report = write_report(open_release(output.root), output, selection)
             if report.skipped and not skip_bad:
                 raise GbcError(f"{output.root} was packed without its bad lines. To add them, pack into a new folder.")
             return Packed(workshop.variant, report, 0, is_new=False)
-        outlines = run_tasks(tasks, workers, progress, unit="B")
-        members, skipped = _members(tasks, outlines)
+        outlines = run_tasks(tasks(), workers, progress, unit="B", total=file.json_bytes)
+        identity = fingerprint((settings, hashes))
+        members, skipped = _members(outlines, file.unit)
         skipped += _missing_keys(recipe, members, skipped)
-        if skipped and stop_at:
-            raise bad_line(stop_at, skipped[0])
+        if skipped and not skip_bad:
+            raise bad_line(file, skipped[0])
         if not members:
             cause = f" ({skipped[0].problem})" if skipped else ""
             raise GbcError(f"{graphs}: there is no graph to pack{cause}. Check the file.")
@@ -81,7 +99,7 @@ def pack(
             splits = ", ".join(members)
             raise GbcError(f"--hold-out names {min(unknown)}, but the splits are {splits}. Choose one of them.")
 
-        begin(workshop, members, identity)
+        begin(workshop, members, identity, recipe)
         builds = shard_builds(workshop, members, identity, recipe.encoding, shard_samples)
         workshop.build(builds, {build.split: build.header for build in builds}, workers, progress)
         release = Release(output.root, tuple(open_dataset(output.root, workshop.folder / split) for split in members))
@@ -89,7 +107,8 @@ def pack(
         write_graph_files(output, members, release)
         report = write_report(release, output, selection, skipped=skipped)
         workshop.finish()
-    return Packed(workshop.variant, report, sum(outline.unselected for outline in outlines))
+    withheld = sorted({name for outline in outlines for name in outline.withheld})
+    return Packed(workshop.variant, report, sum(outline.unselected for outline in outlines), withheld=withheld)
 
 
 def _recipe(images: Source, image: str, hold_out: str | Sequence[str], selection: Source | None) -> Recipe:
@@ -105,34 +124,35 @@ def _recipe(images: Source, image: str, hold_out: str | Sequence[str], selection
     return Recipe(folder, None if image == "keep" else Encoding.parse(image, "--image"), held, selected)
 
 
-def _is_finished(workshop: Workshop, identity: str) -> bool:
-    """Refuses a folder that holds another release, or files that ours would replace."""
+def _in_the_way(workshop: Workshop) -> list[Location]:
+    """Another release, or files that ours would replace."""
     root = workshop.output.root
     if (mark := workshop.mark()) and mark.command == COMMAND:
-        return False
+        return []
     taken = dataset_folders(root)
-    for folder in taken:
-        if (made := open_dataset(root, folder).made) and made.input_sha256 == identity:
-            return True
     taken += [folder / path for folder in (workshop.folder, root / layout.SPLITS) for path in folder.files()]
-    taken += [file for file in (root / layout.ALL_GRAPHS, root / layout.GRAPH_TABLE) if file.exists()]
-    if taken:
-        raise GbcError(f"{taken[0]} is there already. Pack into a new folder; `variant` adds to a release.")
-    return False
+    return taken + [file for file in (root / layout.ALL_GRAPHS, root / layout.GRAPH_TABLE) if file.exists()]
 
 
-def _members(tasks: list[PackChunk], outlines: list[Outline]) -> tuple[Members, list[Skipped]]:
+def _check_same_release(output: Output, identity: str, in_the_way: Location) -> None:
+    made = (open_dataset(output.root, folder).made for folder in dataset_folders(output.root))
+    if not any(how and how.input_sha256 == identity for how in made):
+        raise GbcError(f"{in_the_way} is there already. Pack into a new folder; `variant` adds to a release.")
+
+
+def _members(outlines: list[Outline], unit: str) -> tuple[Members, list[Skipped]]:
     """Each split's samples in the file's order, and the lines that were left out."""
     members: Members = defaultdict(list)
     skipped = [bad for outline in outlines for bad in outline.bad]
     first_lines: dict[str, int] = {}
-    for piece, outline in zip((task.piece for task in tasks), outlines, strict=True):
+    for outline in outlines:
         for position, entry in enumerate(outline.entries):
             first = first_lines.setdefault(entry.key, entry.line)
             if first == entry.line:
-                members[entry.split].append(Member(piece, position, entry))
+                members[entry.split].append(Member(outline.name, position, entry))
             else:
-                skipped.append(Skipped(entry.line, entry.key, f"line {first} has the same key"))
+                problem = f"{unit} {first} has the same key, and without a `key` field that is the stem of img_path"
+                skipped.append(Skipped(entry.line, entry.key, problem))
     skipped.sort(key=lambda bad: bad.line)
     return {split: members[split] for split in sorted(members, key=split_order)}, skipped
 

@@ -11,22 +11,44 @@ from gbc_shards.graph.repair import REPAIRS
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.native.dataset import HEADER_KEY, INFO, SHARD_FILES, Made
 from gbc_shards.native.reader import Reader
-from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, Release
+from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, UNFINISHED, Release
 from gbc_shards.native.samples import Part
 from gbc_shards.native.store import store_writer
 from gbc_shards.storage.output import Output
-from publish.building.pack_tasks import Member, PackedShard, count_columns, label_columns
-from publish.building.workshop import Mark, Workshop
+from publish.building.pack_tasks import Member, PackedShard, Recipe, count_columns, label_columns
+from publish.building.workshop import RECEIPTS, Mark, Workshop
 
 COMMAND = "pack"
 Members = dict[str, list[Member]]  # by split
 
 
-def begin(workshop: Workshop, members: Members, identity: str) -> None:
-    """Mark the variant as unfinished. What a run on other input has built goes: it may hold held-out graphs."""
-    workshop.discard_abandoned()
+def discard_other_runs(workshop: Workshop, recipe: Recipe) -> None:
+    """What a stopped `pack` with other settings has left goes first: it may hold graphs that are now held out."""
+    output = workshop.output
+    output.remove_unfinished("")
+    for name in {workshop.variant, *workshop.begun_variants()}:
+        other = Workshop(output, name)
+        mark = other.mark()
+        if mark and mark.command != COMMAND:
+            continue
+        is_kept = other == workshop and (mark or not other.folder.files())
+        other.discard(piece for piece in other.pieces() if not (is_kept and _is_of(piece, recipe)))
+        if mark and not (is_kept and mark.stamp.startswith(recipe.stamp)):
+            other.forget_built_shards()
+            _remove_built_files(other)
+            output.remove(f"{name}/{UNFINISHED}")
+
+
+def _is_of(piece: str, recipe: Recipe) -> bool:
+    return piece.startswith((recipe.stamp, f"{RECEIPTS}/"))
+
+
+def begin(workshop: Workshop, members: Members, identity: str, recipe: Recipe) -> None:
+    """Mark the variant as unfinished. What a run on other input has made goes: it may hold held-out graphs."""
+    used = {member.piece for samples in members.values() for member in samples}
+    workshop.discard(piece for piece in workshop.pieces() if piece.startswith(recipe.stamp) and piece not in used)
     old = workshop.mark()
-    new = Mark(1, COMMAND, identity, stamp=hashlib.sha256(msgspec.msgpack.encode(members)).hexdigest())
+    new = Mark(1, COMMAND, identity, stamp=recipe.stamp + hashlib.sha256(msgspec.msgpack.encode(members)).hexdigest())
     if old == new:
         return
     workshop.forget_built_shards()

@@ -1,9 +1,12 @@
 """The work of `pack`: turn a chunk of lines into a piece, and build a shard from samples of many pieces."""
 
 import hashlib
+import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,16 +20,19 @@ from gbc_shards.errors import DataError, GbcError
 from gbc_shards.graph.counts import COUNT_NAMES, graph_counts, named_counts
 from gbc_shards.graph.record import encode_record
 from gbc_shards.graph.repair import repair
+from gbc_shards.graph.traces import captions_of, without_traces
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.native.metadata import encode_meta
 from gbc_shards.native.release import DEFAULT_SPLIT, split_name
 from gbc_shards.native.writer import StoredSample
-from publish.building.graph_file import Chunk, Line, lines_of, parse_line
+from publish.building.graph_file import Chunk, GraphFile, Line, parse_line
 from publish.building.image_files import find_image, prepared, read_image
 from publish.building.selected import load_selected
 from publish.building.workshop import ShardBuild, Workshop
 
 _KEY_BYTES = 1024
+_NOT_IN_KEY = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_PIECE_VERSION = 2  # raise it when the same input would give another piece
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,11 @@ class Recipe:
     encoding: Encoding | None
     hold_out: tuple[str, ...]  # in lower case
     selection: tuple[Path, str] | None  # the selected rows, and their hash
+
+    @cached_property
+    def stamp(self) -> str:
+        """Begins the name of each piece, so that those of other settings are known at once."""
+        return fingerprint((_PIECE_VERSION, self, self.encoding and self.encoding.libraries()))[:16]
 
 
 class Entry(msgspec.Struct, array_like=True, gc=False):
@@ -54,7 +65,7 @@ class Member(NamedTuple):
 
 class _Content(msgspec.Struct, array_like=True, gc=False):
     image: bytes | None  # a kept image stays in its file until the shard is built
-    file: str
+    file: bytes
     crc: int
     size: tuple[int, int]
     codec: str
@@ -65,9 +76,11 @@ class _Content(msgspec.Struct, array_like=True, gc=False):
 class Outline(msgspec.Struct):
     """A piece without its contents."""
 
-    entries: list[Entry]
-    bad: list[Skipped]
+    name: str
+    entries: list[Entry] = []
+    bad: list[Skipped] = []
     unselected: int = 0
+    withheld: set[str] = set()  # the metadata fields that gave held-out graphs away
 
 
 class _Piece(Outline):
@@ -77,29 +90,26 @@ class _Piece(Outline):
 @dataclass(frozen=True)
 class PackChunk:
     workshop: Workshop
-    file: Path
+    file: GraphFile
     chunk: Chunk
     recipe: Recipe
-    stop_at: str | None  # the file's name for a message; None skips bad lines
+    skip_bad: bool
 
     @property
     def size(self) -> int:
-        return self.chunk.stop - self.chunk.start
-
-    @property
-    def piece(self) -> str:
-        """Named by its input, so that mending one line of the file costs only that line's piece."""
-        libraries = self.recipe.encoding and self.recipe.encoding.libraries()
-        return fingerprint((self.chunk.first_line, self.chunk.sha256, self.recipe, libraries))
+        return sum(len(text) for _, text in self.chunk.lines)
 
     def __str__(self) -> str:
-        return f"{self.stop_at or self.file}, line {self.chunk.first_line}"
+        return f"{self.file.name}, {self.file.unit} {self.chunk.lines[0][0]}"
 
     def __call__(self) -> Outline:
-        if self.workshop.has(self.piece) and not (saved := self.workshop.load(self.piece, Outline)).bad:
+        # Named by its input, so that mending one line of the file costs only that line's piece.
+        numbers = [number for number, _ in self.chunk.lines]
+        name = f"{self.recipe.stamp}-{fingerprint((numbers, self.chunk.sha256))}"
+        if self.workshop.has(name) and not (saved := self.workshop.load(name, Outline)).bad:
             return saved
-        piece = _Piece([], [])
-        for number, text in lines_of(self.file, self.chunk):
+        piece = _Piece(name)
+        for number, text in self.chunk.lines:
             key = None
             try:
                 line = parse_line(text)
@@ -107,16 +117,16 @@ class PackChunk:
                 self._add(piece, number, line)
             except (ValueError, OverflowError, OSError, DataError) as error:
                 bad = Skipped(number, key, error.problem if isinstance(error, DataError) else str(error))
-                if self.stop_at:
-                    raise bad_line(self.stop_at, bad) from None
+                if not self.skip_bad:
+                    raise bad_line(self.file, bad) from None
                 piece.bad.append(bad)
-        self.workshop.save(self.piece, piece)
-        return Outline(piece.entries, piece.bad, piece.unselected)
+        self.workshop.save(name, piece)
+        return Outline(name, piece.entries, piece.bad, piece.unselected, piece.withheld)
 
     def _add(self, piece: _Piece, number: int, line: Line) -> None:
         key, split, meta, graph = line
-        if not key.strip() or len(key.encode()) > _KEY_BYTES or "/" in key or "\\" in key or not key.isprintable():
-            raise ValueError(f"it needs a printable key with no slash, of at most {_KEY_BYTES} bytes, or an img_path")
+        if not key.strip() or len(key.encode()) > _KEY_BYTES or _NOT_IN_KEY.search(key):
+            raise ValueError(f"it needs an img_path, or a key of up to {_KEY_BYTES} bytes on one line with no slash")
         if self.recipe.selection:
             if (selected := load_selected(*self.recipe.selection).meta(key)) is None:
                 piece.unselected += 1
@@ -125,27 +135,33 @@ class PackChunk:
         split = split_name(split or DEFAULT_SPLIT).lower()
         file = find_image(self.recipe.images, graph.get("img_path"), key)
         data = read_image(file)
-        image = prepared(data, self.recipe.encoding)
+        image = prepared(data, self.recipe.encoding, graph.get("img_size"))
         meta = {name: value for name, value in meta.items() if name != "graph"}
-        meta |= {"key": key, "split": split, "captioned_size": list(image.source_size)}
+        ours = {"key": key, "split": split, "captioned_size": list(image.source_size)}
         record, counts = None, []
-        if split not in self.recipe.hold_out:
+        if split in self.recipe.hold_out:
+            meta, withheld = without_traces(meta, captions_of(graph))
+            piece.withheld.update(name for name in withheld if name not in ours)
+            meta |= ours
+        else:
             repairs = repair(graph)
             record, linked = encode_record(graph)
-            meta["graph"] = graph_counts(linked)
+            meta |= ours | {"graph": graph_counts(linked)}
             counts = [*named_counts(meta["graph"]).values(), *repairs.values()]
-        content = _Content(image.data, file, crc32(data), image.size, image.codec, record, encode_meta(meta))
+        stored_meta = encode_meta(meta)
         source_set = meta["set"] if isinstance(meta.get("set"), str) else None
         piece.entries.append(Entry(number, key, split, source_set, image.source_size, counts))
-        piece.contents.append(content)
+        piece.contents.append(
+            _Content(image.data, os.fsencode(file), crc32(data), image.size, image.codec, record, stored_meta)
+        )
 
 
 def fingerprint(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
-def bad_line(file: str, bad: Skipped) -> GbcError:
-    place = f"{file}, line {bad.line}" if bad.line else file
+def bad_line(file: GraphFile, bad: Skipped) -> GbcError:
+    place = f"{file.name}, {file.unit} {bad.line}" if bad.line else file.name
     key = f"key {bad.key[:200]!r}: " if bad.key else ""
     return GbcError(f"{place}: {key}{bad.problem}. Mend it, or add --skip-bad to go on without it.")
 
@@ -180,8 +196,9 @@ class PackedShard(ShardBuild):
                 yield StoredSample(entry.key, image, *content.size, content.codec, content.record, content.meta)
 
     def _kept(self, content: _Content, piece: str) -> bytes:
+        file = os.fsdecode(content.file)
         with suppress(OSError):
-            if crc32(data := read_image(content.file)) == content.crc:
+            if crc32(data := read_image(file)) == content.crc:
                 return data
         self.workshop.discard([piece])
-        raise GbcError(f"{content.file} has changed since it was checked. Run the command again.")
+        raise GbcError(f"{file} has changed since it was checked. Run the command again.")

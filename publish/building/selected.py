@@ -12,12 +12,20 @@ from gbc_shards.keys import KeyIndex
 from gbc_shards.rows.schema import META
 
 _GROUPS = ("wd", "rating")
+_PUBLISHED_NAMES = {"width", "height", *META.names, *META["selection"].type.names}
+_PUBLISHED_NAMES |= {f"{group}_{field}" for group in _GROUPS for field in META[group].type.names}
+
+
+def _published_spelling(name: str) -> str:
+    """`select` takes a column's name in any letter case. Names of the user's own stay as they are."""
+    return name.strip().lower() if name.strip().lower() in _PUBLISHED_NAMES else name
 
 
 class Selected:
     def __init__(self, file: Path) -> None:
         try:
             self._table = pq.ParquetFile(file).read(use_threads=False)
+            self._table = self._table.rename_columns(list(map(_published_spelling, self._table.column_names)))
             self.keys = self._table["key"].cast(pa.string())
             self._table["split"].cast(pa.string())  # so that a table without it is refused here
         except (pa.ArrowException, OSError, KeyError) as error:

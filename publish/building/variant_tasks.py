@@ -14,9 +14,10 @@ from gbc_shards.errors import DataError, GbcError
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.native.dataset import IMAGES, Dataset, Shard
-from gbc_shards.native.manifest import FORMAT_COLUMNS, read_manifest
+from gbc_shards.native.manifest import FORMAT_COLUMNS
 from gbc_shards.native.reader import Reader, shared_reader
 from gbc_shards.native.samples import Part
+from gbc_shards.native.shard import OpenShard
 from gbc_shards.native.writer import StoredSample
 from publish.building.workshop import ShardBuild, Workshop
 
@@ -137,7 +138,7 @@ class VariantShard(ShardBuild):
     encoding: Encoding
 
     def contents(self) -> tuple[Iterator[StoredSample], pa.Table]:
-        return self._samples(), read_manifest(self.source.stored).drop_columns(FORMAT_COLUMNS.names)
+        return self._samples(), pa.table(OpenShard(self.source.stored).manifest).drop_columns(FORMAT_COLUMNS.names)
 
     def spent_pieces(self) -> list[str]:
         return [_piece_name(self.split, rows) for rows in self.pieces]

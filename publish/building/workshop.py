@@ -19,7 +19,7 @@ from gbc_shards.workers import Workers, run_tasks
 
 _T = TypeVar("_T")
 _PIECES = f"{STATE}/pieces"
-_RECEIPTS = "built"  # the folder of pieces that say which shards are built
+RECEIPTS = "built"  # the folder of pieces that say which shards are built
 _CHECKSUMMED = zstandard.ZstdCompressionParameters.from_level(-5, write_checksum=True)
 
 
@@ -81,25 +81,23 @@ class Workshop:
         for name in names:
             self.output.remove(f"{self._pieces}/{name}")
 
-    def discard_abandoned(self) -> None:
-        """The pieces of other variants that were given up before they were marked."""
-        for folder in (self.output.root / _PIECES).folders():
-            other = Workshop(self.output, folder.name)
-            if other != self and not other.mark():
-                other.discard(other.pieces())
+    def begun_variants(self) -> set[str]:
+        """Every variant in the same output that has pieces, or is marked as unfinished."""
+        marked = [folder for folder in self.output.root.folders() if (folder / UNFINISHED).exists()]
+        return {folder.name for folder in (*marked, *(self.output.root / _PIECES).folders())}
 
     def built_shard(self, split: str, name: str) -> ShardInfo | None:
         """Only if it has a receipt, and its files still have the sizes that the receipt lists."""
-        if not self.has(receipt := f"{_RECEIPTS}/{split}/{name}"):
+        if not self.has(receipt := f"{RECEIPTS}/{split}/{name}"):
             return None
         info, sizes = self.load(receipt, tuple[ShardInfo, list[int]])
         return info if sizes == self._file_sizes(split, name) else None
 
     def note_built_shard(self, split: str, info: ShardInfo) -> None:
-        self.save(f"{_RECEIPTS}/{split}/{info.name}", (info, self._file_sizes(split, info.name)))
+        self.save(f"{RECEIPTS}/{split}/{info.name}", (info, self._file_sizes(split, info.name)))
 
     def forget_built_shards(self) -> None:
-        self.discard(name for name in self.pieces() if name.startswith(f"{_RECEIPTS}/"))
+        self.discard(name for name in self.pieces() if name.startswith(f"{RECEIPTS}/"))
 
     def _file_sizes(self, split: str, name: str) -> list[int]:
         files = (self.folder / split / "shards" / name / file for file in SHARD_FILES)

@@ -1,5 +1,7 @@
 """The commands that make native datasets."""
 
+import os
+import shlex
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def pack(
-    graphs: Annotated[str, Argument(help="Graphs in ml-gbc's schema, as JSON Lines or Parquet.")],
+    graphs: Annotated[str, Argument(help="Graphs in ml-gbc's schema, as JSON Lines, a JSON array or Parquet.")],
     out: Annotated[str, Argument(help="A new folder for the release.")],
     images: Annotated[str, Option(help="The folder of image files.", metavar="DIR")],
     selection: Annotated[str | None, Option(help="The output of `select`: splits and metadata.", metavar="DIR")] = None,
@@ -45,9 +47,13 @@ def pack(
     say_table(("repair", "count", "graphs"), repairs)
     if done.unselected:
         say(f"Left out {counted(done.unselected, 'graph')} that the selection does not list.")
+    if done.withheld:
+        say(f"Kept out of the held-out samples' metadata, since they give graphs away: {', '.join(done.withheld)}.")
     if done.report.skipped:
         say(f"Skipped {counted(len(done.report.skipped), 'bad sample')}; export_report.json lists them.")
-    say(f"\nVariant {done.variant} {'is packed' if done.is_new else 'was packed before'}. Next: gbc-webmix card {out}")
+    folder = shlex.quote(os.path.abspath(os.path.expanduser(out)))
+    next_step = "" if "://" in out else f" Next: gbc-webmix card {folder}"  # `card` takes local folders only
+    say(f"\nVariant {done.variant} {'is packed' if done.is_new else 'was packed before'}.{next_step}")
 
 
 def variant(

@@ -7,8 +7,9 @@ import duckdb
 import pyarrow.parquet as pq
 
 from gbc_shards.errors import GbcError
+from gbc_shards.sandbox import nan_as_null, quoted
 from gbc_shards.storage.source import Source
-from publish.selection.sql import ROW, Database, explained, literal, pattern, quoted
+from publish.selection.sql import ROW, Database, explained, literal, pattern
 from publish.selection.text_tables import MAX_COLUMNS, csv_query, json_query
 
 MAX_ROWS = 2**31 - 1
@@ -32,6 +33,8 @@ def find_files(candidates: Source) -> list[Path]:
     with explained(candidates, remedy):
         if not path.exists():
             raise GbcError(f"there is no such file or folder. {remedy}")
+        if path.is_file() and path.suffix.lower() == ".json":  # in a folder, such a file is seldom a table
+            return [path]
         below = [file for file in path.rglob("*") if not any(p[0] == "." for p in file.relative_to(path).parts)]
         if files := sorted(file for file in below or [path] if _kind(file) and file.is_file()):
             return files
@@ -50,7 +53,7 @@ def as_parquet(db: Database, file: Path, part: Path) -> tuple[Path, set[str]]:
     return part, untyped
 
 
-def open_candidates(db: Database, parts: list[tuple[Path, set[str]]]) -> None:
+def open_candidates(db: Database, parts: list[tuple[Path, set[str]]], embedding: str) -> None:
     sizes = [pq.read_metadata(file).num_rows for file, _ in parts]
     untyped = {name.lower() for _, names in parts for name in names}
     # Without can_have_nan, DuckDB trusts statistics that leave NaN out, and optimises the test for it away.
@@ -61,27 +64,31 @@ def open_candidates(db: Database, parts: list[tuple[Path, set[str]]]) -> None:
         size = f"{sum(sizes):,} rows of {len(columns.columns):,} columns"
         raise GbcError(f"there are {size}. Give 1 to {MAX_ROWS:,} rows of at most {MAX_COLUMNS:,} columns.")
     row = f"({[0, *accumulate(sizes)]}[file_index::INTEGER + 1] + file_row_number)::INTEGER"
-    named = ", ".join(f"{value} AS {quoted(name)}" for name, value in _values(db, source, columns, untyped).items())
+    named = ", ".join(
+        f"{value} AS {quoted(name)}" for name, value in _values(db, source, columns, untyped, embedding).items()
+    )
     db.execute(f"CREATE VIEW candidates AS SELECT {row} AS {ROW}, {named} FROM {source}")
 
 
-def _values(db: Database, source: str, columns: duckdb.DuckDBPyRelation, untyped: set[str]) -> dict[str, str]:
-    """The SQL for each column of the view."""
+def _values(
+    db: Database, source: str, columns: duckdb.DuckDBPyRelation, untyped: set[str], embedding: str
+) -> dict[str, str]:
+    """The SQL for each column of the view. The embedding's NaNs are refused where it is used."""
     values = {"key": "", "set": "'all'"}
-    for name, kind in zip(columns.columns, map(str, columns.types), strict=True):
+    for name, kind in zip(columns.columns, columns.types, strict=True):
         column, plain = quoted(name), name.strip().lower()
         if plain in ("key", "set"):
             values[plain] = f"{column}::VARCHAR"
         elif plain in ("file_index", "file_row_number"):
             raise GbcError(f"DuckDB reserves the column name {name!r}. Rename the column.")
         else:
-            if plain in untyped and kind == "VARCHAR":
-                column, kind = _typed(db, source, column)
-            elif kind == '"NULL"':
+            if plain in untyped and str(kind) == "VARCHAR":
+                column, found = _typed(db, source, column)
+                kind = db.dtype(found)
+            elif str(kind) == '"NULL"':
                 column = "NULL::DOUBLE"
-            # DuckDB takes NaN for the largest number, so it would fail `x < 0.1` unnoticed.
-            value = f"nullif({column}, 'nan'::{kind})" if kind in ("FLOAT", "DOUBLE") else column
-            values["input_split" if plain == "split" else name] = value
+            name = "input_split" if plain == "split" else name
+            values[name] = column if plain == embedding.lower() else nan_as_null(column, kind)
     if not values["key"]:
         raise GbcError(f"there is no column `key` among {', '.join(columns.columns)[:300]}. Name the samples in one.")
     return values

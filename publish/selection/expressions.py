@@ -6,10 +6,10 @@ from typing import Literal
 import duckdb
 
 from gbc_shards.errors import GbcError
-from gbc_shards.sandbox import check_expression, enclosed, mentions
+from gbc_shards.sandbox import check_expression, enclosed, mentions, quoted
 from publish.selection.candidates import misfit
 from publish.selection.pool import Pool
-from publish.selection.sql import ROW, quoted
+from publish.selection.sql import ROW
 
 Kind = Literal["condition", "number", "value"]
 _NUMBER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)|BOOLEAN")

@@ -11,10 +11,9 @@ import pyarrow.parquet as pq
 
 from gbc_shards.errors import GbcError
 from gbc_shards.native.release import SPLITS
-from gbc_shards.sandbox import POSITION
+from gbc_shards.sandbox import POSITION, quoted
 from gbc_shards.storage.output import STATE, Output, Sink
 from publish.selection.pool import Pool, Rows, check_names
-from publish.selection.sql import quoted
 from publish.selection.table import FORMAT, SELECTED, TABLE, VERSION, PerSet, Selection, read_selection
 
 _UNFINISHED = f"{STATE}/selecting"  # holds a table for the files of a run that may not have ended

@@ -46,7 +46,7 @@ def run(candidates: Source, given: Source, out: Source, workers: int | None, pro
             with explained(file, _MEND):
                 parts.append(as_parquet(db, file, scratch / f"{number}.parquet"))
         with explained(candidates, _MEND):
-            open_candidates(db, parts)
+            open_candidates(db, parts, recipe.embedding)
             pool = Pool(db, scratch, threads, recipe.seed, recipe.embedding)
         rows, steps = _run_steps(pool, recipe, given, progress)
         with explained(f"{given}, splits", _MEND):

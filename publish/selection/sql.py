@@ -22,10 +22,6 @@ def connect(files: list[Path], scratch: Path, threads: int) -> Database:
     return sandboxed_duckdb(paths, threads=threads, memory_limit=limit, temp_directory=str(scratch / "spill"))
 
 
-def quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 

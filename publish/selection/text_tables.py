@@ -14,9 +14,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from gbc_shards.errors import DataError, GbcError
+from gbc_shards.json_files import JsonFile
 from gbc_shards.limits import MIB, NESTING
+from gbc_shards.sandbox import quoted
 from gbc_shards.values import check_nesting
-from publish.selection.sql import Database, literal, pattern, quoted
+from publish.selection.sql import Database, literal, pattern
 
 MAX_COLUMNS, LINE_BYTES = 2000, 2 * MIB
 
@@ -74,6 +76,12 @@ def _lines(file: Path) -> Iterator[str]:
         raise GbcError("this is not UTF-8 text. Save it as UTF-8.") from None
 
 
+def _items(file: Path) -> Iterator[str]:
+    """The values of a JSON array, each on one line."""
+    for _, text in JsonFile(file):
+        yield b" ".join(text.splitlines()).decode(errors="replace") + "\n"
+
+
 def _json_lines(file: Path) -> Iterator[str]:
     """Checked here, because DuckDB miscounts lines, and makes a column of every name that it meets."""
     names, columns = set[str](), set[str]()
@@ -83,7 +91,7 @@ def _json_lines(file: Path) -> Iterator[str]:
         return fields
 
     decode = json.JSONDecoder(object_hook=noted).decode
-    for number, line in enumerate(_lines(file), 1):
+    for number, line in enumerate(_items(file) if file.suffix.lower() == ".json" else _lines(file), 1):
         try:
             row = {} if line == "\n" else decode(line)
             if not isinstance(row, dict):

@@ -16,10 +16,9 @@ import pyarrow.compute as pc
 from msgspec import Meta
 
 from gbc_shards.errors import GbcError
-from gbc_shards.sandbox import enclosed
+from gbc_shards.sandbox import enclosed, quoted
 from publish.selection.expressions import check_against
 from publish.selection.pool import Pool, Rows, without
-from publish.selection.sql import quoted
 from publish.selection.steps import ColumnName, Count, Reads, Sql, Step, best_first, require_rows
 
 MAX_DIMENSIONS = 16_384

@@ -16,6 +16,7 @@ from gbc_shards.export.manifest import MANIFEST, Manifest, read_manifest
 from gbc_shards.front_matter import README
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, Dataset
 from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
+from gbc_shards.native.held_out import is_held_out
 from gbc_shards.native.release import (
     ALL_GRAPHS,
     DEFAULT_VARIANT,
@@ -83,7 +84,7 @@ class Bundle:
     exports: dict[str, Manifest] = field(default_factory=dict)  # by folder in the repo
     datasets: dict[str, Dataset] = field(default_factory=dict)  # likewise
     release: Release | None = None
-    splits_with_graphs: set[str] = field(default_factory=set)
+    export_places: dict[str, Location] = field(default_factory=dict)  # where each export is here
     remote_variants: dict[str, Variant] = field(default_factory=dict)  # by their files' stamps, kept between commits
 
     @classmethod
@@ -142,20 +143,20 @@ class Bundle:
         folder = "/".join(Path(str(dataset.folder)).parts[-levels:]) if levels else ""
         self.datasets[folder] = dataset
         self._add(f"{folder}/{INFO}", dataset.folder / INFO, Role.LAST_DATA)
+        # A store that was emptied still has its old values in its free pages.
+        names = [name for name in SHARD_FILES if name != GRAPHS] if is_held_out(dataset) else SHARD_FILES
         for shard in dataset.shards:
-            for name in SHARD_FILES:
+            for name in names:
                 # A first manifest without its dataset.json reads as a broken dataset.
                 role = Role.LAST_DATA if (shard.folder.name, name) == ("shard_00000", SHARD_MANIFEST) else Role.DATA
                 self._add(f"{folder}/shards/{shard.folder.name}/{name}", shard.folder / name, role)
-            if (shard.folder / GRAPHS).exists():
-                self.splits_with_graphs.add(dataset.split)
 
     def _add_export(self, folder: Location) -> None:
         manifest = read_manifest(folder / MANIFEST)
         assert manifest
         format = FORMATS[manifest.settings.to](manifest.settings, manifest.variant, STANDARD_COLUMNS)
         self.exports[format.folder] = manifest
-        self.splits_with_graphs |= {name for name, split in manifest.splits.items() if split.total("graphs")}
+        self.export_places[format.folder] = folder
         self._add(format.path(MANIFEST), folder / MANIFEST, Role.INDEX)
         for role, entries in ((Role.DATA, manifest.data_files()), (Role.INDEX, manifest.indexes)):
             for entry in entries:

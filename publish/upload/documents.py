@@ -71,6 +71,7 @@ def _with_exports(card: Card, bundle: Bundle, head: Location, notes: list[str]) 
         else:
             info = local.entries("dataset_info").get(name, {})
             card = configs.with_config(card, name, {"data_files": config["data_files"]}, info)
+            card = configs.with_content_mark(card, name, manifest)
             if config.get("default") and not card.default_config:
                 card = configs.with_config(card, name, {"default": True}, {})
     return configs.with_default(card) if bundle.exports else card

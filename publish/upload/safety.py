@@ -8,9 +8,9 @@ from gbc_shards.export.find import export_folders
 from gbc_shards.export.manifest import MANIFEST, Manifest, read_manifest
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES
 from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE
-from gbc_shards.verify.joining import disagreement, first_shared, keys_by_graph, one_of_each_split
-from gbc_shards.verify.readers import read_keys
+from gbc_shards.verify.joining import disagreement
 from publish.upload.documents import data_patterns
+from publish.upload.leaks import check_leaks
 from publish.upload.plan import Plan
 
 
@@ -18,7 +18,7 @@ def check_plan(plan: Plan, may_replace: bool) -> None:
     if not plan.uploads and not plan.deletions:
         return
     exports = {f.path: manifest for f in export_folders(plan.head) if (manifest := read_manifest(f / MANIFEST))}
-    _check_held_out(plan, exports)
+    check_leaks(plan, exports)
     if (replaced := plan.replaced) and not may_replace:
         raise GbcError(
             f"This would change or delete {len(replaced):,} published files in {plan.repo_id}, "
@@ -30,26 +30,6 @@ def check_plan(plan: Plan, may_replace: bool) -> None:
             f"{plan.repo_id} would contradict itself: {problem}. "
             "Publish the whole release with all its variants and exports, or use another repo."
         )
-
-
-def _check_held_out(plan: Plan, exports: dict[str, Manifest]) -> None:
-    bundle, remedy = plan.bundle, "Publish without them, or to another repo."
-    held_out = [d for d in plan.remote_datasets if not any((shard.folder / GRAPHS).exists() for shard in d.shards)]
-    names = {dataset.split for dataset in held_out if dataset.samples}
-    names |= {name for manifest in exports.values() for name, split in manifest.splits.items() if split.held_out}
-    if leaked := names & bundle.splits_with_graphs:
-        split = min(leaked)
-        raise GbcError(f"{plan.repo_id} holds out the graphs of split {split}, but {bundle.root} has some. {remedy}")
-    held_out_keys = keys_by_graph(one_of_each_split(held_out), False)
-    if not len(held_out_keys):
-        return
-    sent = [keys_by_graph(one_of_each_split(bundle.datasets.values()), True)]
-    for folder, manifest in bundle.exports.items():
-        files = (bundle.files[f"{folder}/{entry.path}".lstrip("/")] for entry in manifest.data_files() if entry.graphs)
-        sent += [read_keys(file.path, manifest) for file in files]
-    for keys in sent:
-        if key := first_shared(keys, held_out_keys):
-            raise GbcError(f"{plan.repo_id} holds out the graph of {key!r}, but {bundle.root} has it. {remedy}")
 
 
 def _check_globs(plan: Plan) -> None:

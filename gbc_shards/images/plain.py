@@ -1,0 +1,64 @@
+"""Image files that every reader decodes alike: 8-bit RGB, with no transparency and nothing that turns them."""
+
+import io
+from typing import Any
+
+from PIL import Image
+
+from gbc_shards.errors import DataError
+from gbc_shards.images.embedded import with_orientation_reset, without_embedded_data
+from gbc_shards.images.pixels import Size, decode_rgb, explained, open_image, orientation
+
+CODECS = {"JPEG": "jpeg", "MPO": "jpeg", "PNG": "png", "WEBP": "webp", "AVIF": "avif"}  # by Pillow's names
+_PNG_TEXT_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
+
+
+def plain_file(data: Any, codec: str, size: Size, effort: int = 6) -> tuple[Any, str]:
+    """A plain file with the pixels that `decode_rgb` gives, and its codec. It is `data` itself wherever that will do.
+
+    Otherwise it is a PNG, which loses nothing, compressed with an `effort` from 0 to 9.
+    """
+    if kept := plain_without_encoding(data, size):
+        return kept
+    image = decode_rgb(data, codec, size)
+    image.save(buffer := io.BytesIO(), "PNG", compress_level=effort)
+    return buffer.getvalue(), "png"
+
+
+def plain_without_encoding(data: Any, size: Size) -> tuple[Any, str] | None:
+    """`data` if it is plain, or a JPEG with only its embedded data changed; and its codec."""
+    image = _opened(data)
+    if image and is_plain(image, data, size):
+        return data, CODECS[image.format or ""]
+    if data[:2] != b"\xff\xd8":
+        return None
+    candidates = [without_embedded_data(bytes(data))]
+    if image and (turn := orientation(image)):
+        candidates.insert(0, with_orientation_reset(bytes(data), image.info.get("exif", b""), turn))
+    for candidate in candidates:
+        if (image := _opened(candidate)) and is_plain(image, candidate, size):
+            return candidate, "jpeg"
+    return None
+
+
+def _opened(data: Any) -> Image.Image | None:
+    try:
+        with explained():
+            return open_image(data)
+    except DataError:
+        return None
+
+
+def is_plain(image: Image.Image, data: Any, size: Size) -> bool:
+    """`image` is `data`, opened."""
+    if image.format not in CODECS or image.mode != "RGB" or image.has_transparency_data or image.size != size:
+        return False
+    if image.format == "PNG":  # whose embedded data can follow the pixels, so that Pillow must decode those first
+        if not any(map(bytes(data).__contains__, _PNG_TEXT_CHUNKS)):
+            return True
+        try:
+            with explained():
+                image.load()
+        except DataError:
+            return False
+    return orientation(image) == 1

@@ -1,0 +1,80 @@
+"""Which splits are held out, and what of them may be read.
+
+A split is held out when its manifests give no graph more than a null record's bytes, or when no shard has a
+`graphs.db` and it lacks the count columns that its sibling splits have. In both cases `read_manifest` gives
+`graph_bytes` as zero, and everything else goes by that.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+import pyarrow as pa
+
+from gbc_shards.errors import DataError, GbcError
+from gbc_shards.graph.counts import COUNT_NAMES
+from gbc_shards.graph.traces import is_trace, without_traces
+from gbc_shards.keys import joined
+from gbc_shards.native.dataset import GRAPHS, INFO, Dataset, dataset_at, read_info
+from gbc_shards.native.manifest import FORMAT_COLUMNS, count_columns, read_columns, read_manifest
+from gbc_shards.native.metadata import decode_meta, encode_meta
+from gbc_shards.values import check_nesting
+
+
+def is_held_out(dataset: Dataset) -> bool:
+    sizes = (read_manifest(shard, ["graph_bytes"])["graph_bytes"].to_numpy() for shard in dataset.shards)
+    return dataset.samples > 0 and not any(size.any() for size in sizes)
+
+
+def keys_by_graph(datasets: Iterable[Dataset], with_graph: bool) -> pa.ChunkedArray:
+    """The keys of the samples that have a graph, or of those that have none."""
+    tables = (read_manifest(shard, ["key", "graph_bytes"]) for dataset in datasets for shard in dataset.shards)
+    return joined(table["key"].filter((table["graph_bytes"].to_numpy() > 0) == with_graph) for table in tables)
+
+
+def noting_withheld_stores(split: Dataset) -> Dataset:
+    """The split, with its shards marked if their stores of graphs were taken away on purpose."""
+    if not split.downloaded or any((shard.folder / GRAPHS).exists() for shard in split.shards):
+        return split
+    if _lists_counts(split) is not False or not any(map(_lists_counts, _siblings(split))):
+        return split
+    return replace(split, shards=tuple(replace(shard, withheld=True) for shard in split.shards))
+
+
+def _lists_counts(dataset: Dataset) -> bool | None:
+    """None where that cannot be read. Whoever needs the manifest will say why."""
+    for shard in dataset.shards[:1]:
+        with suppress(DataError):
+            return bool(count_columns(read_columns(shard).empty_table()))
+    return None
+
+
+def _siblings(split: Dataset) -> list[Dataset]:
+    siblings = []
+    with suppress(GbcError):
+        for folder in split.folder.parent.folders():
+            with suppress(DataError):
+                if (folder / INFO).exists():
+                    siblings.append(dataset_at(folder, read_info(folder), split.variant, folder.name))
+    return siblings
+
+
+def telling_columns(manifest: pa.Table | pa.RecordBatch) -> list[str]:
+    """The columns of a held-out shard's manifest that give its graphs away."""
+
+    def tells(name: str) -> bool:
+        read_as = "graph" if name in COUNT_NAMES and pa.types.is_integer(manifest[name].type) else name
+        return any(is_trace(read_as, value) for value in manifest[name].to_pylist())
+
+    return [name for name in manifest.column_names if name not in FORMAT_COLUMNS.names and tells(name)]
+
+
+def screened_meta(stored: bytes) -> bytes:
+    """A held-out sample's stored metadata, without what gives its graph away."""
+    try:
+        meta = decode_meta(stored)
+        check_nesting(meta)
+    except DataError:
+        return stored  # refused, with its key, by whoever decodes it
+    meta, removed = without_traces(meta)
+    return encode_meta(meta) if removed else stored
