@@ -137,3 +137,14 @@ def test_a_card_that_cannot_be_edited_stops_the_run_first(release, out, front, s
     with pytest.raises(GbcError, match=f"README.md: .*{says}"):
         convert(release, out)
     assert hashes(out) == before
+
+
+@pytest.mark.parametrize(
+    ("value", "says"),
+    [("[" * 101 + "]" * 101, "100 levels"), (str([1] * 100_001), "100,000 values")],
+    ids=["deep", "long"],
+)
+def test_yaml_past_a_limit_is_refused(release, value, says):
+    (release / "README.md").write_text(f"---\nmine: {value}\n---\n")
+    with pytest.raises(GbcError, match=f"limit of {says}"):
+        convert(release, release)

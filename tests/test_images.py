@@ -9,13 +9,9 @@ from PIL import Image, ImageCms
 from gbc_webmix import GbcError, convert, verify
 from tests.support import data
 from tests.support import reference_writer as native
+from tests.support.packing import encoded
 from tests.support.reference_prompt import reference_prompt
 from tests.support.run import hashes, members, stock_rows
-
-
-def encoded(image, codec, **options):
-    image.save(buffer := io.BytesIO(), codec, **options)
-    return buffer.getvalue()
 
 
 def source_of(folder, content):

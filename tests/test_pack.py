@@ -193,12 +193,13 @@ BAD = {
     "does not decode": line("cut.jpg"),
     "line 1 has the same key": line("b.jpg", key="a"),
     "leaves": line("../outside.png"),
-    "leaves ": line("link.png"),
+    "leaves ": line("/elsewhere/../outside.png"),
     "not a graph": '{"vertices": [',
     "Expected `str`, got `int`": line("b.jpg", vertices=[vertex(3)]),
     "same id": line("b.jpg", vertices=[vertex("x"), vertex("x")]),
     "no slash": line("b.jpg", key="../x"),
-    "needs --image": line("d.gif"),
+    "HEIC": line("d.jpg"),
+    "img_size is 16x24, but the image is 24x16": line("b.jpg", img_size=[16, 24]),
     "limit of 100 levels": line("b.jpg", deep=json.loads("[" * 200 + "]" * 200)),
 }
 
@@ -208,8 +209,7 @@ def with_bad_images(images):
     (images / "sub").mkdir()
     (images / "cut.jpg").write_bytes(data.picture(64, 64, "jpeg")[:-60])
     (images.parent / "outside.png").write_bytes(data.picture())
-    (images / "link.png").symlink_to(images.parent / "outside.png")
-    Image.new("P", (4, 4)).save(images / "d.gif")
+    (images / "d.jpg").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(100))
     return images
 
 

@@ -240,3 +240,18 @@ def test_two_licences_are_an_error(release):
     report(release)
     with pytest.raises(GbcError, match="its license is apache"):
         card(release)
+
+
+@pytest.mark.parametrize(
+    ("typed", "identifier"),
+    [("CC BY 4.0", "cc-by-4.0"), ("Apache 2.0", "apache-2.0"), ("MIT", "mit"), ("MIT License", None)],
+)
+def test_a_licence_as_people_type_it(release, typed, identifier):
+    (release / "export_report.json").write_text(json.dumps({"gbc_webmix": {"facts": {"license": typed}}}))
+    report(release)
+    if identifier is None:
+        assert "Give the Hub's identifier" in refusal("card", release) and not (release / "README.md").exists()
+        return
+    for _ in range(2):
+        card(release)
+        assert DatasetCard.load(release / "README.md").data.license == identifier

@@ -8,6 +8,7 @@ from gbc_webmix import convert, verify
 from publish.readme import card
 from publish.report import report
 from publish.selection import read_selection
+from publish.upload.run import publish
 from tests.support.data import ROOT
 from tests.support.run import stock_rows
 
@@ -31,3 +32,16 @@ def test_the_report_and_the_selection_open_whole(stored):
     again = report(stored / "release")
     steps = [(step.name, step.kept) for step in read_selection(stored / "selection").steps]
     assert again.facts.license == "cc0-1.0" and [(step.name, step.kept) for step in again.selection] == steps
+
+
+def test_exports_publish(hub, repo, stored):
+    publish(stored / "release", repo)
+    assert verify(repo).faults == [] and len(stock_rows(repo)) == 2
+
+
+def test_a_rerun_brings_tars_up_to_date(stored):
+    release = stored / "release"
+    convert(release, release, "webdataset", split="test")
+    convert(release, release, "buckets", base=16)
+    assert [file.name for file in release.glob("buckets/*/*")] == ["shard-16-webp-q80-train-p1216x832-000000.tar"]
+    assert verify(release, deep=True, against=release).faults == []

@@ -87,6 +87,11 @@ A, B, C = keys("train")[1], keys("train")[6], keys("train")[20]
         f"  {A} \n\t{B.upper()}\n{C}\xa0\n",
         f'Key\n"{A}"\n{B},\n{C};;\n,,\n',
         f"# chosen\n{A}, {B};{C}\n",
+        f'key,note\n{A},good\n{B},"two\nlines, {keys("train")[2]}"\n\n{C},{keys("train")[3]}\n',
+        f"My picks\n;Score;Key\r\n0;0,5;{A}\r\n1;;{B}\r\n;;\r\n2;1;{C}\r\n",
+        f"{A}\ta good one\n{B}\t0.5\n{C}\tno\n",
+        f"{A},0.9\n{B},0.5\n{C},0.1\n",
+        f"key score\n{A} 1\n{B}  2\n{C} 3\n",
     ],
 )
 def test_keys_as_people_save_them(release, out, tmp_path, text):
@@ -101,6 +106,9 @@ def test_keys_as_people_save_them(release, out, tmp_path, text):
         (f"{A}\n\ncoyo-1\nx\n".encode(), "line 3: 'coyo-1' is no key of the source (nor are 1 more)"),
         (A.encode("utf-16"), "UTF-8"),
         (b"\n", "no key in it"),
+        (f"key,note\n{A},a\ncoyo-1,b\n".encode(), "line 3: 'coyo-1' is no key"),
+        (f"key,note\n{A},a\n,b\n".encode(), "the row ',b' has no key"),
+        (f"{A},{B}\n{C},coyo-1\n".encode(), "line 2: 'coyo-1' is no key"),
         (None, "cannot read"),
     ],
 )

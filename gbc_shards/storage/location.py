@@ -160,6 +160,12 @@ class SeekableFile(io.RawIOBase):
     def __init__(self, file: Location) -> None:
         self._file, self._size, self._position = file, file.data_size(), 0
 
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position

@@ -125,8 +125,8 @@ def _kept_jpeg(data: bytes, stated_size: Any) -> Prepared | None:
     try:
         with explained():
             image = open_image(_without_scan(data))
+            is_kept = is_plain(image, data, image.size)
             size = _size_of_boxes(image.size, orientation(image), stated_size)
-            is_kept = is_plain(image, data, size)
             image.draft("L", (1, 1))  # an eighth of a JPEG's size is enough to meet its faults
             image.load()
     except DataError:

@@ -9,6 +9,17 @@ from gbc_shards.front_matter import README, Card
 from gbc_shards.native.release import Release
 from publish.upload.plan import Plan
 
+_HISTORY_NOTE = """\
+The repo's older commits still serve every graph and sample that this replaces or withdraws. To purge them, which \
+cannot be undone, run the following. Then delete any other branch, and the refs of pull requests, on the repo's pages.
+
+from huggingface_hub import HfApi
+api = HfApi()
+for tag in api.list_repo_refs("{repo}", repo_type="dataset").tags:
+    api.delete_tag("{repo}", tag=tag.name, repo_type="dataset")
+api.super_squash_history("{repo}", repo_type="dataset")
+"""
+
 
 @dataclass
 class Published:
@@ -34,6 +45,8 @@ def summary(plan: Plan, is_new_repo: bool, public: bool) -> Published:
         chosen = " and ".join(option(name) for name in ("where", "keys", "limit") if getattr(manifest.settings, name))
         if chosen:
             notes.append(f"{folder or 'buckets'} is only a subset of {manifest.variant}, made with {chosen}.")
+    if plan.replaced:
+        notes.append(_HISTORY_NOTE.format(repo=plan.repo_id))
     return Published(
         uploads=sizes,
         deletions=plan.deletions,
@@ -76,11 +89,10 @@ def _card_diff(plan: Plan) -> str:
 
 
 def _snippet(plan: Plan) -> str:
-    configs = plan.card.entries("configs")
+    repo, configs = f'"{plan.repo_id}"', plan.card.entries("configs")
     if ours := [name for name, config in configs.items() if export_folder(config) in plan.bundle.exports]:
-        if plan.card.default_config in ours or len(configs) == 1:
-            return f'load_dataset("{plan.repo_id}", streaming=True)'
-        return f'load_dataset("{plan.repo_id}", "{ours[0]}", streaming=True)'
+        what = repo if plan.card.default_config in ours or len(configs) == 1 else f'{repo}, "{ours[0]}"'
+        return f"from datasets import load_dataset\ndataset = load_dataset({what}, streaming=True)"
     if release := plan.bundle.release:
-        return f'gbc_webmix.load("{plan.repo_id}", "{release.variants[0]}", streaming=True)'
-    return f'huggingface_hub.snapshot_download("{plan.repo_id}", repo_type="dataset")'
+        return f'import gbc_webmix\ndataset = gbc_webmix.load({repo}, "{release.variants[0]}", streaming=True)'
+    return f'from huggingface_hub import snapshot_download\nfolder = snapshot_download({repo}, repo_type="dataset")'

@@ -1,0 +1,81 @@
+"""What a command prints runs as printed, whatever its folder is called and wherever that is."""
+
+import os
+import subprocess
+
+import fsspec
+import pytest
+from moto.server import ThreadedMotoServer
+
+from gbc_webmix import convert, verify
+from publish.upload.run import publish
+from tests.support import data
+from tests.support.packing import graph_line, write_inputs
+from tests.support.run import COMMAND, python, run_snippet, succeeds
+
+FORMATS = ["parquet", "arrow", "webdataset", "buckets", "jsonl"]
+NAMES = [*FORMATS, "csv", "my data [v2]", "a{b,c}${HOME}", "what?#1*;%20", 'it\'s "写真"\\', "a::b:c", "x.py", "~me"]
+COUNT = "\nprint(sum(1 for _ in (dataset['train'] if isinstance(dataset, dict) else dataset)))"
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return data.write_graphs(tmp_path_factory.mktemp("made") / "source", [data.simple_graph()] * 3)
+
+
+def options(to):
+    return {"workers": 1} | ({"base": 16} if to == "buckets" else {} if to == "jsonl" else {"shard_size": "1kB"})
+
+
+@pytest.mark.parametrize("to", FORMATS)
+@pytest.mark.parametrize("name", NAMES)
+def test_any_local_folder_from_any_other(source, tmp_path, monkeypatch, to, name):
+    monkeypatch.chdir(tmp_path)
+    snippet = convert(source, name, to, **options(to)).exports[0].snippet
+    assert verify(name, workers=1).faults == []
+    monkeypatch.chdir(source)
+    dataset = run_snippet(snippet)
+    assert len(list(dataset["train"] if isinstance(dataset, dict) else dataset)) == 3
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_release_that_is_named_like_a_format(hub, repo, release, tmp_path, name):
+    release = release.rename(tmp_path / name)
+    for to in ("parquet", "jsonl"):
+        convert(release, release, to, variant=data.SMALL, workers=1)
+    assert verify(release / "parquet", workers=1).checked == {str(release / "parquet" / data.SMALL): 34}
+    assert len(list(run_snippet(publish(release, repo, workers=1).snippet)["train"])) == 24
+
+
+def test_an_object_store(source):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    login = {"key": "test", "secret": "test", "endpoint_url": url}
+    fsspec.filesystem("s3", **login).mkdir("snippets")
+    snippets = [
+        convert(source, f"s3://snippets/{to}{name}", to, storage_options=login, **options(to)).exports[0].snippet
+        for to in FORMATS
+        for name in ("", " [v2]{a}")
+    ]
+    env = os.environ | {"AWS_ENDPOINT_URL": url, "AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
+    program = "import sys\nfor snippet in sys.argv[1:]:\n    exec(snippet, {})"
+    try:
+        assert python(program, *(snippet + COUNT for snippet in snippets), env=env).split() == ["3"] * 10
+    finally:
+        server.stop()
+
+
+def test_what_publish_prints_for_shards_and_for_files(hub, repo, source, out):
+    assert len(list(run_snippet(publish(source, repo).snippet)["train"])) == 3
+    convert(source, out, "jsonl")
+    exec(publish(out, f"{repo}-graphs").snippet, names := {})
+    assert os.path.exists(f"{names['folder']}/jsonl/train.jsonl")
+
+
+def test_the_command_that_pack_suggests(tmp_path):
+    graphs, images = write_inputs(tmp_path, [graph_line()])
+    printed = succeeds("pack", graphs, "it's $mine", "--images", images, cwd=tmp_path)
+    path = f"{os.path.dirname(COMMAND)}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(printed.partition("Next: ")[2], shell=True, check=True, env=os.environ | {"PATH": path})
+    assert (tmp_path / "it's $mine" / "README.md").exists()
