@@ -52,9 +52,7 @@ def release(_release, tmp_path) -> Path:
 def hub():
     """The Hub that `HF_ENDPOINT` names."""
     yield _hub
-    _hub.log, _hub.faults, _hub.hooks, _hub.latency, _hub.token = [], {}, {}, 0, None
-    _hub.repos, _hub.blobs = {}, {}
-    _hub.cas, _hub.xet_v2, _hub.page = None, False, 1000
+    _hub.reset()
 
 
 @pytest.fixture

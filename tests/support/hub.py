@@ -1,9 +1,7 @@
 """A loopback stand-in for the Hugging Face Hub's dataset API, for the real, unpatched clients.
 
-It keeps everything in memory and validates no YAML. Its routes and reply fields are what the clients
-were seen to need; its rules imitate the Hub's documentation. `faults` injects errors, `log` lists
-requests, `latency` delays each reply, `token` guards writes and private repos, `hooks` run after a route,
-and `cas = "local:///dir"` lets Xet uploads run.
+It keeps everything in memory, and of a card it checks only the licence. Its routes and reply fields are what
+the clients were seen to need; its rules imitate the Hub's documentation. `reset` lists what a test can set.
 """
 
 import base64
@@ -13,9 +11,11 @@ import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 LFS_EXT = (".parquet", ".tar", ".zip", ".zst", ".arrow", ".bin")
+LICENCES = ("mit", "apache-2.0", "cc0-1.0", "cc-by-4.0", "cc-by-sa-4.0", "cc-by-nc-4.0", "other", "unknown")
+DATE = "2027-01-01T00:00:00.000Z"
 R = r"(?P<repo>[^/]+/[^/]+)"
 API = "/api/datasets/" + R
 ROUTES = [
@@ -32,7 +32,18 @@ ROUTES = [
     ("GET", API + "/tree/(?P<rev>[^/]+)(?:/(?P<path>.*))?", "tree"),
     ("POST", API + "/paths-info/(?P<rev>[^/]+)", "paths_info"),
     ("POST", API + "/tag/(?P<rev>[^/]+)", "tag"),
+    ("POST", API + "/branch/(?P<name>[^/]+)", "branch"),
+    ("DELETE", API + "/(?P<kind>tag|branch)/(?P<name>[^/]+)", "delete_ref"),
     ("GET", API + "/refs", "refs"),
+    ("GET", API + "/commits/(?P<rev>[^/]+)", "history"),
+    ("POST", API + "/discussions", "new_pull"),
+    ("GET", API + "/discussions", "pulls"),
+    ("GET", API + r"/discussions/(?P<num>\d+)", "pull"),
+    ("POST", API + r"/discussions/(?P<num>\d+)/status", "pull_status"),
+    ("POST", API + r"/discussions/(?P<num>\d+)/merge", "merge"),
+    ("POST", API + "/super-squash/(?P<rev>[^/]+)", "squash"),
+    ("GET", API + "/lfs-files", "lfs_files"),
+    ("POST", API + "/lfs-files/batch", "delete_lfs"),
     ("GET", "/datasets/" + R + "/resolve/(?P<rev>[^/]+)/(?P<path>.+)", "resolve"),
     ("GET", r"/cdn/(?P<oid>\w+)", "cdn"),
 ]
@@ -48,18 +59,45 @@ def git_oid(b):
     return hashlib.sha1(b"blob %d\0" % len(b) + b).hexdigest()
 
 
+def card_fault(text):
+    named = re.search(r"^license: *['\"]?([^'\"\n]+)", text, re.M)
+    return named and named[1] not in LICENCES and f'"license" must be one of [{", ".join(LICENCES)}]'
+
+
+def new_repo(sha, files):
+    return {"branches": {"main": sha}, "tags": {}, "pulls": [], "commits": {sha: files}, "parents": {}}
+
+
+def advance(r, ref, files, parent):
+    """A new commit at the head of a branch or a pull request."""
+    sha = git_oid(f"{parent}{time.monotonic_ns()}".encode())
+    r["commits"][sha], r["parents"][sha], r["branches"][ref] = files, parent, sha
+    return sha
+
+
 class LoopbackHub:
-    def __init__(self, port=0, page=1000, chunk=None):
-        self.repos, self.blobs, self.parts = {}, {}, {}
-        self.log = []  # (route, method, url, status, range header, bytes in, bytes out)
-        self.faults = {}  # route -> [None | (status, headers) | "drop" (apply, then hang up) | "hang" | "short"]
-        self.hooks, self.latency, self.token = {}, 0, None
-        self.page, self.chunk, self.cas, self.xet_v2 = page, chunk, None, False
+    def __init__(self, port=0):
+        self.reset()
         self.lock = threading.RLock()
         self.srv = ThreadingHTTPServer(("127.0.0.1", port), Handler)
         self.srv.hub = self
         self.srv.handle_error = lambda *_: None  # clients are killed on purpose
         self.url = f"http://127.0.0.1:{self.srv.server_port}"
+
+    def reset(self):
+        self.repos, self.blobs, self.parts = {}, {}, {}  # a repo can be set "private" or "gated"
+        self.log = []  # (route, method, url, status, range header, bytes in, bytes out)
+        # route -> [None | (status, headers[, reason]) | "drop" (apply, then hang up) | "hang" | "short"]
+        self.faults = {}
+        self.hooks = {}  # route -> what to call after it
+        self.latency = 0
+        self.down_until = 0  # a time.time() before which every reply is 503
+        self.token = None  # guards writes, and private and gated repos
+        self.signature = "secret0"  # changing it expires every signed URL
+        self.allowance_spent = False  # downloads get 402
+        self.quota = None  # the bytes that uploads may bring all blobs to
+        self.page, self.chunk = 1000, None  # entries in a page of a listing, and bytes in a part of an upload
+        self.cas, self.xet_v2 = None, False  # "local:///dir" lets Xet uploads run
 
     def start(self):
         threading.Thread(target=self.srv.serve_forever, args=(0.02,), daemon=True).start()
@@ -71,13 +109,12 @@ class LoopbackHub:
 
     def put(self, repo, changes):
         """Commit as someone else would: bytes by path, or None to delete."""
-        r = self.repos.setdefault(repo, {"branches": {"main": "0" * 40}, "tags": {}, "commits": {"0" * 40: {}}})
+        r = self.repos.setdefault(repo, new_repo("0" * 40, {}))
         head = r["branches"]["main"]
         files = r["commits"][head] | {
             path: data is not None and self.stored(path, data) for path, data in changes.items()
         }
-        r["branches"]["main"] = sha = git_oid(f"{head}{time.monotonic_ns()}".encode())
-        r["commits"][sha] = {path: file for path, file in files.items() if file}
+        advance(r, "main", {path: file for path, file in files.items() if file}, head)
 
     def put_folder(self, repo, folder):
         self.put(repo, {p.relative_to(folder).as_posix(): p.read_bytes() for p in folder.rglob("*") if p.is_file()})
@@ -92,14 +129,23 @@ class LoopbackHub:
     def files(self, repo, rev=None):
         return {path: self.blobs[file["key"]] for path, file in self.at(repo, rev)[2].items()}
 
-    def commits(self, repo):
-        return list(self.repos[repo]["commits"])
+    def commits(self, repo, rev=None):
+        """What a branch has pointed to, oldest first. A merge is one step."""
+        r, sha, _ = self.at(repo, rev)
+        found = [sha]
+        while parent := r["parents"].get(found[0]):
+            found.insert(0, parent)
+        return found
 
     def check_token(self, q, route, repo):
-        writes = q.command == "POST" and route not in ("paths_info", "verify", "complete")
-        guarded = writes or self.repos.get(repo, {}).get("private")
-        if self.token and guarded and q.headers.get("Authorization") != f"Bearer {self.token}":
-            raise Refusal(401, f"Invalid credentials: {q.headers.get('Authorization')}")
+        writes = q.command in ("POST", "DELETE") and route not in ("paths_info", "verify", "complete")
+        r, given = self.repos.get(repo, {}), q.headers.get("Authorization")
+        if self.token and given != f"Bearer {self.token}":
+            if writes or r.get("private"):
+                raise Refusal(401, f"Invalid credentials: {given}")
+            if r.get("gated") and route == "resolve":  # a gated repo's listing is open to all
+                why = "you are not in the authorized list" if given else "you must be authenticated to access it"
+                raise Refusal(403 if given else 401, f"Access to dataset {repo} is restricted and {why}.", "GatedRepo")
         if route == "cdn" and q.headers.get("Host", "").startswith("localhost") and q.headers.get("Authorization"):
             raise Refusal(400, "a token reached the CDN")
 
@@ -133,16 +179,13 @@ class LoopbackHub:
         if repo in self.repos:
             raise Refusal(409, "You already created this dataset repo", url=url)
         attrs = "".join(f"*{e} filter=lfs diff=lfs merge=lfs -text\n" for e in LFS_EXT).encode()
-        sha = git_oid(repo.encode())
-        self.repos[repo] = {
-            "branches": {"main": sha},
-            "tags": {},
-            "commits": {sha: {".gitattributes": self.regular(attrs)}},
-        }
+        self.repos[repo] = new_repo(git_oid(repo.encode()), {".gitattributes": self.regular(attrs)})
         self.repos[repo]["private"] = j.get("private", j.get("visibility") == "private")
         return 200, {"url": url}, {}
 
     def r_validate(self, q):
+        if fault := card_fault(q.json()["content"]):
+            return 400, {"errors": [{"message": fault}], "warnings": []}, {}
         return 200, {}, {}
 
     def r_preupload(self, q, repo, rev):
@@ -161,7 +204,9 @@ class LoopbackHub:
         return 200, {"files": out}, {}
 
     def r_batch(self, q, repo):
-        out = []
+        out, coming = [], sum(o["size"] for o in q.json()["objects"] if o["oid"] not in self.blobs)
+        if self.quota is not None and sum(map(len, self.blobs.values())) + coming > self.quota:
+            raise Refusal(403, "Private repository storage limit reached, please upgrade your plan")
         for o in q.json()["objects"]:
             if o["oid"] not in self.blobs:
                 up = {"href": f"{self.url}/lfs/{o['oid']}"}
@@ -215,7 +260,10 @@ class LoopbackHub:
             if k == "header" and not head.startswith(v.get("parentCommit", "")):
                 raise Refusal(412, "The branch was updated since you opened this page. Please refresh and try again.")
             if k == "file":
-                files[v["path"]] = self.regular(base64.b64decode(v["content"]))
+                content = base64.b64decode(v["content"])
+                if v["path"] == "README.md" and (fault := card_fault(content.decode(errors="replace"))):
+                    raise Refusal(400, fault)
+                files[v["path"]] = self.regular(content)
             elif k == "lfsFile":
                 oid = v["oid"]
                 if oid not in self.blobs and not self.cas:  # with a CAS the bytes are out of our sight
@@ -238,13 +286,107 @@ class LoopbackHub:
                     raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
                 for p in gone:
                     del files[p]
-        sha = git_oid(head.encode() + q.body)
-        r["commits"][sha], r["branches"][rev] = files, sha
-        return 200, {"commitOid": sha, "commitUrl": f"{self.url}/datasets/{repo}/commit/{sha}"}, {}
+        reply, page = {}, f"{self.url}/datasets/{repo}"
+        if q.query.get("create_pr") == ["1"]:
+            num = self.open_pull(repo, json.loads(q.body.splitlines()[0])["value"]["summary"])
+            rev, reply["pullRequestUrl"] = f"refs/pr/{num}", f"{page}/discussions/{num}"
+        elif rev.startswith("refs/pr/"):
+            self.pull_still_open(repo, rev.removeprefix("refs/pr/"))
+        sha = advance(r, rev, files, head)
+        return 200, {**reply, "commitOid": sha, "commitUrl": f"{page}/commit/{sha}"}, {}
+
+    def open_pull(self, repo, title):
+        r, sha, _ = self.at(repo)
+        num = len(r["pulls"]) + 1
+        pull = {"num": num, "title": title, "status": "open", "isPullRequest": True, "createdAt": DATE, "events": []}
+        pull |= {"author": {"name": "local"}, "repo": {"name": repo, "type": "dataset"}}
+        r["pulls"].append(pull | {"changes": {"base": "refs/heads/main"}, "from": sha})
+        r["branches"][f"refs/pr/{num}"] = sha
+        return num
+
+    def pull_still_open(self, repo, num):
+        if (pull := self.at(repo)[0]["pulls"][int(num) - 1])["status"] not in ("open", "draft"):
+            raise Refusal(400, f"This pull request is {pull['status']}")
+        return pull
+
+    def merged(self, repo, num):
+        """Main's files with a pull request's changes, and the paths that both have changed."""
+        r, _, main = self.at(repo)
+        base, theirs = r["commits"].get(r["pulls"][int(num) - 1]["from"], {}), self.at(repo, f"refs/pr/{num}")[2]
+        changes = {p: theirs.get(p) for p in {*base, *theirs} if base.get(p) != theirs.get(p)}
+        conflicts = sorted(p for p, file in changes.items() if main.get(p) not in (base.get(p), file))
+        return {p: file for p, file in (main | changes).items() if file}, conflicts
+
+    def r_new_pull(self, q, repo):
+        num = self.open_pull(repo, q.json()["title"])
+        self.repos[repo]["pulls"][-1]["status"] = "draft"  # as `create_pull_request` documents
+        return 200, {"num": num}, {}
+
+    def r_pulls(self, q, repo):
+        wanted = q.query.get("status", ["all"])[0]
+        kinds = {"draft": "open", "open": "open", "merged": "closed", "closed": "closed"}
+        pulls = [pull for pull in self.at(repo)[0]["pulls"] if wanted in ("all", kinds[pull["status"]])]
+        return 200, {"count": len(pulls), "start": 0, "discussions": pulls}, {}
+
+    def r_pull(self, q, repo, num):
+        return 200, self.at(repo)[0]["pulls"][int(num) - 1] | {"filesWithConflicts": self.merged(repo, num)[1]}, {}
+
+    def r_pull_status(self, q, repo, num):
+        self.pull_still_open(repo, num)["status"] = q.json()["status"]
+        return 200, {"newStatus": {"id": "1", "type": "status-change", "createdAt": DATE, "data": q.json()}}, {}
+
+    def r_merge(self, q, repo, num):
+        pull, (files, conflicts) = self.pull_still_open(repo, num), self.merged(repo, num)
+        if pull["status"] == "draft":
+            raise Refusal(400, "A draft pull request cannot be merged")
+        if conflicts:
+            raise Refusal(400, f"This pull request has conflicts: {', '.join(conflicts)}")
+        r, head, _ = self.at(repo)
+        pull["status"], pull["changes"]["mergeCommitId"] = "merged", advance(r, "main", files, head)
+        return 200, {}, {}
+
+    def r_history(self, q, repo, rev):
+        fields = {"authors": [], "date": DATE, "title": "", "message": ""}
+        return 200, [{"id": sha, **fields} for sha in reversed(self.commits(repo, rev))], {}
+
+    def r_squash(self, q, repo, rev):
+        """Tags, other branches and pull requests keep their commits, and large files stay stored."""
+        r, _, files = self.at(repo, rev)
+        advance(r, rev, files, None)
+        kept = {sha for ref in (*r["branches"], *r["tags"]) for sha in self.commits(repo, ref)}
+        r["squashed"] = self.large_files(repo)
+        r["commits"] = {sha: files for sha, files in r["commits"].items() if sha in kept}
+        return 200, {}, {}
+
+    def large_files(self, repo):
+        """Every one that the repo stores, by its hash."""
+        r = self.at(repo)[0]
+        found = r.get("squashed", {}) | {
+            f["key"]: {"fileOid": f["key"], "oid": f["oid"], "size": f["size"], "filename": path, "pushedAt": DATE}
+            for files in r["commits"].values()
+            for path, f in files.items()
+            if f["key"] != f["oid"]
+        }
+        return {key: file for key, file in found.items() if key in self.blobs or self.cas}
+
+    def r_lfs_files(self, q, repo):
+        return 200, list(self.large_files(repo).values()), {}
+
+    def r_delete_lfs(self, q, repo):
+        gone = q.json()["deletions"]
+        for key in gone["sha"]:
+            self.blobs.pop(key, None)
+        if gone["rewriteHistory"]:  # the real Hub's commits would get new ids too
+            commits = self.at(repo)[0]["commits"]
+            for sha, files in commits.items():
+                commits[sha] = {path: file for path, file in files.items() if file["key"] not in gone["sha"]}
+        return 200, {}, {}
 
     def r_info(self, q, repo, rev):
-        _, sha, files = self.at(repo, rev)
-        return 200, {"id": repo, "sha": sha, "siblings": [{"rfilename": p} for p in sorted(files)]}, {}
+        r, sha, files = self.at(repo, rev)
+        info = {"id": repo, "sha": sha, "private": bool(r.get("private")), "gated": r.get("gated", False) and "manual"}
+        info["usedStorage"] = sum(file["size"] for file in self.large_files(repo).values())
+        return 200, info | {"siblings": [{"rfilename": p} for p in sorted(files)]}, {}
 
     def r_tree(self, q, repo, rev, path):
         all_ = self.entries(self.at(repo, rev)[2])
@@ -269,13 +411,27 @@ class LoopbackHub:
         r["tags"][q.json()["tag"]] = sha
         return 200, {}, {}
 
+    def r_branch(self, q, repo, name):
+        r, sha, _ = self.at(repo, q.json().get("startingPoint"))
+        if name in r["branches"]:
+            raise Refusal(409, "Reference already exists")
+        r["branches"][name] = sha
+        return 200, {}, {}
+
+    def r_delete_ref(self, q, repo, kind, name):
+        if not self.at(repo)[0]["tags" if kind == "tag" else "branches"].pop(name, None):
+            raise Refusal(404, "Invalid rev id", "RevisionNotFound")
+        return 200, {}, {}
+
     def r_refs(self, q, repo):
-        r = self.at(repo)[0]
-
-        def refs(kind, folder):
-            return [{"name": n, "ref": f"refs/{folder}/{n}", "targetCommit": s} for n, s in r[kind].items()]
-
-        return 200, {"branches": refs("branches", "heads"), "tags": refs("tags", "tags"), "converts": []}, {}
+        r, refs = self.at(repo)[0], {"branches": [], "tags": [], "converts": [], "pullRequests": []}
+        for kind, folder in (("branches", "heads"), ("tags", "tags")):
+            for name, sha in r[kind].items():
+                if name.startswith("refs/pr/"):
+                    refs["pullRequests"].append({"name": name[8:], "ref": name, "targetCommit": sha})
+                else:
+                    refs[kind].append({"name": name, "ref": f"refs/{folder}/{name}", "targetCommit": sha})
+        return 200, refs, {}
 
     def r_resolve(self, q, repo, rev, path):
         _, sha, files = self.at(repo, rev)
@@ -283,21 +439,26 @@ class LoopbackHub:
         f = files.get(path)
         if f is None:
             raise Refusal(404, "Entry not found", "EntryNotFound", h)
-        if f["key"] != f["oid"]:
-            return (
-                302,
-                b"",
-                {
-                    **h,
-                    "Location": f"{self.url.replace('127.0.0.1', 'localhost')}/cdn/{f['key']}",
-                    "X-Linked-Etag": f'"{f["key"]}"',
-                    "X-Linked-Size": f["size"],
-                },
-            )
-        status, body, more = self.r_cdn(q, f["key"])
-        return status, body, {**h, **more}
+        if self.allowance_spent:
+            raise Refusal(402, "You have used up your 30-day download allowance", "EgressLimitReached")
+        if f["key"] == f["oid"]:
+            status, body, more = self.content(q, f["key"])
+            return status, body, {**h, **more}
+        signed = f"{self.url.replace('127.0.0.1', 'localhost')}/cdn/{f['key']}?Signature={self.signature}"
+        if "Range" in q.headers:  # it then serves that range alone
+            signed += f"&range={quote(q.headers['Range'])}"
+        return 302, b"", {**h, "Location": signed, "X-Linked-Etag": f'"{f["key"]}"', "X-Linked-Size": f["size"]}
 
     def r_cdn(self, q, oid):
+        if q.query.get("Signature") != [self.signature]:
+            raise Refusal(403, "Request has expired")
+        if q.query.get("range", [q.headers.get("Range")]) != [q.headers.get("Range")]:
+            raise Refusal(403, "Auth failed: invalid range")
+        if oid not in self.blobs:
+            raise Refusal(404, "No such key")
+        return self.content(q, oid)
+
+    def content(self, q, oid):
         data, h = self.blobs[oid], {"ETag": f'"{oid}"', "Accept-Ranges": "bytes"}
         m = re.fullmatch(r"bytes=(\d*)-(\d*)", q.headers.get("Range", ""))
         if not m:
@@ -340,6 +501,8 @@ class Handler(BaseHTTPRequestHandler):
                 with hub.lock:
                     fault = hub.faults[name].pop(0) if hub.faults.get(name) else None
                     try:
+                        if time.time() < hub.down_until:
+                            raise Refusal(503, "Service unavailable")
                         if isinstance(fault, tuple):
                             raise Refusal(fault[0], fault[2] if fault[2:] else "injected", headers=fault[1])
                         hub.check_token(self, name, hit.groupdict().get("repo"))
