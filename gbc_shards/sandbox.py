@@ -25,7 +25,7 @@ def sandboxed_duckdb(allowances: str = "", **config: Any) -> duckdb.DuckDBPyConn
     db.execute(
         f"{allowances} SET autoinstall_known_extensions = false; SET autoload_known_extensions = false;"
         "SET python_enable_replacements = false; SET enable_progress_bar = false;"
-        "SET ieee_floating_point_ops = false;"  # so that 0 / 0 is null, and not NaN
+        "SET ieee_floating_point_ops = false; SET error_on_division_by_zero = false;"  # 0 / 0 is null, not NaN
         "SET enable_external_file_cache = false; SET enable_external_access = false; SET lock_configuration = true"
     )
     return db
