@@ -8,6 +8,31 @@ from tests.support.data import graph, random_graph, simple_graph, vertex, write_
 from tests.support.reference_prompt import reference_prompt
 from tests.support.run import native_rows
 
+OPTIONS = {
+    "space": ["abs_centralized", "relative"],
+    "scale": [1000, 12],
+    "order": ["yxyx", "xyxy"],
+    "rounding": ["enclose", "nearest"],
+    "captions": [[], ["short"], ("other", "short", "other", "detail")],
+    "tag_threshold": [0.35, 0.8, None],
+    "root": ["scene", "dog", "hat 2"],
+    "placement": ["first", "last", "last"],
+} | {name: [True, False] for name in ("header", "boxes", "tag_spaces")}
+
+
+def random_style(rng):
+    """A canvas, and options."""
+    size = rng.choice([12, 97, 768]), rng.choice([36, 64, 511])
+    return size, {name: rng.choice(values) for name, values in OPTIONS.items() if rng.random() < 0.5}
+
+
+def tangle(rng, count):
+    """Most vertices have several parents, and many share a name."""
+    ids = ["", *map(str, range(count))]
+    edges = [(a, rng.choice("xyz"), b) for a, b in itertools.combinations(ids, 2) if rng.random() < 0.4]
+    rng.shuffle(edges)
+    return graph([vertex(i, "entity" if i else "image", short=f"Number {i}.") for i in ids], edges)
+
 
 def chain(length):
     ids = ["", *map(str, range(length))]
@@ -46,19 +71,73 @@ def test_a_worked_example():
 
 def test_random_graphs_and_options_match_the_reference():
     rng, written = random.Random(0), []
-    choices = {
-        "space": ["abs_centralized", "relative"],
-        "scale": [1000, 12],
-        "order": ["yxyx", "xyxy"],
-        "rounding": ["outward", "nearest"],
-        "tag_threshold": [0.35, 0.8, None],
-    } | {name: [True, False] for name in ("header", "boxes", "captions")}
     for _ in range(1500):
-        made, size = random_graph(rng), (rng.choice([12, 97, 768]), rng.choice([36, 64, 511]))
-        options = {name: rng.choice(values) for name, values in choices.items() if rng.random() < 0.4}
+        made, (size, options) = random_graph(rng), random_style(rng)
         written.append(gbc_webmix.prompt(made, *size, **options))
         assert written[-1] == reference_prompt(made, *size, **options), (made, size, options)
     assert 100 < written.count(None) < 700
+
+
+def test_content_moves_to_the_last_mention_until_nothing_moves():
+    rng = random.Random(2)
+    for _ in range(200):
+        made = tangle(rng, 10)
+        assert gbc_webmix.prompt(made, placement="last") == reference_prompt(made, 24, 16, placement="last")
+
+
+def test_last_mentions_in_a_graph_with_countless_paths():
+    ids = ["", *map(str, range(2000))]
+    edges = [(a, b, b) for step in (2, 1) for a, b in zip(ids, ids[step:])]
+    made = graph([vertex(i, "entity" if i else "image", None) for i in ids], edges)
+    assert gbc_webmix.prompt(made, placement="last").endswith("\n" + "  " * 1999 + "- [1999]\n")
+
+
+def test_nearest_rounds_once_and_half_to_even():
+    made = graph([vertex("", "image"), vertex("a", box=(0.0625, 0.1875, 0.3125 + 1e-12, 1))], [("", "a", "a")])
+    assert "[0,2,3,8]" in gbc_webmix.prompt(made, space="relative", scale=8, order="xyxy", rounding="nearest")
+
+
+def test_captions_can_be_switched_off_in_relations_too():
+    vertices = [vertex("", "image", short="A yard."), vertex("a", box=None), vertex("r", "relation", relation="Sits.")]
+    made = graph(vertices, [("", "a", "a"), ("", "a", "r"), ("r", "a", "a")])
+    assert gbc_webmix.prompt(made, header=False, captions=[]) == "# [image]\n- [a]\n- relation [a]: Sits.\n"
+    text = gbc_webmix.prompt(made, header=False, captions=False)
+    assert text == "# [image]\n- [a]\n- relation [a]:\n"
+    assert gbc_webmix.parse_prompt(text)["vertices"][-1]["vertex_id"] == "[a]"
+
+
+def test_other_spellings_of_the_defaults():
+    assert gbc_webmix.prompt(simple_graph(), rounding="outward", captions=True) == gbc_webmix.prompt(simple_graph())
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    {
+        "caption": [["short"]],
+        "captions": ["short", None, [1], {"short"}],
+        "space": ["absolute"],
+        "scale": [0, 2.5, "1000", True],
+        "rounding": ["floor"],
+        "header": ["no"],
+        "boxes": [None],
+        "tag_threshold": ["0.5", float("nan"), False],
+        "tag_spaces": ["_"],
+        "root": ["", "a [b]", "a\nb", None],
+        "placement": ["middle"],
+    }.items(),
+)
+def test_wrong_options_are_refused(name, values):
+    for value in values:
+        for call, given in ((gbc_webmix.prompt, simple_graph()), (gbc_webmix.parse_prompt, "# [image]")):
+            with pytest.raises(gbc_webmix.GbcError, match=f"^'?{name}'? is "):
+                call(given, **{name: value})
+
+
+@pytest.mark.parametrize("size", [(5, None), (0, 5), ("5", "5"), (5.5, 5), (float("inf"), 5)])
+def test_a_wrong_canvas_is_refused(size):
+    for call, given in ((gbc_webmix.prompt, simple_graph()), (gbc_webmix.parse_prompt, "# [image]")):
+        with pytest.raises(gbc_webmix.GbcError, match="canvas"):
+            call(given, *size)
 
 
 def test_the_column_matches_the_reference(tmp_path):
@@ -85,8 +164,9 @@ def test_the_column_matches_the_reference(tmp_path):
     ],
     ids=["no image", "empty", "loop", "unreached cycle", "absent target", "no members", "unreachable member"],
 )
-def test_graphs_without_a_prompt(made):
-    assert gbc_webmix.prompt(made, 10, 10) is None
+@pytest.mark.parametrize("placement", ["first", "last"])
+def test_graphs_without_a_prompt(made, placement):
+    assert gbc_webmix.prompt(made, 10, 10, placement=placement) is None
 
 
 def test_the_canvas_defaults_to_the_graphs_size():

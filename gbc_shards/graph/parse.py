@@ -1,173 +1,148 @@
 """Prompt text back to a graph."""
 
 import re
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from itertools import groupby
 from typing import Any
 
 from gbc_shards import limits
-from gbc_shards.errors import OVER_LIMIT, DataError
+from gbc_shards.errors import OVER_LIMIT, DataError, GbcError
 from gbc_shards.graph.model import BOX_FIELDS, GRAPH_FIELDS
 from gbc_shards.graph.plain import Plain, plain_desc
-from gbc_shards.graph.prompt import PromptStyle
-from gbc_shards.graph.text import tidy
+from gbc_shards.graph.prompt_reader import Entry, PromptReader, Sides, check_count
+from gbc_shards.graph.style import checked_canvas, checked_style
+from gbc_shards.graph.walk import depth_first
 
 _MOST_MARKS = 10 * limits.VERTICES
-_SIDE = r"([1-9]\d{0,8})"
-_HEADER = re.compile(rf"<gbc bbox=(yxyx|xyxy) space=(?:abs_centralized canvas={_SIDE}x{_SIDE}|relative scale={_SIDE})>")
-_IMAGE = re.compile(r"# \[image\](?: (.*))?")
-_VERTEX = re.compile(r"- \[([^\[\]]+)\]( .*)?")
-_BOX = re.compile(r" \[" + ",".join([r" ?(-?\d{1,12}(?:\.\d{1,20})?) ?"] * 4) + r"\](?= |$)")
-_RELATION = re.compile(r"- relation((?: \[[^\[\]]+\])+)(?::(.*))?")
 _NUMBERED = re.compile(r"(.+?) (\d{1,9})(?: \d{1,9})?")  # `tree 1`, or `tree 1 2` where that was taken
 
-_Box = tuple[float, ...]  # left, top, right, bottom
 
-
-@dataclass
-class _Node:
-    handle: str
-    name: str  # the handle without the number that made it unique
-    label: str
-    depth: int
-    box: _Box | None
-    captions: list[str]
-    tags: list[str] = field(default_factory=list)
-    targets: list["_Node"] = field(default_factory=list)
-
-
-def parse_prompt(text: str, width: int | None = None, height: int | None = None, **style: Any) -> Plain:
+def parse_prompt(
+    text: str, width: int | None = None, height: int | None = None, *, salvage: bool = False, **style: Any
+) -> Plain:
     """The graph, in ml-gbc's schema, that prompt text stands for. Other text raises a `GbcError` naming the line.
 
-    The canvas and the options are those of `prompt`, and a header overrides them. The text has no vertex
-    types: a vertex whose children are all numbered alike (`tree 1`, `tree 2`) is read as a composition.
+    The canvas (1024 by 1024 if not given) and the options are those of `prompt`, and a header's fields override
+    them. The text has no vertex types: a vertex whose children are all numbered alike (`tree 1`, `tree 2`) is read
+    as a composition. With `salvage`, the lines that do not parse are skipped, and text is refused only if it has
+    neither a root nor a vertex, or is past a limit.
     """
-    options = PromptStyle(**style)
+    canvas = None if width is None and height is None else checked_canvas(width, height)
+    if salvage not in (True, False):
+        raise GbcError(f"salvage is {salvage!r}; use True or False.")
+    reader = PromptReader(checked_style(style), canvas, salvage)
+    reader.read(_lines(text))
+    entries = _without_cycles(reader)
+    caption, size = next(iter(entries.values())).caption, reader.canvas
+    fields = dict.fromkeys(GRAPH_FIELDS) | {"detail_caption": caption or None, "img_size": size and list(size)}
+    return {"vertices": _vertices(entries, reader)} | fields
+
+
+def _lines(text: str) -> list[tuple[int, str]]:
+    if not isinstance(text, str):
+        raise GbcError(f"parse_prompt() got {type(text).__name__}. Pass the prompt's text as a str.")
     if len(text) > limits.VALUE_BYTES:
         raise limits.too_large("the prompt", limits.VALUE_BYTES)
-    if text.count("[") + text.count("\n") > _MOST_MARKS:
+    lines = text.removeprefix("\ufeff").splitlines()
+    if text.count("[") + len(lines) > _MOST_MARKS:
         raise DataError(f"the prompt is past the limit of {_MOST_MARKS:,} lines and brackets", OVER_LIMIT)
-    lines = [(n, line) for n, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1) if line.strip()]
-    canvas = (width, height) if width and height and min(width, height) > 0 else None
-    if lines and (header := _HEADER.fullmatch(tidy(lines[0][1]))):
-        order: Any = header[1]
-        space: Any = "relative" if header[4] else "abs_centralized"
-        options = replace(options, order=order, space=space, scale=int(header[4] or options.scale))
-        canvas = canvas if header[4] else (int(header[2]), int(header[3]))
-        del lines[0]
-    number, first = lines[0] if lines else (1, "")
-    if not (image := _IMAGE.fullmatch(tidy(first))):
-        raise _fault(number, "is neither a valid header nor `# [image]`")
-    reader = _Reader(image[1], options, canvas)
-    for number, line in lines[1:]:
-        reader.read(number, line)
-    fields = dict.fromkeys(GRAPH_FIELDS) | {"detail_caption": image[1], "img_size": canvas and list(canvas)}
-    return {"vertices": _vertices(reader.finish())} | fields
+    return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-class _Reader:
-    def __init__(self, caption: str | None, style: PromptStyle, canvas: tuple[int, int] | None) -> None:
-        self.style, self.canvas = style, canvas
-        self.path = [_Node("", "image", "image", 0, (0.0, 0.0, 1.0, 1.0), [caption] if caption else [])]
-        self.nodes = {"image": self.path[0]}
-        self.uses: dict[str, int] = {}  # of each name, so far
-        self.relations: list[tuple[int, _Node]] = []  # linked last: members may be defined further down
+def _without_cycles(reader: PromptReader) -> dict[str, Entry]:
+    """The entries in the order that gave them their handles, wherever their content stood."""
+    children = {handle: entry.children for handle, entry in reader.entries.items()}
+    reached, closing = depth_first(children, children)
+    for parent, child in closing:
+        reader.refuse(children[parent].pop(child), "puts {} inside itself", child)
+    return {handle: reader.entries[handle] for handle in reached}
 
-    def read(self, number: int, line: str) -> None:
-        depth, odd = divmod(len(line) - len(line.lstrip(" ")), 2)
-        if odd or depth >= len(self.path) or line[2 * depth].isspace():
-            raise _fault(number, "is not indented two spaces deeper than a vertex's first line")
-        del self.path[depth + 1 :]
-        parent, line = self.path[-1], tidy(line)
-        if found := _VERTEX.fullmatch(line):
-            parent.targets.append(self._vertex(number, found[1], found[2] or ""))
-        elif found := _RELATION.fullmatch(line):
-            members = found[1][2:-1]
-            if not (parent.targets and parent.targets[-1].label == "relation" and parent.targets[-1].name == members):
-                parent.targets.append(_Node("", members, "relation", depth + 1, None, []))
-                self.relations.append((number, parent.targets[-1]))
-            parent.targets[-1].captions += [found[2].strip()] if found[2] else []
-        elif line.startswith("tags:"):
-            parent.tags += line[len("tags: ") :].split(", ")
-        else:
-            raise _fault(number, "is not a vertex, a relation or a list of tags")
-        if len(self.nodes) + len(self.relations) > limits.VERTICES:
-            raise _fault(number, f"is past the limit of {limits.VERTICES:,} vertices")
 
-    def _vertex(self, number: int, handle: str, rest: str) -> _Node:
-        if node := self.nodes.get(handle):
-            if rest:
-                raise _fault(number, f"defines [{handle[:80]}] again")
-            if node.depth < len(self.path) and self.path[node.depth] is node:
-                raise _fault(number, f"puts [{handle[:80]}] inside itself")
-            return node
-        box = None
-        if self.style.boxes and (found := _BOX.match(rest)):
-            box, rest = self._box(number, list(map(float, found.groups()))), rest[found.end() :]
+def _vertices(entries: dict[str, Entry], reader: PromptReader) -> list[Plain]:
+    root = next(iter(entries))
+    entries[root].box = entries[root].box or (0.0, 0.0, 1.0, 1.0)
+    names, labels = _names_and_labels(entries)
+    vertices = {}
+    for handle, entry in entries.items():
+        vertices[handle] = _vertex("" if handle == root else handle, labels[handle], entry.box, [entry.caption])
+        if entry.tags:
+            tags = [tag.replace(" ", "_") for tag in entry.tags] if reader.style.tag_spaces else entry.tags
+            vertices[handle]["tags"] = dict.fromkeys(tags, 1.0)
+    relations: list[Plain] = []
+    uses: Counter[str] = Counter()
+    for handle, entry in entries.items():
+        for child in entry.children:
+            _add_edge(vertices[handle], names[child], vertices[child])
+        for members, texts in _relations(entry, reader):
+            name = f"[{'|'.join(members)}]"
+            uses[name] += 1
+            box = _union([box for member in members if (box := entries[member].box)])
+            relation = _vertex(name if uses[name] == 1 else f"{name} {uses[name]}", "relation", box, texts)
+            for member in members:
+                _add_edge(vertices[handle], names[member], relation)
+                _add_edge(relation, names[member], vertices[member])
+            relations.append(relation)
+            check_count(len(vertices) + len(relations))
+    return [*vertices.values(), *relations]
+
+
+def _names_and_labels(entries: dict[str, Entry]) -> tuple[dict[str, str], dict[str, str]]:
+    """A vertex's name is its handle without the number that made it unique."""
+    names: dict[str, str] = {}
+    uses: dict[str, int] = {}  # of each name, so far
+    for handle in entries:
         name, _, count = handle.rpartition(" ")
-        if name in self.nodes and count == str(self.uses.get(name, 1) + 1):
-            self.uses[name] = int(count)
+        if name in names and count == str(uses.get(name, 1) + 1):
+            names[handle], uses[name] = name, int(count)
         else:
-            name = handle
-        self.nodes[handle] = node = _Node(handle, name, "entity", len(self.path), box, [rest[1:]] if rest else [])
-        self.path.append(node)
-        return node
-
-    def _box(self, number: int, values: list[float]) -> _Box:
-        if self.style.order == "yxyx":
-            values = [values[1], values[0], values[3], values[2]]
-        if self.style.space == "relative":
-            return tuple(value / self.style.scale for value in values)
-        if self.canvas is None:
-            raise _fault(
-                number, "has a box, but no header gives the canvas", "Keep the header, or give width and height."
-            )
-        return tuple((value + side // 2) / side for value, side in zip(values, self.canvas * 2, strict=True))
-
-    def finish(self) -> list[_Node]:
-        nodes = list(self.nodes.values())
-        for node in nodes[1:]:
-            children = [target for target in node.targets if target.label != "relation"]
-            numbered = [found for child in children if (found := _NUMBERED.fullmatch(child.handle))]
-            if len(numbered) == len(children) > 1 and len({found[1] for found in numbered}) == 1:
-                node.label = "composition"
-                for child, found in zip(children, numbered, strict=True):
-                    if child.name == found[1]:  # its number counts members, not uses of a name
-                        child.name = child.handle
-        for number, relation in self.relations:
-            handles = relation.name.split("] [")
-            if unknown := [handle for handle in handles if handle not in self.nodes]:
-                raise _fault(number, f"names [{unknown[0][:80]}], which no line defines")
-            relation.targets = [self.nodes[handle] for handle in handles]
-            if boxes := [member.box for member in relation.targets if member.box]:
-                sides = zip((min, min, max, max), zip(*boxes, strict=True), strict=True)
-                relation.box = tuple(pick(side) for pick, side in sides)
-            name = f"[{'|'.join(handles)}]"
-            self.uses[name] = count = self.uses.get(name, 0) + 1
-            relation.handle = name if count == 1 else f"{name} {count}"
-            nodes.append(relation)
-        return nodes
+            names[handle] = handle
+    root, *others = entries
+    labels = {root: "image"} | dict.fromkeys(others, "entity")
+    for handle in others:
+        children = entries[handle].children
+        stems = [found[1] for child in children if (found := _NUMBERED.fullmatch(child))]
+        if len(stems) == len(children) > 1 and len(set(stems)) == 1:
+            labels[handle] = "composition"
+            # These numbers count members, not uses of a name.
+            names |= {child: child for child in children if names[child] == stems[0]}
+    return names, labels
 
 
-def _vertices(nodes: list[_Node]) -> list[Plain]:
-    vertices: dict[str, Plain] = {}
-    for node in nodes:
-        kind = node.label if node.label in ("composition", "relation") else "detail"
-        vertices[node.handle] = {
-            "vertex_id": node.handle,
-            "bbox": node.box and dict(zip(BOX_FIELDS, (*node.box, None), strict=True)),
-            "label": node.label,
-            "descs": [plain_desc(caption, kind, f"{kind}-{node.label}") for caption in node.captions],
-        } | {name: [] for name in ("in_edges", "out_edges", "sub_masks", "super_masks")}
-        if node.tags:
-            vertices[node.handle]["tags"] = {tag.replace(" ", "_"): 1.0 for tag in node.tags}
-    for node in nodes:
-        for target in node.targets:
-            for named in target.targets if target.label == "relation" else [target]:
-                edge = {"source": node.handle, "text": named.name, "target": target.handle}
-                vertices[node.handle]["out_edges"].append(edge)
-                vertices[target.handle]["in_edges"].append(dict(edge))
-    return list(vertices.values())
+def _relations(entry: Entry, reader: PromptReader) -> list[tuple[tuple[str, ...], list[str]]]:
+    """The members and texts of each relation. Lines in a row with the same members are one relation."""
+    lines = []
+    for (members, text, _), number in entry.relations.items():
+        if not members:
+            reader.refuse(number, "is a relation without members")
+        elif unknown := [member for member in members if member not in reader.entries]:
+            reader.refuse(number, "names {}, which no line defines", unknown[0])
+        else:
+            lines.append((members, text))
+    return [(members, [text for _, text in run]) for members, run in groupby(lines, lambda line: line[0])]
 
 
-def _fault(number: int, problem: str, remedy: str = "Write it as gbc_webmix.prompt() does.") -> DataError:
-    return DataError(f"line {number} of the prompt {problem}", remedy)
+def _union(boxes: list[Sides]) -> Sides | None:
+    if not boxes:
+        return None
+    lefts, tops, rights, bottoms = zip(*boxes, strict=True)
+    return min(lefts), min(tops), max(rights), max(bottoms)
+
+
+def _vertex(vertex_id: str, label: str, box: Sides | None, captions: list[str]) -> Plain:
+    kind = label if label in ("composition", "relation") else "detail"
+    return {
+        "vertex_id": vertex_id,
+        "bbox": box and dict(zip(BOX_FIELDS, (*box, None), strict=True)),
+        "label": label,
+        "descs": [plain_desc(caption, kind, f"{kind}-{label}") for caption in captions if caption],
+        "in_edges": [],
+        "out_edges": [],
+        "sub_masks": [],
+        "super_masks": [],
+    }
+
+
+def _add_edge(source: Plain, text: str, target: Plain) -> None:
+    edge = {"source": source["vertex_id"], "text": text, "target": target["vertex_id"]}
+    source["out_edges"].append(edge)
+    target["in_edges"].append(dict(edge))

@@ -1,46 +1,18 @@
 """A graph as prompt text."""
 
-import graphlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from math import ceil, floor
-from typing import Literal
 
 from gbc_shards import limits
-from gbc_shards.errors import DataError, GbcError
+from gbc_shards.errors import DataError
 from gbc_shards.graph.model import Box, Graph, Vertex
-from gbc_shards.graph.text import tidy
+from gbc_shards.graph.style import DEFAULT_STYLE, PromptStyle
+from gbc_shards.graph.text import tidy, unbracketed
+from gbc_shards.graph.walk import depth_first
 
-_CAPTION_RANK = {"detail": 0, "composition": 1, "short": 2, "hardcode": 3}
 _NOISE = 5e-10  # of a pixel: as if rounded to nine decimals first, and far quicker
 # A vertex, the indent of its children, its targets still to write, and the relations among them.
 _Visit = tuple[int, str, Iterator[tuple[int, str]], list[int]]
-
-
-@dataclass(frozen=True)
-class PromptStyle:
-    space: Literal["abs_centralized", "relative"] = "abs_centralized"
-    scale: int = 1000
-    order: Literal["yxyx", "xyxy"] = "yxyx"
-    rounding: Literal["outward", "nearest"] = "outward"
-    header: bool = True
-    boxes: bool = True
-    captions: bool = True
-    tag_threshold: float | None = 0.35
-
-    def __post_init__(self) -> None:
-        for name, allowed in (
-            ("space", ("abs_centralized", "relative")),
-            ("order", ("yxyx", "xyxy")),
-            ("rounding", ("outward", "nearest")),
-        ):
-            if getattr(self, name) not in allowed:
-                raise GbcError(f"{name} is {getattr(self, name)!r}; use {allowed[0]!r} or {allowed[1]!r}.")
-        if self.scale < 1:
-            raise GbcError(f"scale is {self.scale}; use a positive number.")
-
-
-DEFAULT_STYLE = PromptStyle()
 
 
 def prompt_text(graph: Graph, width: int, height: int, style: PromptStyle = DEFAULT_STYLE) -> str | None:
@@ -48,16 +20,15 @@ def prompt_text(graph: Graph, width: int, height: int, style: PromptStyle = DEFA
     vertices = graph.vertices
     if (root := next((n for n, vertex in enumerate(vertices) if vertex.label == "image"), None)) is None:
         return None
-    if style.space == "relative":
-        canvas, frame = f"scale={style.scale}", (style.scale, style.scale, 0, 0)
-    else:
-        canvas, frame = f"canvas={width}x{height}", (width, height, width // 2, height // 2)
+    frame, ranks = style.frame(width, height), style.caption_ranks
+    canvas = f"scale={style.scale}" if style.space == "relative" else f"canvas={width}x{height}"
     lines = [
         f"<gbc bbox={style.order} space={style.space} {canvas}>\n" if style.header else "",
-        f"# [image]{_caption(vertices[root]) if style.captions else ''}\n",
-        _tags(graph, vertices[root], "", style.tag_threshold),
+        f"# [{style.root}]{_caption(vertices[root], ranks)}\n",
+        _tags(graph, vertices[root], "", style),
     ]
-    handles, taken, path = {root: "image"}, {"image": 1}, {root}
+    handles, taken, path = {root: style.root}, {style.root: 1}, {root}
+    homes = _name_and_place_last(vertices, root, handles, taken) if style.placement == "last" else None
     relations: list[tuple[int, str, list[int]]] = []  # written last: members may be defined further down
     stack: list[_Visit] = [(root, "", iter(_targets(vertices[root]).items()), [])]
     room, count = limits.VALUE_BYTES, len(vertices)
@@ -70,21 +41,19 @@ def prompt_text(graph: Graph, width: int, height: int, style: PromptStyle = DEFA
             if vertex.label == "relation":
                 own_relations.append(number)
                 continue
-            if first_visit := number not in handles:
-                handle = text if text.isalnum() else _unbracketed(text) or _unbracketed(vertex.id) or "vertex"
-                if handle in taken:
-                    handle = _numbered(handle, taken)
-                handles[number], taken[handle] = handle, 1
+            if is_new := number not in handles:
+                handles[number] = _new_handle(text, vertex, taken)
+            if has_content := is_new if homes is None else homes[number] == parent:
                 box = _box_text(vertex.box, frame, style) if vertex.box and style.boxes else ""
-                line = f"{indent}- [{handle}]{box}{_caption(vertex) if style.captions else ''}\n"
+                line = f"{indent}- [{handles[number]}]{box}{_caption(vertex, ranks)}\n"
                 if vertex.scores:
-                    line += _tags(graph, vertex, indent + "  ", style.tag_threshold)
+                    line += _tags(graph, vertex, indent + "  ", style)
             else:
                 line = f"{indent}- [{handles[number]}]\n"
             lines.append(line)
             if (room := room - len(line)) < 0:
                 raise _too_long()
-            if first_visit and vertex.out_edges:
+            if has_content and vertex.out_edges:
                 path.add(number)
                 stack.append((number, indent + "  ", iter(_targets(vertex).items()), []))
                 break
@@ -100,7 +69,7 @@ def prompt_text(graph: Graph, width: int, height: int, style: PromptStyle = DEFA
         block = []
         for number in numbers:
             if number not in written:
-                written[number] = _relation_lines(vertices[number], handles, style.captions)
+                written[number] = _relation_lines(vertices[number], handles, style.captions is not False)
             if (relation_lines := written[number]) is None:
                 return None
             for line in relation_lines:
@@ -112,6 +81,20 @@ def prompt_text(graph: Graph, width: int, height: int, style: PromptStyle = DEFA
     return "".join(lines) if all_seen or _is_sound(graph) else None
 
 
+def _name_and_place_last(
+    vertices: tuple[Vertex, ...], root: int, handles: dict[int, str], taken: dict[str, int]
+) -> dict[int, int]:
+    """Gives out the handles in the usual order, and returns the parent under which each vertex is mentioned last.
+
+    Moving content until nothing moves ends where a walk that takes the children backwards first finds each vertex.
+    """
+    children = _children(vertices)
+    for number, parent in depth_first([root], children)[0].items():
+        if number != root:
+            handles[number] = _new_handle(children[parent][number], vertices[number], taken)
+    return depth_first([root], {number: reversed(targets) for number, targets in children.items()})[0]
+
+
 def _box_text(box: Box, frame: tuple[int, int, int, int], style: PromptStyle) -> str:
     """`frame` is the canvas, and the origin on it."""
     left, top, right, bottom = box.left, box.top, box.right, box.bottom
@@ -120,29 +103,31 @@ def _box_text(box: Box, frame: tuple[int, int, int, int], style: PromptStyle) ->
             return ""
         left, top, right, bottom = sides
     width, height, x, y = frame
-    if style.rounding == "outward":
+    if style.rounding != "nearest":
         x0, y0 = floor(left * width + _NOISE) - x, floor(top * height + _NOISE) - y
         x1, y1 = ceil(right * width - _NOISE) - x, ceil(bottom * height - _NOISE) - y
     else:
-        x0, y0 = round(round(left * width, 9)) - x, round(round(top * height, 9)) - y
-        x1, y1 = round(round(right * width, 9)) - x, round(round(bottom * height, 9)) - y
+        x0, y0 = round(left * width) - x, round(top * height) - y
+        x1, y1 = round(right * width) - x, round(bottom * height) - y
     return f" [{y0},{x0},{y1},{x1}]" if style.order == "yxyx" else f" [{x0},{y0},{x1},{y1}]"
 
 
-def _caption(vertex: Vertex) -> str:
-    best, caption = len(_CAPTION_RANK), ""
+def _caption(vertex: Vertex, ranks: dict[str, int]) -> str:
+    best, caption = len(ranks), ""
     for desc in vertex.descs:
-        if (rank := _CAPTION_RANK.get(desc.label, best)) < best:
+        if (rank := ranks.get(desc.label, best)) < best:
             best, caption = rank, desc.text
+            if not rank:
+                break
     return f" {caption}" if (caption := tidy(caption)) else ""
 
 
-def _relation_lines(relation: Vertex, handles: dict[int, str], captions: bool) -> list[str] | None:
+def _relation_lines(relation: Vertex, handles: dict[int, str], with_text: bool) -> list[str] | None:
     """None if it has a line to write, and a member without a handle."""
     lines: list[str] = []
     members = ""
     for desc in relation.descs:
-        if desc.label == "relation" and (text := _unbracketed(desc.text)):
+        if desc.label == "relation" and (text := unbracketed(desc.text)):
             if not members:
                 names = {edge.target: handles.get(edge.target, "") for edge in relation.out_edges}.values()
                 if not names or "" in names:
@@ -150,45 +135,50 @@ def _relation_lines(relation: Vertex, handles: dict[int, str], captions: bool) -
                 members = "] [".join(names)
             if len(members) * len(lines) > limits.VALUE_BYTES:
                 raise _too_long()
-            lines.append(f"- relation [{members}]: {text}\n" if captions else f"- relation [{members}]\n")
+            lines.append(f"- relation [{members}]: {text}\n" if with_text else f"- relation [{members}]:\n")
     return lines
 
 
 def _targets(vertex: Vertex) -> dict[int, str]:
     """Targets in order of first appearance, each with the text of its last edge."""
-    return {edge.target: edge.text for edge in vertex.out_edges}
+    targets = {}
+    for edge in vertex.out_edges:  # in Python 3.11 a comprehension costs a call
+        targets[edge.target] = edge.text
+    return targets
 
 
-def _numbered(handle: str, taken: dict[str, int]) -> str:
-    """The first free `handle 2`, `handle 3`, and so on. `taken` remembers where each search ended."""
-    while (numbered := f"{handle} {taken[handle] + 1}") in taken:
-        taken[handle] += 1
-    return numbered
+def _children(vertices: tuple[Vertex, ...]) -> dict[int, dict[int, str]]:
+    return {number: _targets(vertex) for number, vertex in enumerate(vertices) if vertex.label != "relation"}
 
 
-def _tags(graph: Graph, vertex: Vertex, indent: str, threshold: float | None) -> str:
-    if not vertex.scores or threshold is None:
+def _new_handle(text: str, vertex: Vertex, taken: dict[str, int]) -> str:
+    """The first free of `name`, `name 2`, `name 3`, and so on. `taken` remembers where each search ended."""
+    handle = name = text if text.isalnum() else unbracketed(text) or unbracketed(vertex.id) or "vertex"
+    while handle in taken:
+        taken[name] += 1
+        handle = f"{name} {taken[name]}"
+    taken[handle] = 1
+    return handle
+
+
+def _tags(graph: Graph, vertex: Vertex, indent: str, style: PromptStyle) -> str:
+    if not vertex.scores or (threshold := style.tag_threshold) is None:
         return ""
     scores = graph.named(vertex.scores)
     shown = sorted((tag for tag in scores if scores[tag] >= threshold), key=scores.__getitem__, reverse=True)
-    return f"{indent}tags: {', '.join(tidy(tag.replace('_', ' ')) for tag in shown)}\n" if shown else ""
+    if style.tag_spaces:
+        shown = [tag.replace("_", " ") for tag in shown]
+    return f"{indent}tags: {', '.join(map(tidy, shown))}\n" if shown else ""
 
 
 def _is_sound(graph: Graph) -> bool:
     """No edge to an absent vertex and no cycle, in the parts that the walk did not reach."""
     if any(edge.target >= len(graph.vertices) for v in graph.vertices for edge in v.out_edges):
         return False
-    children = {n: _targets(vertex) for n, vertex in enumerate(graph.vertices) if vertex.label != "relation"}
-    try:
-        graphlib.TopologicalSorter(children).prepare()
-    except graphlib.CycleError:
-        return False
-    return True
+    children = _children(graph.vertices)
+    _, closing = depth_first(children, children)
+    return not closing
 
 
 def _too_long() -> DataError:
     return limits.too_large("the graph's prompt", limits.VALUE_BYTES)
-
-
-def _unbracketed(text: str) -> str:
-    return tidy(text).replace("[", "(").replace("]", ")")

@@ -7,7 +7,8 @@ from typing import Any
 from gbc_shards.errors import GbcError
 from gbc_shards.graph.model import GRAPH_FIELDS
 from gbc_shards.graph.plain import Plain, link, plain_desc
-from gbc_shards.graph.prompt import PromptStyle, prompt_text
+from gbc_shards.graph.prompt import prompt_text
+from gbc_shards.graph.style import checked_canvas, checked_style
 from gbc_shards.rows.schema import OPTIONAL_META
 
 Row = Mapping[str, Any]
@@ -38,10 +39,11 @@ def meta_of(row: Row) -> Any:
 def prompt(row_or_graph: Row, width: int | None = None, height: int | None = None, **style: Any) -> str | None:
     """The prompt text of a row or a graph, or None where none can be written.
 
-    The canvas defaults to a row's `width` and `height`, or a graph's `img_size`. The options are
-    `space`, `scale`, `order`, `rounding`, `header`, `boxes`, `captions` and `tag_threshold`.
+    The canvas defaults to a row's `width` and `height`, or a graph's `img_size`. The options are upstream's:
+    `space`, `scale`, `order`, `rounding`, `header`, `boxes`, `captions` (desc labels in order of preference),
+    `tag_threshold`, `tag_spaces`, `root` and `placement`.
     """
-    options = PromptStyle(**style)
+    options = checked_style(style)
     _require(row_or_graph, "prompt", ("vertices",))
     whole = row_or_graph.get("graph_json")
     graph = row_or_graph if whole is None else json.loads(whole)
@@ -54,9 +56,7 @@ def prompt(row_or_graph: Row, width: int | None = None, height: int | None = Non
         width, height = size if None not in size else graph.get("img_size") or (None, None)
         if width is None and options.space == "relative":
             width = height = options.scale
-    if width is None or height is None or min(width, height) < 1:
-        raise GbcError("prompt() needs a canvas. Pass a positive width and height.")
-    return prompt_text(link(graph), int(width), int(height), options)
+    return prompt_text(link(graph), *checked_canvas(width, height), options)
 
 
 def _without_absent(value: Any) -> Any:
