@@ -16,8 +16,8 @@ from gbc_shards.storage.output import Sink
 ENTRY = np.dtype(
     [("offset", "<u8"), ("size", "<u4"), ("w", "<u4"), ("h", "<u4"), ("codec", "u1"), ("colour", "u1"), ("", "V2")]
 )
-# The index's codec and colour bytes. AVIF's are not published, so readers go by the manifest.
-_CODEC_BYTES = {"jpeg": (1, 2), "av1": (2, 2), "jxl": (3, 4), "webp": (4, 0), "png": (5, 4), "avif": (6, 2)}
+# The index's codec and colour bytes. Readers go by the manifest instead.
+_CODEC_BYTES = {"jpeg": (1, 2), "av1": (2, 2), "jxl": (3, 4), "webp": (4, 0), "png": (5, 4), "avif": (6, 0)}
 _EXTENSIONS = {"jpeg": "jpg", "av1": "obu"}
 _INDEX_NAME = b"__index__.bin"
 _INDEX_MAGIC = b"KCIMG1\0\0"

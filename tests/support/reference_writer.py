@@ -19,6 +19,7 @@ from kohakuvault import KVault
 
 EXTENSION = {"jpeg": "jpg", "av1": "obu"}
 CODEC_BYTE = {"jpeg": 1, "av1": 2, "jxl": 3, "webp": 4, "png": 5, "avif": 6}
+COLOUR_BYTE = {"jpeg": 2, "av1": 2, "jxl": 4, "webp": 0, "png": 4, "avif": 0}
 GRAPH_TAIL = (
     "img_url",
     "img_path",
@@ -163,7 +164,9 @@ def write_images(path: Path, samples: list[Sample], header: dict) -> None:
         for s in samples:
             archive.writestr(zipfile.ZipInfo(f"{s.key}.{EXTENSION.get(s.codec, s.codec)}"), s.image)
             offset = archive.fp.tell() - len(s.image)
-            records += struct.pack("<QIIIBB2x", offset, len(s.image), s.w, s.h, CODEC_BYTE[s.codec], 2)
+            records += struct.pack(
+                "<QIIIBB2x", offset, len(s.image), s.w, s.h, CODEC_BYTE[s.codec], COLOUR_BYTE[s.codec]
+            )
         head = json.dumps(header | {"images": len(samples)}, sort_keys=True, separators=(",", ":"))
         index = b"KCIMG1\0\0" + struct.pack("<Q", len(head)) + head.encode()
         archive.writestr(zipfile.ZipInfo("__index__.bin"), index + bytes(-len(index) % 8) + records)
