@@ -18,7 +18,10 @@ _Visit = tuple[int, str, Iterator[tuple[int, str]], list[int]]
 def prompt_text(graph: Graph, width: int, height: int, style: PromptStyle = DEFAULT_STYLE) -> str | None:
     """None where no prompt can be written. The walk has its own stack, so that depth cannot overflow Python's."""
     vertices = graph.vertices
-    if (root := next((n for n, vertex in enumerate(vertices) if vertex.label == "image"), None)) is None:
+    for root in range(len(vertices)):  # quicker than a generator, and every conversion comes here
+        if vertices[root].label == "image":
+            break
+    else:
         return None
     frame, ranks = style.frame(width, height), style.caption_ranks
     canvas = f"scale={style.scale}" if style.space == "relative" else f"canvas={width}x{height}"
@@ -129,10 +132,12 @@ def _relation_lines(relation: Vertex, handles: dict[int, str], with_text: bool) 
     for desc in relation.descs:
         if desc.label == "relation" and (text := unbracketed(desc.text)):
             if not members:
-                names = {edge.target: handles.get(edge.target, "") for edge in relation.out_edges}.values()
-                if not names or "" in names:
+                try:
+                    members = "] [".join(map(handles.__getitem__, _targets(relation)))
+                except KeyError:
                     return None
-                members = "] [".join(names)
+                if not members:
+                    return None
             if len(members) * len(lines) > limits.VALUE_BYTES:
                 raise _too_long()
             lines.append(f"- relation [{members}]: {text}\n" if with_text else f"- relation [{members}]:\n")

@@ -1,8 +1,7 @@
 """The options of prompt text, under upstream's names."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from gbc_shards.graph.text import unbracketed
 _CAPTION_LABELS = ("detail", "composition", "short", "hardcode")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PromptStyle:
     space: Literal["abs_centralized", "relative"] = "abs_centralized"
     scale: int = 1000
@@ -25,12 +24,11 @@ class PromptStyle:
     tag_spaces: bool = True
     root: str = "image"
     placement: Literal["first", "last"] = "first"
+    caption_ranks: dict[str, int] = field(init=False, compare=False)  # each label's place in the order of preference
 
-    @cached_property
-    def caption_ranks(self) -> dict[str, int]:
-        """The desc labels that may give a caption, each with its place in the order of preference."""
+    def __post_init__(self) -> None:
         labels = _CAPTION_LABELS if self.captions is True else self.captions or ()
-        return {label: rank for rank, label in enumerate(dict.fromkeys(labels))}
+        object.__setattr__(self, "caption_ranks", {label: rank for rank, label in enumerate(dict.fromkeys(labels))})
 
     def frame(self, width: int, height: int) -> tuple[int, int, int, int]:
         """The width and height that boxes are measured on, and the x and y of their origin."""

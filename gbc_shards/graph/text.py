@@ -1,11 +1,17 @@
-"""Tidy text: runs of whitespace become one space, and the ends are stripped."""
+"""The format's rules for captions and names."""
 
 
 def tidy(text: str) -> str:
+    """Runs of whitespace become one space, and the ends are stripped."""
     # Nearly all text is tidy already, and the space is the only printable whitespace.
     return text.strip() if text.isprintable() and "  " not in text else " ".join(text.split())
 
 
 def unbracketed(text: str) -> str:
     """Tidy, and with parentheses for the square brackets that mark a prompt's handles."""
-    return tidy(text).replace("[", "(").replace("]", ")")
+    return tidy(text.replace("[", "(").replace("]", ")") if "[" in text or "]" in text else text)
+
+
+def edge_text(name: str) -> str:
+    """The text of the edge that a relation `[a|b]` needs for one of its names."""
+    return name.rpartition("_")[2]
