@@ -111,7 +111,7 @@ def test_a_worked_repair(images, out):
     vertices[1]["sub_masks"] = ["gone", "[cat|dog]"]
     (repaired,), (counts,) = packed(images, out, [graph(vertices, edges)])
     found = {v["vertex_id"]: v for v in repaired["vertices"]}
-    assert counts == (1, 4, 1, 1) and list(found) == ["", "dog", "dog_tail", "ball_1", "[dog|x_ball]"]
+    assert counts == (1, 3, 1, 1) and list(found) == ["", "dog", "dog_tail", "ball_1", "[dog|x_ball]"]
     assert list(found["[dog|x_ball]"]["bbox"].values()) == [0.1, 0.1, 0.9, 0.8, None]
     assert [edge["source"] for edge in found["dog"]["in_edges"]] == ["", "[dog|x_ball]"]
     assert (found["dog"]["sub_masks"], found["dog"]["super_masks"]) == (["dog_tail"], ["", "[dog|x_ball]"])

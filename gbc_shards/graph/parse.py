@@ -11,6 +11,7 @@ from gbc_shards.graph.model import BOX_FIELDS, GRAPH_FIELDS
 from gbc_shards.graph.plain import Plain, plain_desc
 from gbc_shards.graph.prompt_reader import Entry, PromptReader, Sides, check_count
 from gbc_shards.graph.style import checked_canvas, checked_style
+from gbc_shards.graph.text import edge_text
 from gbc_shards.graph.walk import depth_first
 
 _MOST_MARKS = 10 * limits.VERTICES
@@ -74,13 +75,14 @@ def _vertices(entries: dict[str, Entry], reader: PromptReader) -> list[Plain]:
         for child in entry.children:
             _add_edge(vertices[handle], names[child], vertices[child])
         for members, texts in _relations(entry, reader):
-            name = f"[{'|'.join(members)}]"
+            parts = [member.replace("|", "/") for member in members]
+            name = f"[{'|'.join(parts)}]"
             uses[name] += 1
             box = _union([box for member in members if (box := entries[member].box)])
             relation = _vertex(name if uses[name] == 1 else f"{name} {uses[name]}", "relation", box, texts)
-            for member in members:
+            for member, part in zip(members, parts, strict=True):
                 _add_edge(vertices[handle], names[member], relation)
-                _add_edge(relation, names[member], vertices[member])
+                _add_edge(relation, edge_text(part), vertices[member])  # or the repair would drop it
             relations.append(relation)
             check_count(len(vertices) + len(relations))
     return [*vertices.values(), *relations]

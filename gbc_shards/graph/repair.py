@@ -1,12 +1,13 @@
 """Make a captioned graph sound: no dangling link, no cycle, and derived fields that follow from the rest."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
 
 import numpy as np
 
 from gbc_shards.graph.model import BOX_FIELDS
 from gbc_shards.graph.plain import Plain
+from gbc_shards.graph.text import edge_text
+from gbc_shards.graph.walk import depth_first
 
 REPAIRS = ("relations_removed", "edges_removed", "cycle_edges", "dangling_masks")
 _SIDES = BOX_FIELDS[:4]
@@ -16,15 +17,15 @@ _Vertices = dict[str, Plain]
 def repair(graph: Plain) -> dict[str, int]:
     """In place. Returns the counts of `REPAIRS`. Vertex ids must be distinct."""
     vertices: _Vertices = {vertex["vertex_id"]: vertex for vertex in graph["vertices"]}
-    edges_before = dangling = 0
-    for vertex in vertices.values():
-        edges_before += len(vertex["out_edges"])
-        vertex["out_edges"] = [edge for edge in vertex["out_edges"] if edge["target"] in vertices]
-        dangling += len([name for name in vertex["sub_masks"] + vertex["super_masks"] if name not in vertices])
+    masked = [name for vertex in vertices.values() for name in vertex["sub_masks"] + vertex["super_masks"]]
+    dangling = len([name for name in masked if name not in vertices])
+    loose_edges = _drop_loose_edges(vertices)
     members = _drop_broken_relations(vertices)
+    if removed := len(graph["vertices"]) - len(vertices):
+        loose_edges += _drop_loose_edges(vertices)  # a dropped relation's own edges went with it, uncounted
     cycle_edges = _drop_cycles(vertices)
     for name, named in members.items():
-        boxes = [box for member in named if (box := vertices[member]["bbox"]) and member not in members]
+        boxes = [box for member in named if member in vertices and (box := vertices[member]["bbox"])]
         if boxes:
             union = {
                 side: pick([box[side] for box in boxes])
@@ -34,9 +35,18 @@ def repair(graph: Plain) -> dict[str, int]:
     in_id_order = [vertices[name] for name in sorted(vertices)]
     _rebuild_in_edges(vertices, in_id_order)
     _rebuild_masks(in_id_order, graph.get("mask_inside_threshold"))
-    removed, graph["vertices"] = len(graph["vertices"]) - len(vertices), list(vertices.values())
-    edges_removed = edges_before - sum(len(vertex["out_edges"]) for vertex in vertices.values())
-    return dict(zip(REPAIRS, (removed, edges_removed, cycle_edges, dangling), strict=True))
+    graph["vertices"] = list(vertices.values())
+    return dict(zip(REPAIRS, (removed, loose_edges + cycle_edges, cycle_edges, dangling), strict=True))
+
+
+def _drop_loose_edges(vertices: _Vertices) -> int:
+    """Those to absent vertices."""
+    dropped = 0
+    for vertex in vertices.values():
+        kept = [edge for edge in vertex["out_edges"] if edge["target"] in vertices]
+        dropped += len(vertex["out_edges"]) - len(kept)
+        vertex["out_edges"] = kept
+    return dropped
 
 
 def _drop_broken_relations(vertices: _Vertices) -> dict[str, list[str]]:
@@ -47,7 +57,7 @@ def _drop_broken_relations(vertices: _Vertices) -> dict[str, list[str]]:
     for name in pending:
         for edge in vertices[name]["out_edges"]:
             sources[edge["target"]].add(name)
-    queued, count = set(pending), len(vertices)
+    queued = set(pending)
     while pending:
         queued.remove(name := pending.popleft())
         if (matched := _members(vertices[name], vertices)) is not None:
@@ -57,64 +67,45 @@ def _drop_broken_relations(vertices: _Vertices) -> dict[str, list[str]]:
         members.pop(name, None)
         pending += (again := sorted((sources[name] - queued) & vertices.keys()))
         queued.update(again)
-    if len(vertices) < count:
-        for vertex in vertices.values():
-            vertex["out_edges"] = [edge for edge in vertex["out_edges"] if edge["target"] in vertices]
-    return {name: [member for member in named if member in vertices] for name, named in members.items()}
+    return members
 
 
 def _members(relation: Plain, vertices: _Vertices) -> list[str] | None:
-    """The vertex that each name in `[a|b]` stands for, or None if a name has none."""
+    """The vertices that the names in `[a|b]` stand for, or None if a name lacks its edge. A blank one needs none."""
     name, edges = relation["vertex_id"], [edge for edge in relation["out_edges"] if edge["target"] in vertices]
     if not edges or not (name.startswith("[") and name.endswith("]")):
         return [edge["target"] for edge in edges] or None
-    wanted, matched = Counter(names := name[1:-1].split("|")), []
-    by_text: dict[str, deque[str]] = defaultdict(deque)
+    names = name[1:-1].split("|")
+    matched = [member for member in names if not edge_text(member).strip()]
+    wanted = Counter(member for member in names if edge_text(member).strip())
+    free: dict[str, list[str]] = defaultdict(list)
     for edge in edges:
-        if wanted[edge["target"]]:
+        if wanted[edge["target"]] and edge["text"] == edge_text(edge["target"]):
             wanted[edge["target"]] -= 1
             matched.append(edge["target"])
         else:
-            by_text[edge["text"]].append(edge["target"])
-    for member in names:
-        if wanted[member]:
-            wanted[member] -= 1
-            if not (text := member.rpartition("_")[2]).strip():
-                matched.append(member)
-            elif by_text[text]:
-                matched.append(by_text[text].popleft())
-            else:
-                return None
+            free[edge["text"]].append(edge["target"])
+    for text, count in Counter(map(edge_text, wanted.elements())).items():
+        if len(free[text]) < count:
+            return None
+        matched += free[text][:count]
     return matched
 
 
 def _drop_cycles(vertices: _Vertices) -> int:
     """Depth first from the image, then from any vertex not yet visited."""
-    visited, path, dropped = set(), set(), 0
-    stack: list[tuple[Plain, Iterator[Plain]]] = []
-
-    def enter(vertex: Plain) -> None:
-        visited.add(vertex["vertex_id"])
-        path.add(vertex["vertex_id"])
-        stack.append((vertex, iter(vertex["out_edges"])))
-        vertex["out_edges"] = []
-
-    for start in sorted(vertices.values(), key=lambda vertex: vertex["label"] != "image"):
-        if start["label"] != "relation" and start["vertex_id"] not in visited:
-            enter(start)
-        while stack:
-            vertex, edges = stack[-1]
-            for edge in edges:
-                if (target := edge["target"]) in path:
-                    dropped += 1
-                    continue
-                vertex["out_edges"].append(edge)
-                if target not in visited and vertices[target]["label"] != "relation":
-                    enter(vertices[target])
-                    break
-            else:
-                path.remove(stack.pop()[0]["vertex_id"])
-    return dropped
+    children = {
+        name: [edge["target"] for edge in vertex["out_edges"]]
+        for name, vertex in vertices.items()
+        if vertex["label"] != "relation"
+    }
+    images = [name for name in children if vertices[name]["label"] == "image"]
+    _, closing = depth_first([*images[:1], *children], children)
+    dropped = set(closing)
+    for name in {source for source, _ in dropped}:
+        edges = vertices[name]["out_edges"]
+        vertices[name]["out_edges"] = [edge for edge in edges if (name, edge["target"]) not in dropped]
+    return len(closing)
 
 
 def _rebuild_in_edges(vertices: _Vertices, in_id_order: list[Plain]) -> None:

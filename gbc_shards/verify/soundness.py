@@ -52,18 +52,27 @@ def _names(relation: _Vertex) -> Counter[str]:
     return Counter(name[1:-1].split("|") if name[:1] + name[-1:] == "[]" else ())
 
 
+def _words(names: Counter[str]) -> Counter[str]:
+    return Counter(word for name in names.elements() if (word := name.split("_")[-1]).strip())
+
+
 def _links_its_names(relation: _Vertex) -> bool:
-    """Each name that no edge points to needs an edge of its own with the name's last word."""
+    """Each name needs an edge of its own with the name's last word.
+
+    Version 0.2.0 also took an edge to the named vertex, whatever its text, and its releases stay valid.
+    """
     names, edges = _names(relation), relation["out_edges"]
+    texts = Counter(edge["text"] for edge in edges)
     unlinked = names - Counter(edge["target"] for edge in edges)
-    words = Counter(word for name in unlinked.elements() if (word := name.split("_")[-1]).strip())
     spare = len(edges) - (names.total() - unlinked.total())
-    return bool(edges) and words <= Counter(edge["text"] for edge in edges) and words.total() <= spare
+    by_target = _words(unlinked) <= texts and _words(unlinked).total() <= spare
+    return bool(edges) and (_words(names) <= texts or by_target)
 
 
 def _covers_its_members(relation: _Vertex, vertices: dict[str, _Vertex]) -> bool:
     names, outer = _names(relation), relation["bbox"]
-    members = [vertices[edge["target"]] for edge in relation["out_edges"] if edge["target"] in names]
+    linked = [edge["target"] for edge in relation["out_edges"] if edge["text"] == edge["target"].split("_")[-1]]
+    members = [vertices[name] for name in linked if name in names]
     return all(
         outer
         and all(outer[side] <= member["bbox"][side] for side in ("left", "top"))

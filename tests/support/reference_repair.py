@@ -6,16 +6,16 @@ SIDES = ("left", "top", "right", "bottom")
 def members(relation, vertices):
     free, found, names = list(relation["out_edges"]), [], []
     for name in relation["vertex_id"][1:-1].split("|"):
-        if edge := next((edge for edge in free if edge["target"] == name), None):
+        text = name.split("_")[-1]
+        if not text.strip():
+            found += [name] * (name in vertices)
+        elif edge := next((edge for edge in free if (edge["text"], edge["target"]) == (text, name)), None):
             free.remove(edge)
             found.append(name)
         else:
             names.append(name)
     for name in names:
-        text = name.split("_")[-1]
-        if not text.strip():
-            found += [name] * (name in vertices)
-        elif edge := next((edge for edge in free if edge["text"] == text), None):
+        if edge := next((edge for edge in free if edge["text"] == name.split("_")[-1]), None):
             free.remove(edge)
             found.append(edge["target"])
         else:
@@ -32,11 +32,12 @@ def inside(a, b, threshold):
 
 def reference_repair(graph):
     vertices = {v["vertex_id"]: v for v in graph["vertices"]}
-    edges = sum(len(v["out_edges"]) for v in vertices.values())
+    loose = []
     dangling = sum(name not in vertices for v in vertices.values() for name in v["sub_masks"] + v["super_masks"])
 
     def drop_dangling():
         for v in vertices.values():
+            loose.extend(edge for edge in v["out_edges"] if edge["target"] not in vertices)
             v["out_edges"] = [edge for edge in v["out_edges"] if edge["target"] in vertices]
 
     drop_dangling()
@@ -74,4 +75,4 @@ def reference_repair(graph):
         v["sub_masks"] = [other["vertex_id"] for other in others if inside(other["bbox"], v["bbox"], threshold)]
         v["super_masks"] = [other["vertex_id"] for other in others if inside(v["bbox"], other["bbox"], threshold)]
     graph["vertices"] = list(vertices.values())
-    return graph, (len(broken), edges - sum(len(v["out_edges"]) for v in ordered), len(cycles), dangling)
+    return graph, (len(broken), len(loose) + len(cycles), len(cycles), dangling)
