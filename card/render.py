@@ -51,8 +51,13 @@ _templates.filters |= {f.__name__: f for f in (markdown.code, markdown.link, mar
 _templates.filters |= {"n": "{:,}".format, "size": _size, "share": _share}
 
 
-def sections(card: Card, report: Report, figures: Collection[str], repo_id: str | None = None) -> dict[str, str]:
-    """Markdown by section, empty where there is no data. `figures` are the paths of the pictures that exist."""
+def sections(
+    card: Card, report: Report, figures: Collection[str], release_folder: str, repo_id: str | None = None
+) -> dict[str, str]:
+    """Markdown by section, empty where there is no data.
+
+    `figures` are the paths of the pictures that exist, and `release_folder` is where the native data is.
+    """
     exports = {name: folder for name, config in card.entries("configs").items() if (folder := export_folder(config))}
     config = card.default_config if card.default_config in exports else next(iter(exports), None)
     template = _templates.get_template("card.md.jinja")
@@ -62,6 +67,7 @@ def sections(card: Card, report: Report, figures: Collection[str], repo_id: str 
             "facts": report.facts,
             "source": repo_id or report.facts.repo_id or _LOCAL_SOURCE,
             "exports": exports,
+            "native": f"{release_folder}/".lstrip("/"),
             "config": config,
             "config_split": config and next(iter(split_patterns(card.entries("configs")[config]))),
             "figures": {name: markdown.Markdown(path) for name, path in FIGURES.items() if path in figures},

@@ -10,12 +10,13 @@ from gbc_shards.rows.survey import survey
 from gbc_shards.storage.source import Source, locate
 
 
-class SplitInfo(msgspec.Struct):
+class SplitInfo(msgspec.Struct, omit_defaults=True):
     samples: int
     shards: int
     bytes: int  # of images and graphs
     downloaded: bool
     graphs: int | None  # None until the split is downloaded
+    problem: str | None = None  # why the split cannot be read
 
 
 class Info(msgspec.Struct):
@@ -34,16 +35,16 @@ def info(
 ) -> Info:
     """The variants, splits, counts and sizes of a source. No image or graph is read."""
     release = open_release(locate(source, revision, token, storage_options))
-    surveys = {
-        variant: survey(release, variant, [d.split for d in release.of(variant) if d.downloaded])
-        for variant in release.variants
-    }
+    readable = {name: [d.split for d in release.of(name) if d.downloaded and not d.fault] for name in release.variants}
+    surveys = {variant: survey(release, variant, splits) for variant, splits in readable.items() if splits}
     graphs = {split.dataset: split.graphs for found in surveys.values() for split in found.splits}
 
     def describe(dataset: Dataset) -> SplitInfo:
-        return SplitInfo(dataset.samples, len(dataset.shards), dataset.bytes, dataset.downloaded, graphs.get(dataset))
+        sizes = dataset.samples, len(dataset.shards), dataset.bytes
+        return SplitInfo(*sizes, dataset.downloaded, graphs.get(dataset), str(dataset.fault) if dataset.fault else None)
 
     names = dict.fromkeys([*release.variants, *(dataset.variant for dataset in release.datasets)])
     variants = {name: {dataset.split: describe(dataset) for dataset in release.of(name)} for name in names}
     default = release.default_variant
-    return Info(str(release.root), default, variants, surveys[default].columns.names)
+    columns = surveys[default].columns.names if default in surveys else []
+    return Info(str(release.root), default, variants, columns)

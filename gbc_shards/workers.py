@@ -21,6 +21,7 @@ _R = TypeVar("_R")
 _R_co = TypeVar("_R_co", covariant=True)
 Workers = int | str | None  # a number of local processes, or the address of a Dask scheduler
 _CLUSTER_AHEAD = 2048
+_MOST_WINDOWS_WORKERS = 61  # the most that a process pool can wait for there
 
 
 class Task(Protocol[_R_co]):
@@ -49,6 +50,8 @@ def capacity(workers: Workers) -> int:
         with cluster_client(workers) as client:
             return max(1, sum(client.nthreads().values()))
     count = local_count(workers)
+    if sys.platform == "win32":
+        count = min(count, _MOST_WINDOWS_WORKERS)
     # A daemon, such as a DataLoader's worker, may not have children.
     return 1 if multiprocessing.current_process().daemon else count
 

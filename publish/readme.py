@@ -13,7 +13,7 @@ from gbc_shards.errors import GbcError
 from gbc_shards.front_matter import README, Card
 from gbc_shards.images.pixels import UNDECODABLE
 from gbc_shards.native.reader import Reader
-from gbc_shards.native.release import Release, dataset_folders, open_release
+from gbc_shards.native.release import Release, dataset_folders, open_release, release_root
 from gbc_shards.native.samples import Part
 from gbc_shards.rows.batch import Batch
 from gbc_shards.storage.location import Location
@@ -27,18 +27,19 @@ _SAMPLES, _CANDIDATES, _LEGIBLE_VERTICES = 3, 32, 12
 def card(release: Source, report: Source | None = None) -> dict[str, str]:
     """Returns the sections that were left out, each with what would supply it."""
     output = Output.existing(release)
-    file = output.root / REPORT if report is None else Output.at(Path(report).parent).root / Path(report).name
+    root = release_root(output.root)
+    file = root / REPORT if report is None else Output.at(Path(report).parent).root / Path(report).name
     stated = ReportFile(file).report
     if not stated or not stated.splits:
         raise GbcError(f"{file}: there is no report of ours in it. Run `gbc-webmix report` on the release first.")
     stated.check(file)
-    data = open_release(output.root) if dataset_folders(output.root) else None
+    data = open_release(output.root) if dataset_folders(root) else None
     if data:
         _check_describes(stated, file, data)
     drawn = _draw(stated, data)
     with output.locked():
         old = Card.read(output.root)
-        blocks = sections(old, stated, drawn)
+        blocks = sections(old, stated, drawn, root.path)
         new = rendered(old, stated, blocks)
         for path in FIGURES.values():
             if path in drawn:
@@ -51,6 +52,8 @@ def card(release: Source, report: Source | None = None) -> dict[str, str]:
 
 def _check_describes(report: Report, file: Location, data: Release) -> None:
     for dataset in data.datasets:
+        if dataset.fault:
+            raise dataset.fault
         split = report.splits.get(dataset.split)
         lacks_variant = dataset.downloaded and dataset.variant not in report.variants
         if not split or split.samples != dataset.samples or lacks_variant:

@@ -24,8 +24,8 @@ _REPAIR_WORDS = ("remov", "cycle", "dangling", "drop", "repair")  # the publishe
 
 def report(release: Source, selection: Source | None = None) -> Report:
     """Update `export_report.json` in a local release. Facts, and the file's other keys, stay as they are."""
-    output = Output.existing(release)
-    opened = open_release(output.root)
+    opened = open_release(Output.existing(release).root)
+    output = Output(opened.root)
     with output.locked():
         return write_report(opened, output, selection)
 
@@ -79,7 +79,7 @@ def compute_report(release: Release) -> Report:
     columns = {name: _type_name(kind) for name, kind in Columns.of_manifests(schemas).types.items()}
     computed = Report(VERSION, sum(split.samples for split in splits.values()), splits, variants, columns)
     computed.graphs = _graphs(histograms, computed.graph_count)
-    computed.repairs = _repairs(release, computed.graph_count)
+    computed.repairs = _repairs(release, computed.graph_count, computed.samples)
     return computed
 
 
@@ -117,11 +117,11 @@ def variant_figures(datasets: list[Dataset]) -> Variant:
     return variant
 
 
-def _repairs(release: Release, graphs: int) -> dict[str, Repair]:
+def _repairs(release: Release, graphs: int, samples: int) -> dict[str, Repair]:
     if not (file := release.root / GRAPH_TABLE).exists():
         return {}
     table = read_graph_table(file, lambda name: any(word in name.lower() for word in _REPAIR_WORDS))
-    if table.num_columns and len(table) != graphs:
+    if table.num_columns and len(table) not in (graphs, samples):  # it may list null graphs too
         raise GbcError(
             f"{file}: it has {len(table):,} rows, but the splits hold {graphs:,} graphs. "
             "Download every split, or run `verify`."

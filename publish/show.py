@@ -53,7 +53,7 @@ def show(
     batch = Batch(samples)
     shown = Shown(variant, dataset.split, batch.graphs[0] is not None, batch.prompts[0])
     if out:
-        _save(pictures(batch)[0], Path(out), release.root.local_path)
+        _save(pictures(batch)[0], Path(out), (release.top or release.root).local_path)
     return shown
 
 
@@ -73,6 +73,9 @@ def _find(datasets: list[Dataset], key: str) -> tuple[Dataset, int]:
             if (row := pc.index(keys, key.encode(errors="replace").decode()).as_py()) >= 0:
                 return dataset, start + row
             example = example or f" such as {keys[0].as_py()!r}"
+    for dataset in datasets:
+        if dataset.fault:  # the key may be in there
+            raise dataset.fault
     splits = ", ".join(dataset.split for dataset in datasets)
     raise GbcError(f"There is no key {key!r} in {datasets[0].variant} ({splits}). Give a key{example}.")
 

@@ -15,7 +15,7 @@ from publish.readme import card
 from publish.report import report
 from tests.support import data
 from tests.support.data import LARGE, keys
-from tests.support.run import hashes, succeeds
+from tests.support.run import hashes, refusal, succeeds
 
 EXAMPLE = data.ROOT / "card" / "examples" / "gbc-1m-webmix.json"
 

@@ -101,6 +101,12 @@ def test_a_cropped_row_describes_the_crop(tmp_path, extras):
     assert collate([cropped])["box_mask"].tolist() == [[True, False, False, True]]
 
 
+def test_a_crop_that_is_put_back_into_its_row(release):
+    row = GbcDataset(release)[0]
+    image, moved = crop_to_bucket(row["image"], (8, 8), gbc_webmix.graph_of(row))
+    assert gbc_webmix.prompt(row | moved | {"image": image}) == reference_prompt(moved, 8, 8)
+
+
 def test_a_held_out_row_can_be_cropped(release):
     row = GbcDataset(release, split="test")[0]
     assert crop_to_bucket(Image.new("RGB", (72, 48)), (8, 8), row)[1]["vertices"] is None

@@ -15,7 +15,7 @@ def export_folders(root: Location) -> list[Location]:
         elif _has_manifest(child) or (child.name == "jsonl" and _holds(child, ".jsonl")):
             folders.append(child)
     # Users call their own folders `parquet` too, so only an export right inside it makes `root` a format's folder.
-    holds_export = any(folder.path not in ("", "jsonl") and "/" not in folder.path for folder in folders)
+    holds_export = any(folder.levels_below(root) == 1 and folder.name != "jsonl" for folder in folders)
     if holds_export and (format := FORMATS.get(root.name)) and format.in_card:
         folders += _of_format(root, format.suffix)
     return list(dict.fromkeys(folders))

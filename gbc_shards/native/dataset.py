@@ -46,7 +46,7 @@ class DatasetInfo(_Version):
     samples: _Count
     shards: list[ShardInfo]
     images: str = IMAGES_CODEC
-    graphs: StoreInfo | None = None
+    graphs: Any = None  # upstream never reads it, so it may hold anything
     meta: StoreInfo | None = None
     header: Any = None
 
@@ -102,6 +102,7 @@ class Dataset:
     downloaded: bool
     encoding: StatedEncoding | None
     made: Made | None = field(compare=False)
+    fault: DataError | None = field(default=None, compare=False)  # why it cannot be read; it then has no shards
 
     @cached_property
     def starts(self) -> list[int]:
@@ -136,11 +137,7 @@ def read_info(folder: Location) -> DatasetInfo:
 
 
 def _check(info: DatasetInfo) -> None:
-    for codec, known in (
-        (info.images, IMAGES_CODEC),
-        (info.graphs and info.graphs.codec, GRAPHS_CODEC),
-        (info.meta and info.meta.codec, META_CODEC),
-    ):
+    for codec, known in ((info.images, IMAGES_CODEC), (info.meta and info.meta.codec, META_CODEC)):
         if codec not in (known, None):
             raise DataError(f"it uses {codec!r} where we read {known!r}", UPGRADE)
     seen = set()
@@ -158,7 +155,8 @@ def _check(info: DatasetInfo) -> None:
 
 
 def dataset_at(folder: Location, info: DatasetInfo, variant: str, split: str) -> Dataset:
-    tables = (info.graphs.table if info.graphs else "graphs", info.meta.table if info.meta else "meta")
+    stated = info.graphs.get("table") if isinstance(info.graphs, dict) else None
+    tables = (stated if stated and isinstance(stated, str) else "graphs", info.meta.table if info.meta else "meta")
     shards = tuple(Shard(folder / "shards" / s.name, s.samples, s.bytes, *tables) for s in info.shards if s.samples)
     downloaded = not shards or (shards[0].folder / MANIFEST).exists() or bool((folder / "shards").folders())
     return Dataset(

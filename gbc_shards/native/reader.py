@@ -1,6 +1,7 @@
 """Read any rows of a dataset as stored bytes. Only the parts asked for are opened."""
 
 import os
+import sys
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
@@ -28,7 +29,7 @@ class Reader:
     """Keeps the last few shards open. It can be shared by threads, pickled, and used after a fork."""
 
     def __init__(self, open_shards: int = 2) -> None:
-        self._capacity = open_shards
+        self._capacity = min(open_shards, _most_open_shards())
         self._reset()
 
     def _reset(self) -> None:
@@ -99,6 +100,12 @@ class Reader:
 def shared_reader(_stamp: str) -> Reader:
     """For tasks: a worker's next one is mostly in the same shard. A new stamp means that the files changed."""
     return Reader()
+
+
+def _most_open_shards() -> int:
+    """A shard takes three files, and a reader a quarter of those that the process may open: 256 on macOS."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return max(2, limit // 12) if limit > 0 else sys.maxsize
 
 
 def _counted_from(start: int, rows: Rows) -> Rows:

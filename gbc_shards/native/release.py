@@ -8,7 +8,7 @@ from typing import Any
 
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.front_matter import Card
-from gbc_shards.native.dataset import INFO, MANIFEST, VARIANT_NAME, Dataset, DatasetInfo, dataset_at, read_info
+from gbc_shards.native.dataset import INFO, MANIFEST, VARIANT_NAME, Dataset, dataset_at, read_info
 from gbc_shards.native.held_out import noting_withheld_stores
 from gbc_shards.storage.location import Location
 
@@ -23,6 +23,7 @@ _USUAL_SPLITS = ("train", "val", "validation", "test")
 class Release:
     root: Location
     datasets: tuple[Dataset, ...]
+    top: Location | None = None  # the folder that was named, which has the card. `root` is that, or lies in it
 
     @property
     def variants(self) -> list[str]:
@@ -37,7 +38,7 @@ class Release:
     @property
     def default_variant(self) -> str:
         """The one that the release's card names, else the smallest."""
-        return self.default_given(Card.read(self.root)) if len(self.variants) > 1 else self.variants[0]
+        return self.default_given(Card.read(self.top or self.root)) if len(self.variants) > 1 else self.variants[0]
 
     def default_given(self, card: Card) -> str:
         return card.default_config if card.default_config in self.variants else self.variants[0]
@@ -56,6 +57,8 @@ class Release:
         names = {_match(split, available, "split", f"{self.root}, variant {variant}") for split in splits}
         chosen = [dataset for split, dataset in available.items() if split in names or not splits]
         for dataset in chosen:
+            if dataset.fault:
+                raise dataset.fault
             if not dataset.downloaded:
                 remedy = "Download them, or name a variant and a split that are here."
                 raise DataError("the shards of this split are missing", remedy, dataset.folder / "shards")
@@ -70,18 +73,22 @@ def _match(name: str, names: Iterable[str], kind: str, where: object) -> str:
     return matches[0]
 
 
-def open_release(root: Location) -> Release:
-    datasets = [open_dataset(root, folder) for folder in dataset_folders(root)]
+def open_release(top: Location) -> Release:
+    """A split whose description cannot be read raises its fault only when it is selected."""
+    root = release_root(top)
+    datasets = [_dataset_or_fault(root, folder) for folder in dataset_folders(root)]
     if not datasets:
+        if several := ", ".join(folder.name for folder in inner_releases(top)):
+            raise GbcError(f"{top} holds several releases ({several}). Give the folder of one.")
         remedy = "Give native shards, not an export: a release, one variant's folder, or a dataset's."
-        raise GbcError(f"{root}: found no {INFO} here or in the two levels below. {remedy}")
+        raise GbcError(f"{root}: found no {INFO} here or in the three levels below. {remedy}")
 
     named: dict[tuple[str, str], Dataset] = {}
     for dataset in datasets:
         if (other := named.setdefault((dataset.variant, dataset.split), dataset)) is not dataset:
             raise GbcError(f"{other.folder} and {dataset.folder} would get the same name. Rename one.")
-    release = Release(root, tuple(sorted(datasets, key=lambda d: (d.variant, split_order(d.split)))))
-    if not release.variants:
+    release = Release(root, tuple(sorted(datasets, key=lambda d: (d.variant, split_order(d.split)))), top)
+    if not release.variants or all(dataset.fault for dataset in datasets):
         release.select(datasets[0].variant)
     return release
 
@@ -92,6 +99,16 @@ def split_order(split: str) -> tuple[int, str]:
 
 def split_list_names(root: Location) -> list[str]:
     return [name for name in (root / SPLITS).files() if name.endswith(".txt") and "/" not in name]
+
+
+def release_root(top: Location) -> Location:
+    """The folder itself, unless its only native data is a release that sits in one folder inside it."""
+    inner = [] if dataset_folders(top) else inner_releases(top)
+    return inner[0] if len(inner) == 1 else top
+
+
+def inner_releases(top: Location) -> list[Location]:
+    return [folder for folder in top.folders() if not (folder / UNFINISHED).exists() and dataset_folders(folder)]
 
 
 def dataset_folders(root: Location) -> list[Location]:
@@ -111,26 +128,32 @@ def _is_dataset(folder: Location) -> bool:
 
 
 def open_dataset(root: Location, folder: Location) -> Dataset:
-    """A folder name above `root` counts only where the header, or the release around it, bears it out."""
-    info, levels = read_info(folder), len(folder.path.split("/")) if folder != root else 0
+    info = read_info(folder)
+    variant, split = _names(root, folder, info.header)
+    dataset = dataset_at(folder, info, variant, split or DEFAULT_SPLIT)
+    return noting_withheld_stores(dataset) if split else dataset
+
+
+def _dataset_or_fault(root: Location, folder: Location) -> Dataset:
+    try:
+        return open_dataset(root, folder)
+    except DataError as error:
+        variant, split = _names(root, folder, None)
+        return Dataset(folder, variant, split or DEFAULT_SPLIT, (), True, None, None, fault=error)
+
+
+def _names(root: Location, folder: Location, header: Any) -> tuple[str, str | None]:
+    """The variant and the split. A folder's name above `root` counts only if the header or the release confirms it."""
+    header, levels = header if isinstance(header, dict) else {}, folder.levels_below(root)
     parent = str(folder).replace(os.sep, "/").split("/")[-2]
-    is_variant = (
-        levels == 2 or _is_listed(folder) or VARIANT_NAME.fullmatch(parent) or _header(info, "variant") == parent
-    )
-    is_split = levels > 0 or is_variant or _header(info, "split") == folder.name
-    variant = _variant_name(parent) if is_variant else DEFAULT_VARIANT
-    if not is_split:
-        return dataset_at(folder, info, variant, DEFAULT_SPLIT)
-    return noting_withheld_stores(dataset_at(folder, info, variant, split_name(folder.name)))
+    is_variant = levels == 2 or _is_listed(folder) or VARIANT_NAME.fullmatch(parent) or header.get("variant") == parent
+    is_split = levels > 0 or is_variant or header.get("split") == folder.name
+    return _variant_name(parent) if is_variant else DEFAULT_VARIANT, split_name(folder.name) if is_split else None
 
 
 def _is_listed(folder: Location) -> bool:
     local = folder.local_path
     return local is not None and (local.parent.parent / SPLITS / f"{folder.name}.txt").exists()
-
-
-def _header(info: DatasetInfo, key: str) -> Any:
-    return info.header.get(key) if isinstance(info.header, dict) else None
 
 
 def _variant_name(folder: str) -> str:

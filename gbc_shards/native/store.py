@@ -1,9 +1,11 @@
 """The SQLite stores in KohakuVault's layout: one table of blob keys and blob values."""
 
 import errno
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from urllib.parse import quote
 
 import apsw
 
@@ -32,7 +34,7 @@ class Store:
         with self._explained():
             if path := file.local_path:  # immutable, so that nothing is written beside it
                 flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
-                self._db = apsw.Connection(f"{path.as_uri()}?immutable=1", flags)
+                self._db = apsw.Connection(f"{_file_uri(path)}?immutable=1", flags)
             else:
                 self._db = connect_remote(file, size)
             self._db.limit(apsw.SQLITE_LIMIT_LENGTH, limits.VALUE_BYTES)
@@ -91,6 +93,12 @@ class Store:
             raise DataError(f"the store is damaged or cut short ({error})").at(self.file, key) from None
         except DataError as error:
             raise error.at(self.file, key) from None
+
+
+def _file_uri(path: Path) -> str:
+    """Not `as_uri`, which makes a host of the server in a UNC path. SQLite refuses a host."""
+    text = path.as_posix()
+    return f"file://{'' if text.startswith('/') else '/'}{quote(os.fsencode(text), safe='/:')}"
 
 
 @contextmanager

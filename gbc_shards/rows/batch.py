@@ -29,7 +29,7 @@ from gbc_shards.rows.vertices import vertices_array, vertices_list
 from gbc_shards.values import check_nesting, exact_json, identical, standard_json
 
 _T = TypeVar("_T")
-_fit_graph = fitter(schema.GRAPH, widen=True)
+_fit_graph = fitter(schema.GRAPH)
 
 
 class Batch:

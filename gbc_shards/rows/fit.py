@@ -11,21 +11,22 @@ _SCALARS: dict[pa.DataType, Any] = {pa.string(): str, pa.int64(): int, pa.float6
 _BOUND = 2**63
 
 
-def fitter(kind: pa.DataType, optional: Set[str] = frozenset(), widen: bool = False) -> Fit:
-    """What has another type becomes None, except that `widen` lets an integer stand for a float.
+def fitter(kind: pa.DataType, optional: Set[str] = frozenset()) -> Fit:
+    """What has another type becomes None, except a number that the declared type holds without loss.
 
     A struct field named in `optional` may be missing, and None then stands for its absence.
     """
     if pa.types.is_struct(kind):
-        return _struct_fitter(kind, optional, widen)
+        return _struct_fitter(kind, optional)
     if pa.types.is_list(kind):
-        return _list_fitter(fitter(kind.value_type, optional, widen))
+        return _list_fitter(fitter(kind.value_type, optional))
     wanted = _SCALARS[kind]
 
     def fit(value: Any) -> tuple[Any, bool]:
         if value is None or (type(value) is wanted and (not isinstance(value, int) or -_BOUND <= value < _BOUND)):
             return value, True
-        return float(value) if widen and wanted is float and type(value) is int else None, False
+        is_number = wanted is not str and isinstance(value, int | float) and -_BOUND <= value < _BOUND
+        return wanted(value) if is_number and wanted(value) == value else None, False
 
     return fit
 
@@ -44,8 +45,8 @@ def _list_fitter(fit_item: Fit) -> Fit:
     return fit
 
 
-def _struct_fitter(kind: pa.StructType, optional: Set[str], widen: bool) -> Fit:
-    fields = {field.name: fitter(field.type, optional, widen) for field in kind}
+def _struct_fitter(kind: pa.StructType, optional: Set[str]) -> Fit:
+    fields = {field.name: fitter(field.type, optional) for field in kind}
 
     def fit(value: Any) -> tuple[Any, bool]:
         if type(value) is not dict:

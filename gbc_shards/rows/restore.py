@@ -53,6 +53,8 @@ def prompt(row_or_graph: Row, width: int | None = None, height: int | None = Non
         raise GbcError("prompt() takes plain Python rows. Call it before with_format(), or without it.")
     if width is None and height is None:
         size = row_or_graph.get("width"), row_or_graph.get("height")
+        if getattr(row_or_graph.get("image"), "size", None) == tuple(graph.get("img_size") or ()):
+            size = tuple(graph["img_size"])  # as when a cropped image and its graph were put back into the row
         width, height = size if None not in size else graph.get("img_size") or (None, None)
         if width is None and options.space == "relative":
             width = height = options.scale

@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
 import pyarrow as pa
 
 from gbc_shards.ahead import map_ahead
-from gbc_shards.errors import DataError, NotDownloaded
+from gbc_shards.errors import DataError, GbcError
 from gbc_shards.native.dataset import Dataset, Shard
 from gbc_shards.native.held_out import is_held_out
 from gbc_shards.native.manifest import read_columns, summarize_manifest
@@ -53,12 +54,16 @@ def variant_columns(release: Release, variant: str, needed: Sequence[Dataset]) -
     def columns(shard: Shard) -> pa.Schema:
         try:
             return read_columns(shard)
-        except NotDownloaded:
+        except DataError:
             if shard in needed_shards:
                 raise
             return pa.schema([])
 
-    return Columns.of_manifests(_each(columns, [shard for dataset in release.of(variant) for shard in dataset.shards]))
+    shards = [shard for dataset in release.of(variant) for shard in dataset.shards]
+    schemas = dict(zip(shards, _each(columns, shards), strict=True))
+    with suppress(GbcError):  # another split's types may clash, which must not block these
+        return Columns.of_manifests(schemas.values())
+    return Columns.of_manifests(schema for shard, schema in schemas.items() if shard in needed_shards)
 
 
 def _check_not_held_out(release: Release, dataset: Dataset) -> None:

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Protocol
 
 from gbc_shards import limits
@@ -68,6 +68,9 @@ class Location:
     @property
     def local_path(self) -> Path | None:
         return Path(str(self)) if self.tree.is_local else None
+
+    def levels_below(self, folder: "Location") -> int:
+        return len(PurePosixPath(self.path).parts) - len(PurePosixPath(folder.path).parts)
 
     def folders(self) -> list["Location"]:
         return [self / name for name in sorted(_visible(self.tree.entries(self.path)[0]))]

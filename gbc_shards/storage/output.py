@@ -112,7 +112,7 @@ class Output:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 yield unfinished
                 if self._remote:
-                    self._remote.upload(unfinished, path)
+                    self._remote.upload(unfinished, (self.root / path).path)
                     return
                 if target.is_file() and not target.is_symlink():
                     shutil.copymode(target, unfinished)
@@ -153,7 +153,7 @@ class Output:
 
     def remove(self, path: str) -> None:
         if self._remote:
-            return self._remote.remove(path)
+            return self._remote.remove((self.root / path).path)
         with self._explained(path):
             self._local(path).unlink(missing_ok=True)
 

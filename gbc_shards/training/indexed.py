@@ -21,7 +21,7 @@ from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.training.decoding import decoded, decoding_threads
 
-_OPEN_SHARDS = 256  # with three files each, below the usual limit of a process
+_OPEN_SHARDS = 256
 
 
 class GbcDataset:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gbc_shards.errors import GbcError
-from gbc_shards.native.release import open_release
+from gbc_shards.native.release import open_release, release_root
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.verify.against import SourceRelease
 from gbc_shards.verify.context import Context
@@ -30,7 +30,9 @@ def verify(
     if against is not None:
         source = SourceRelease(open_release(locate(against, None, token, storage_options)), scheduler or workers)
     context = Context(deep, source, scheduler or workers, progress, set(source.held_out() if source else ()))
-    parts: list[ReleaseCheck | ExportsCheck] = [ReleaseCheck(root, context), ExportsCheck(root, context)]
+    inner = release_root(root)
+    parts: list[ReleaseCheck | ExportsCheck] = [ReleaseCheck(inner, context)]
+    parts += [ExportsCheck(folder, context) for folder in dict.fromkeys((root, inner))]
     if not (found := [part for part in parts if part.find()]):
         raise GbcError(f"{root}: there is no dataset and no export here. Give a release, or the folder of an export.")
     for part in found:

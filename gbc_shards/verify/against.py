@@ -34,7 +34,7 @@ class SourceRelease:
 
     def held_out(self) -> Iterable[str]:
         variant = self.release.variants[0]
-        splits = (dataset.split for dataset in self.release.of(variant) if dataset.downloaded)
+        splits = (dataset.split for dataset in self.release.of(variant) if dataset.downloaded and not dataset.fault)
         return [split for split in splits if self._survey(variant, split).splits[0].held_out]
 
     def of_native(self, dataset: Dataset, keys: pa.ChunkedArray, faults: Faults) -> _Match:

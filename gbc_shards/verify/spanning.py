@@ -1,11 +1,13 @@
 """The files that span a release's datasets: `splits/` and `graphs/`."""
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.keys import among, joined, not_among
-from gbc_shards.native.manifest import NULL_RECORD_BYTES, read_graph_table
+from gbc_shards.native.held_out import telling_columns
+from gbc_shards.native.manifest import NULL_RECORD_BYTES, count_columns, read_graph_table
 from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, split_list_names, split_name
 from gbc_shards.native.store import Store
 from gbc_shards.storage.location import Location
@@ -50,8 +52,13 @@ def _graph_keys(file: Location) -> pa.ChunkedArray:
 
 
 def _with_graph(file: Location, keys: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Those of the file's keys for which it has more than a null record."""
-    if not len(keys) or not file.name.endswith(".kvault"):
+    """Those of the file's keys for which it has more than a null record, or its counts."""
+    if not len(keys):
         return keys
+    if not file.name.endswith(".kvault"):
+        table = read_graph_table(file, lambda _: True)
+        rows = table.filter(pc.is_in(table["key"].cast(pa.string()), keys))
+        is_null = count_columns(rows) and not telling_columns(rows)
+        return keys[:0] if is_null else keys
     stored = Store(file, "graphs").keys(longer_than=NULL_RECORD_BYTES)
     return among(keys, pa.chunked_array([stored], pa.string()))

@@ -11,7 +11,7 @@ from gbc_shards.errors import GbcError
 from gbc_shards.images.encoding import AVIF_SPEED, Encoding
 from gbc_shards.native.dataset import INFO, Dataset, Made
 from gbc_shards.native.manifest import read_manifest
-from gbc_shards.native.release import Release, dataset_folders, open_dataset, open_release
+from gbc_shards.native.release import Release, dataset_folders, open_dataset, open_release, release_root
 from gbc_shards.rows.survey import survey
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
@@ -53,9 +53,13 @@ def variant(
         from_variant = None
     else:
         release = open_release(locate(source, revision, token, storage_options))
-        if out is None and not (release.root.tree.is_local and "/" in release.datasets[0].folder.path):
+        if out is None and not (
+            release.root.tree.is_local and release.datasets[0].folder.levels_below(release.root) == 2
+        ):
             raise GbcError(f"{release.root} is not a local release. Give --out, the folder to make {encoding} in.")
     output = Output.at(source if out is None else out, storage_options)
+    if out is None or output.root == release.top:
+        output = Output(release_root(output.root))
     if (output.root / INFO).exists():
         raise GbcError(f"{output.root} is a dataset, and cannot hold a variant. Give another --out.")
     workshop, notes = Workshop(output, str(encoding)), []

@@ -18,7 +18,10 @@ def info(source: Source, as_json: AsJson = False, revision: Revision = None) -> 
     rows = []
     for variant, splits in found.variants.items():
         for name, split in splits.items():
-            if split.graphs is None:
+            if split.problem:
+                graphs = "unreadable"
+                say(split.problem, error=True)
+            elif split.graphs is None:
                 graphs = "not downloaded"
             else:
                 graphs = "held out" if split.samples and not split.graphs else f"{split.graphs:,}"

@@ -25,6 +25,7 @@ from gbc_shards.native.release import (
     Release,
     dataset_folders,
     open_release,
+    release_root,
     split_list_names,
 )
 from gbc_shards.rows.schema import STANDARD_COLUMNS
@@ -80,6 +81,7 @@ def git_oids(content: bytes) -> tuple[str, str]:
 @dataclass
 class Bundle:
     root: Location
+    release_folder: str = ""  # where the repo keeps its native data and its report; the card and exports are on top
     files: dict[str, LocalFile] = field(default_factory=dict)  # by path in the repo
     exports: dict[str, Manifest] = field(default_factory=dict)  # by folder in the repo
     datasets: dict[str, Dataset] = field(default_factory=dict)  # likewise
@@ -88,25 +90,37 @@ class Bundle:
     remote_variants: dict[str, Variant] = field(default_factory=dict)  # by their files' stamps, kept between commits
 
     @classmethod
-    def of(cls, root: Location) -> "Bundle":
+    def of(cls, root: Location, release_folder: str) -> "Bundle":
         """`root` has passed `verify`."""
-        bundle = cls(root)
-        if dataset_folders(root):
+        bundle, inner = cls(root, release_folder), release_root(root)
+        if dataset_folders(inner):
             bundle.release = open_release(root)
             for dataset in bundle.release.datasets:
                 if dataset.downloaded:
-                    bundle._add_dataset(dataset)
-        for folder in export_folders(root):
+                    bundle._add_dataset(dataset, inner)
+        for folder in dict.fromkeys([*export_folders(root), *export_folders(inner)]):
             bundle._add_export(folder)
-        lists = [f"{SPLITS}/{name}" for name in split_list_names(root)]
+        lists = [f"{SPLITS}/{name}" for name in split_list_names(inner)]
         # Without the lists, nothing has shown that graphs/ holds no graph of an absent split.
         if lists and bundle.release:
             for path in (*lists, ALL_GRAPHS, GRAPH_TABLE):
-                bundle._add(path, root / path, Role.LAST_DATA)
+                bundle._add(bundle.in_release(path), inner / path, Role.LAST_DATA)
         for path in FIGURES.values():
-            if _is_png(root / path):
-                bundle._add(path, root / path, Role.INDEX)
+            if _is_png(bundle.card_folder / path):
+                bundle._add(path, bundle.card_folder / path, Role.INDEX)
         return bundle
+
+    def in_release(self, path: str) -> str:
+        """The repo's path for a file of the release."""
+        return f"{self.release_folder}/{path}".strip("/")
+
+    @property
+    def report_file(self) -> Location:
+        return (self.release.root if self.release else self.root) / REPORT
+
+    @property
+    def card_folder(self) -> Location:
+        return self.root if (self.root / README).exists() else self.report_file.parent
 
     @cached_property
     def computed_report(self) -> Report | None:
@@ -115,8 +129,8 @@ class Bundle:
     @property
     def is_whole_release(self) -> bool:
         """`verify` has then matched graphs/ with splits/, and splits/ with the datasets, so no split is missing."""
-        has_lists = any(path.startswith(f"{SPLITS}/") for path in self.files)
-        return has_lists and (GRAPH_TABLE in self.files or ALL_GRAPHS in self.files)
+        has_lists = any(path.startswith(f"{self.in_release(SPLITS)}/") for path in self.files)
+        return has_lists and any(self.in_release(path) in self.files for path in (GRAPH_TABLE, ALL_GRAPHS))
 
     def owns(self, path: str) -> bool:
         """Whether a path of the repo lies among the data of this bundle's exports and datasets."""
@@ -125,8 +139,8 @@ class Bundle:
         return path.startswith((*exports, *shards))
 
     def left_behind(self) -> list[str]:
-        sent = {file.path for file in self.files.values()}
-        return [p for p in self.root.files() if (self.root / p).local_path not in sent and p not in (README, REPORT)]
+        sent = {file.source for file in self.files.values()} | {self.card_folder / README, self.report_file}
+        return [path for path in self.root.files() if self.root / path not in sent]
 
     def check_unchanged(self) -> None:
         for file in self.files.values():
@@ -137,10 +151,10 @@ class Bundle:
         if file.exists():
             self.files[path.lstrip("/")] = LocalFile(file, file.stat(), role, sha256)
 
-    def _add_dataset(self, dataset: Dataset) -> None:
+    def _add_dataset(self, dataset: Dataset, release: Location) -> None:
         """A variant or a split that is published alone goes to its place in the release."""
-        levels = len(Path(dataset.folder.path).parts) if dataset.variant == DEFAULT_VARIANT else 2
-        folder = "/".join(Path(str(dataset.folder)).parts[-levels:]) if levels else ""
+        levels = dataset.folder.levels_below(release) if dataset.variant == DEFAULT_VARIANT else 2
+        folder = self.in_release("/".join(Path(str(dataset.folder)).parts[-levels:]) if levels else "")
         self.datasets[folder] = dataset
         self._add(f"{folder}/{INFO}", dataset.folder / INFO, Role.LAST_DATA)
         # A store that was emptied still has its old values in its free pages.

@@ -25,7 +25,7 @@ def merged_documents(
     """The new card, and the content of each document. `present` are the repo's native datasets."""
     report, report_text = _merged_report_file(bundle, head, present, repo_id, notes)
     has_card = (head / README).exists()
-    local = Card.read(bundle.root)
+    local = Card.read(bundle.card_folder)
     if has_card:
         before = Card.read(head)
         if _prose(local) not in _prose(before):
@@ -38,8 +38,8 @@ def merged_documents(
     card = _with_exports(before, bundle, head, notes)
     if report and (find_blocks(local) or find_blocks(card)):
         figures = [path for path in FIGURES.values() if path in bundle.files or (head / path).exists()]
-        card = rendered(card, report, sections(card, report, figures, repo_id))
-    documents = {REPORT: report_text}
+        card = rendered(card, report, sections(card, report, figures, bundle.release_folder, repo_id))
+    documents = {bundle.in_release(REPORT): report_text}
     if card != before or not has_card:
         documents[README] = (card.text if card.front else card.body).encode()
     return card, {path: content for path, content in documents.items() if content}
@@ -81,7 +81,7 @@ def _merged_report_file(
     bundle: Bundle, head: Location, present: list[Dataset], repo_id: str, notes: list[str]
 ) -> tuple[Report | None, bytes]:
     """The report, and the file's new content, which is empty if the repo's file can stay."""
-    local, remote = ReportFile(bundle.root / REPORT), ReportFile(head / REPORT)
+    local, remote = ReportFile(bundle.report_file), ReportFile(head / bundle.in_release(REPORT))
     ours, theirs = local.report, remote.report
     report = _merged_report(bundle, ours, theirs)
     if report:

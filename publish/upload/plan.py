@@ -73,9 +73,10 @@ class Plan:
             raise GbcError(f"{self.repo_id}: {JOURNAL} is damaged ({error}). Delete it there.") from None
 
     def _remote_datasets(self) -> list[Dataset]:
-        infos = (path for path in self.remote if path.rpartition("/")[2] == INFO and path.count("/") <= 2)
-        folders = (self.head / path.removesuffix(INFO) for path in infos)
-        return [open_dataset(self.head, folder) for folder in folders if (folder / "shards").files()]
+        root = self.head / self.bundle.release_folder
+        infos = (path for path in root.files(depth=2) if path.rpartition("/")[2] == INFO)
+        folders = (root / path.removesuffix(INFO) for path in infos)
+        return [open_dataset(root, folder) for folder in folders if (folder / "shards").files()]
 
     def _listed_by_remote(self) -> set[str]:
         """What the repo's own manifests name, in the folders that the bundle has too."""
@@ -97,8 +98,8 @@ class Plan:
         for dataset in self.remote_datasets:
             if dataset.variant in variants and dataset.folder.path not in self.bundle.datasets:
                 gone |= {(shard.folder / name).path for shard in dataset.shards for name in SHARD_FILES}
-                gone |= {(dataset.folder / INFO).path, f"{SPLITS}/{dataset.folder.name}.txt"}
+                gone |= {(dataset.folder / INFO).path, self.bundle.in_release(f"{SPLITS}/{dataset.folder.name}.txt")}
         # Merely not having downloaded one of these is no reason to delete it.
         if gone or any(path.endswith(GRAPHS) and path in self.remote for path in self.uploads):
-            gone |= {ALL_GRAPHS, GRAPH_TABLE}
+            gone |= set(map(self.bundle.in_release, (ALL_GRAPHS, GRAPH_TABLE)))
         return gone

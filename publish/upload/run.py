@@ -8,6 +8,7 @@ import re
 import tempfile
 
 from gbc_shards.errors import GbcError
+from gbc_shards.native.release import dataset_folders, inner_releases, release_root
 from gbc_shards.storage.hub import HubTree, Token, trimmed
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
@@ -43,8 +44,9 @@ def publish(
     if faults := verify(root.local_path or folder, workers=workers, progress=progress).faults:
         first = next((fault for fault in faults if fault.check == "held-out"), faults[0])
         raise GbcError(f"Nothing was published: {first}. `gbc-webmix verify` lists all {len(faults):,} faults.")
-    bundle, client = Bundle.of(root), Client(repo_id, token, timeout)
+    client = Client(repo_id, token, timeout)
     head = client.head()
+    bundle = Bundle.of(root, _release_folder(root, head))
     plan = _plan(bundle, head, repo_id)
     check_plan(plan, replace or dry_run)
     if tag and head and (tagged := client.head(tag)) and (next_commit(plan) or tagged != head):
@@ -56,6 +58,21 @@ def publish(
             _set_tag(client, tag, head)
         result.commit = head.commit
     return result
+
+
+def _release_folder(root: Location, head: HubTree | None) -> str:
+    """Where the repo has its release, so that no second copy is made; else where the local folder has it."""
+    local, top = release_root(root), head and Location(head)
+    if not top:
+        return local.path
+    if dataset_folders(top):
+        return ""
+    present = [folder.name for folder in inner_releases(top)]
+    if len(present) <= 1 or not dataset_folders(local):
+        return present[0] if len(present) == 1 else local.path
+    if local.name not in present:
+        raise GbcError(f"{top} holds several releases ({', '.join(present)}). Name {local} like the one that it joins.")
+    return local.name
 
 
 def _create(client: Client, public: bool) -> HubTree:

@@ -17,7 +17,8 @@ from publish.upload.plan import Plan
 def check_plan(plan: Plan, may_replace: bool) -> None:
     if not plan.uploads and not plan.deletions:
         return
-    exports = {f.path: manifest for f in export_folders(plan.head) if (manifest := read_manifest(f / MANIFEST))}
+    folders = {*export_folders(plan.head), *export_folders(plan.head / plan.bundle.release_folder)}
+    exports = {f.path: manifest for f in sorted(folders, key=str) if (manifest := read_manifest(f / MANIFEST))}
     check_leaks(plan, exports)
     if (replaced := plan.replaced) and not may_replace:
         raise GbcError(
@@ -62,7 +63,7 @@ def _native_conflict(plan: Plan) -> str | None:
     if len({len(Path(folder).parts) for folder in folders}) > 1:
         return "a lone dataset and a release's variants would hide each other"
     if any(Path(path).name == GRAPHS for path in plan.replaced):
-        for path in (ALL_GRAPHS, GRAPH_TABLE):
+        for path in map(plan.bundle.in_release, (ALL_GRAPHS, GRAPH_TABLE)):
             if path in plan.untouched:
                 return f"its {path} holds graphs that this replaces"
     return disagreement(list(new.values()), staying)
