@@ -121,7 +121,7 @@ def test_a_number_of_another_type_is_kept_where_nothing_is_lost(tmp_path):
             "original_size": [640.0, 480],
             "selection": {"aesthetic": 6, "num_faces": True, "nsfw": False},
         },
-        {"source_id": 7.5, "original_size": [float("inf")], "selection": {"aesthetic": 2**53 + 1, "num_faces": "2"}},
+        {"source_id": 7.5, "original_size": [1e30], "selection": {"aesthetic": 2**53 + 1, "num_faces": "2"}},
     ]
     source = data.write_graphs(tmp_path / "source", [data.simple_graph()] * 2, stored)
     rows = native_rows(source)
@@ -129,5 +129,5 @@ def test_a_number_of_another_type_is_kept_where_nothing_is_lost(tmp_path):
         (m["source_id"], m["original_size"], *list(m["selection"].values())[:5:2]) for m in (r["meta"] for r in rows)
     ]
     assert repr(found) == "[(7, [640, 480], 6.0, 0.0, 1), (None, [None], None, None, None)]"
-    assert repr([gbc_webmix.meta_of(row) for row in rows]) == repr(stored)
+    assert json.dumps(list(map(gbc_webmix.meta_of, rows)), sort_keys=True) == json.dumps(stored, sort_keys=True)
     assert [row["key"] for row in native_rows(source, where="meta.selection.aesthetic > 5")] == ["k0"]

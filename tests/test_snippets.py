@@ -31,10 +31,13 @@ def options(to):
 @pytest.mark.parametrize("name", NAMES)
 def test_any_local_folder_from_any_other(source, tmp_path, monkeypatch, to, name):
     monkeypatch.chdir(tmp_path)
-    snippet = convert(source, name, to, **options(to)).exports[0].snippet
+    summary = convert(source, name, to, **options(to))
     assert verify(name, workers=1).faults == []
+    if "::" in name and to in ("parquet", "arrow"):
+        assert "Rename that folder" in summary.notes[0]
+        return
     monkeypatch.chdir(source)
-    dataset = run_snippet(snippet)
+    dataset = run_snippet(summary.exports[0].snippet)
     assert len(list(dataset["train"] if isinstance(dataset, dict) else dataset)) == 3
 
 

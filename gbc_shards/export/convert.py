@@ -84,6 +84,8 @@ def convert(
     settings = settings_for(to, image, subset, shard_size=shard_size, caption=caption, base=base)
     if settings.encoding and not image:
         summary.notes.append(_JPEG_NOTE)
+    if output.root.local_path and "::" in str(output.root) and settings.to in ("parquet", "arrow"):
+        summary.notes.append("`datasets` cannot open a path that has `::` in it. Rename that folder first.")
     planner = Planner(release, output, settings, subset, pool, summary.notes)
     folders = [ExportFolder(output, *planner.plan(name, listed_names(split))) for name in planner.variants(variants)]
     with output.locked():

@@ -3,6 +3,7 @@
 from gbc_shards import limits
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import FORMAT, MANIFEST
+from gbc_shards.native.dataset import INFO
 from gbc_shards.storage.location import Location
 
 
@@ -14,11 +15,16 @@ def export_folders(root: Location) -> list[Location]:
             folders += _of_format(child, format.suffix)
         elif _has_manifest(child) or (child.name == "jsonl" and _holds(child, ".jsonl")):
             folders.append(child)
-    # Users call their own folders `parquet` too, so only an export right inside it makes `root` a format's folder.
-    holds_export = any(folder.levels_below(root) == 1 and folder.name != "jsonl" for folder in folders)
-    if holds_export and (format := FORMATS.get(root.name)) and format.in_card:
+    if (format := FORMATS.get(root.name)) and format.in_card and _is_formats_folder(root, folders):
         folders += _of_format(root, format.suffix)
     return list(dict.fromkeys(folders))
+
+
+def _is_formats_folder(root: Location, exports: list[Location]) -> bool:
+    """Users call their own outputs and releases `parquet` too, so the name alone does not tell."""
+    if exports:
+        return any(folder.levels_below(root) == 1 and folder.name != "jsonl" for folder in exports)
+    return not _holds(root, INFO)
 
 
 def _of_format(parent: Location, suffix: str) -> list[Location]:

@@ -32,7 +32,7 @@ class _TableFiles(Format):
 
     def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
         what = f"{out!r}, {self.config_name!r}"
-        if not listed or "://" in out or glob.has_magic(out):
+        if not listed or "://" in out or glob.has_magic(out) or out.endswith(".py"):
             files = {split: f"{glob.escape(out)}/{path}" for split, path in self.data_files(manifest).items()}
             what = f"{self.settings.to!r}, data_files={files!r}"
         return f"from datasets import load_dataset\ndataset = load_dataset({what}, streaming=True)"
