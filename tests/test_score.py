@@ -44,7 +44,7 @@ def test_the_command_counts_what_it_could_not_score(tmp_path, file):
     assert "2 predictions have text that does not parse. See '1': line 1" in result.stderr
     report = json.loads((tmp_path / "report.json").read_text())
     counts = {"images": 5, "missing": 2, "unparsed": 2, "unknown": 1, "without_truth": 1}
-    assert report.items() >= (counts | {"format": "gbc-webmix-score", "version": 1, "full": None}).items()
+    assert report.items() >= (counts | {"format": "gbc-webmix-score", "version": 2, "full": None}).items()
     assert report["structure"]["score"] == 0.2 and len(report["structure"]["thresholds"]) == 10
     rows = list(map(json.loads, (tmp_path / "new" / "rows.jsonl").read_text().splitlines()))
     assert [row["status"] for row in rows] == ["scored", "unparsed", "unparsed", "missing", "missing"]
@@ -89,6 +89,24 @@ def test_every_form_of_a_graph(truth, file, line):
 def test_a_bad_line_is_named(truth, file, line, message):
     with pytest.raises(GbcError, match=rf"predicted\.jsonl, line 2: .*{message}"):
         score(truth, save(file, LINE, line))
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_of_graphs(truth, file, indent):
+    file.write_text(json.dumps([GRAPH | {"img_path": key} for key in "01"], indent=indent))
+    assert (score(truth, file).structure.score, score(file, truth).structure.score) == (1, 0.5)
+    file.write_text(json.dumps([GRAPH | {"img_path": "0"}] * 2, indent=indent))
+    with pytest.raises(GbcError, match="item 2: key '0': item 1 has this key too"):
+        score(truth, file)
+
+
+@pytest.mark.parametrize("number", ["nan", "inf", "-inf"])
+@pytest.mark.parametrize("form", [dict, json.dumps])
+def test_nan_and_the_infinities_are_null(truth, file, number, form):
+    for box, wanted in (([0.1, 0.2, 0.6, 0.9, float(number)], 1), ([0.1, 0.2, 0.6, float(number)], 0)):
+        save(file, {"key": "0", "graph": form({"vertices": [BRIEF[0], BRIEF[1] | {"bbox": box}]})})
+        report = score(truth, file)
+        assert (report.structure.score, report.unparsed) == (wanted, 0)
 
 
 def test_bad_files_are_refused(truth, file):
@@ -138,6 +156,13 @@ def test_workers_change_nothing(tmp_path, file):
     one, two = (score(source, file, rows=tmp_path / f"rows{n}", workers=n) for n in (1, 2))
     assert one == two and (one.images, one.missing, one.without_truth) == (150, 10, 1)
     assert (tmp_path / "rows1").read_bytes() == (tmp_path / "rows2").read_bytes()
+
+
+def test_outputs_of_version_1_are_replaced(truth, tmp_path):
+    report = save(tmp_path / "report.json", json.dumps({"format": "gbc-webmix-score", "version": 1}, indent=2))
+    rows = save(tmp_path / "rows.jsonl", '{"format":"gbc-webmix-score-row","version":1,"key":"0"}')
+    score(truth, truth, report, rows=rows)
+    assert [json.loads(file.read_text())["version"] for file in (report, rows)] == [2, 2]
 
 
 def test_only_earlier_outputs_are_replaced(truth, tmp_path):

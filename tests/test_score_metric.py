@@ -11,8 +11,8 @@ import pytest
 
 from benchmarks.make_release import real_graphs
 from benchmarks.scoring import errors, plain_scores, renamed, without_text, write_lines
-from gbc_shards.scoring import pairing, score
-from gbc_webmix import GbcError, prompt
+from gbc_shards.scoring import score, search
+from gbc_webmix import prompt
 from tests.support.data import SHARED, graph, random_graph, simple_graph, vertex
 from tests.support.run import python, succeeds
 
@@ -118,9 +118,9 @@ def brute_force(predicted, true, unrelated):
     return np.mean([np.max(level, axis=0) for level in levels], axis=0)
 
 
-@pytest.mark.parametrize("trials", [pairing._TRIALS, 0], ids=["as shipped", "integer programs only"])
+@pytest.mark.parametrize("trials", [search._TRIALS, 0], ids=["as shipped", "integer programs only"])
 def test_both_tracks_equal_brute_force(scored, monkeypatch, trials):
-    monkeypatch.setattr(pairing, "_TRIALS", trials)
+    monkeypatch.setattr(search, "_TRIALS", trials)
     rng = random.Random(trials)
     true, predicted = ([tied_graph(rng, 5) for _ in range(80)] for _ in "ab")
     report, rows = scored(true, predicted, text_model=bag_of_words)
@@ -185,28 +185,13 @@ def test_a_perfect_prediction_scores_1_and_half_that_without_text(scored):
         assert (report.structure.score, report.full.score) == (1, full)
 
 
-def crowd(count, seed):
-    rng, ids = random.Random(seed), list(map(str, range(count)))
-    return graph(list(map(vertex, ids)), [(name, "", rng.choice(ids)) for name in ids * 2])
-
-
-def test_what_cannot_be_scored_exactly_is_refused(scored, monkeypatch):
-    with pytest.raises(GbcError, match=r"predicted\.jsonl: key '0'.* 50,000 matches"):
-        scored([crowd(200, 0)], [crowd(200, 1)])
-    with pytest.raises(GbcError, match=r"predicted\.jsonl, line 1.* 2,000 vertices"):
-        scored([simple_graph()], [json.dumps(crowd(2001, 1))])
-    monkeypatch.setattr(pairing, "SOLVER_SECONDS", 0)
-    with pytest.raises(GbcError, match=r"key '0'.* not found within"):
-        scored([crowd(20, 0)], [crowd(20, 1)])
-
-
 def test_workers_do_not_wait_for_the_callers_solver_threads(tmp_path):
     rng = random.Random(0)
     files = [write_lines(tmp_path / name, [tied_graph(rng, 7) for _ in range(70)]) for name in "ab"]
     code = """if True:
         import sys, scipy.optimize as so, gbc_shards.scoring as scoring
         so.milp([-1, -1], integrality=1, constraints=([[2, 2]], 0, 3), options={"threads": 4})
-        scoring.pairing._TRIALS = 0
+        scoring.search._TRIALS = 0
         print(scoring.score(*sys.argv[1:], workers=2).structure.score)
     """
     assert float(python(code, *files)) == score(*files, workers=1).structure.score

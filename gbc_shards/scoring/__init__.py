@@ -66,24 +66,26 @@ def score(
         embed = text_model if callable(text_model) else load_model(model_name)
         unrelated = unrelated_cosines(embed, [true[key] for key in sorted(true)])
         workers = 1  # the model uses every core by itself
-    images = [(key, given.get(key), graph) for key, graph in true.items()]
+    images = [(given.get(key), graph) for key, graph in true.items()]
     tasks = [
         ScoreTask(os.fspath(predictions), images[start : start + _TASK_IMAGES], embed, unrelated or {})
         for start in range(0, len(images), _TASK_IMAGES)
     ]
-    results = [result for batch in run_tasks(tasks, workers, progress, " images") for result in batch]
+    batches = run_tasks(tasks, workers, progress, " images")
+    results = dict(zip(true, [result for batch in batches for result in batch], strict=True))
 
-    tracks = list(map(track, zip(*results, strict=True)))
-    statuses = Counter(_status(predicted) for _, predicted, _ in images)
+    tracks = list(map(track, zip(*[result.tallies for result in results.values()], strict=True)))
+    statuses = Counter(result.status for result in results.values())
     report = Report(
         FORMAT,
         VERSION,
         images=len(true),
         missing=statuses["missing"],
         unparsed=statuses["unparsed"],
+        over_limit=statuses["over_limit"],
         unknown=len(given.keys() - entries.keys()),
         without_truth=len(entries) - len(true),
-        warnings=likely_mistakes(entries, given, model_name),
+        warnings=likely_mistakes(entries, given, results, model_name),
         text_model=model_name,
         unrelated_cosines=unrelated,
         structure=tracks[0],
@@ -94,10 +96,9 @@ def score(
         Output.at(report_file.parent).write(report_file.name, content)
     if rows_file:
         with Output.at(rows_file.parent).create(rows_file.name) as sink:
-            for (key, predicted, _), result in zip(images, results, strict=True):
-                problem = predicted if isinstance(predicted, str) else None
-                scores = [mean_scores([tally]) for tally in result]
-                sink.write(msgspec.json.encode(Row(ROW_FORMAT, VERSION, key, _status(predicted), problem, *scores)))
+            for key, result in results.items():
+                scores = [mean_scores([tally]) for tally in result.tallies]
+                sink.write(msgspec.json.encode(Row(ROW_FORMAT, VERSION, key, result.status, result.problem, *scores)))
                 sink.write(b"\n")
     return report
 
@@ -105,7 +106,3 @@ def score(
 def _is_file(truth: Source) -> bool:
     path = os.path.expanduser(truth)
     return not os.path.isdir(path) and (os.path.exists(path) or path.lower().endswith((".jsonl", ".json")))
-
-
-def _status(predicted: Outline | str | None) -> str:
-    return "missing" if predicted is None else "unparsed" if isinstance(predicted, str) else "scored"

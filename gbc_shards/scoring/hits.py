@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gbc_shards.errors import OVER_LIMIT, DataError
-from gbc_shards.scoring.outline import IMAGE, Outline
+from gbc_shards.scoring.outline import IMAGE, Outline, check_limit
 
 THRESHOLDS = tuple(percent / 100 for percent in range(50, 100, 5))
 VERTICES, EDGES, RELATIONS = range(3)
@@ -45,7 +44,8 @@ def possible_hits(predicted: Outline, true: Outline, pairs: dict[Pair, int]) -> 
     hits, size = [], 0
     for hit in _hits(predicted, true, pairs):
         hits.append(hit)
-        _check_limit(size := size + sum(map(len, hit.needs)))
+        size += sum(map(len, hit.needs))
+        _check_limit(size)
     return hits
 
 
@@ -79,5 +79,4 @@ def _area(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 
 def _check_limit(count: int) -> None:
-    if count > MAX_MATCHES:
-        raise DataError(f"overlapping boxes allow more than the limit of {MAX_MATCHES:,} matches", OVER_LIMIT)
+    check_limit(count, MAX_MATCHES, "possible matches among overlapping boxes")

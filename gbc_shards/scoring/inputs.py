@@ -1,30 +1,41 @@
 """Ground truth and predictions, as outlines by key."""
 
-import os
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from gbc_shards import limits
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.graph.parse import parse_prompt
+from gbc_shards.json_files import JsonFile, decode_json
 from gbc_shards.native.dataset import GRAPHS
 from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import open_release
 from gbc_shards.native.samples import Part
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.survey import survey
-from gbc_shards.scoring.outline import GivenGraph, Outline, TooLarge, outline
+from gbc_shards.scoring.outline import GivenGraph, Outline, TooLarge, check_limit, outline
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.source import Source
 from gbc_shards.values import too_deep
 
 _LINE = 'Write one JSON object on each line: {"key": ..., "graph": ...} or {"key": ..., "prompt": ...}.'
+MAX_PROMPT_LINES = 20_000
 
-# None is a null graph, and a string says why a prediction's text does not parse.
-Entries = dict[str, Outline | str | None]
+
+class Failure(NamedTuple):
+    """Why a prediction scores 0."""
+
+    status: str  # unparsed or over_limit
+    problem: str
+
+    @classmethod
+    def of(cls, error: DataError) -> "Failure":
+        return cls("over_limit" if isinstance(error, TooLarge) else "unparsed", error.problem)
+
+
+Entry = Outline | Failure | None  # None is a null graph
+Entries = dict[str, Entry]
 
 
 class _Line(GivenGraph, gc=False):
@@ -38,28 +49,31 @@ class _Line(GivenGraph, gc=False):
 def read_lines(file: Source, with_text: bool, is_truth: bool) -> Entries:
     entries: Entries = {}
     first_seen: dict[str, int] = {}
-    for number, text in _lines(file):
+    lines = JsonFile(file)
+    for number, text in lines:
         key = None
         try:
             line = _decoded(text, _Line)
             key = line.img_path if line.key is None else str(line.key)
             if line.graph is line.prompt is line.vertices is UNSET:
                 raise DataError("it has no graph, prompt or vertices", _LINE)
-            entry: Outline | str | None
+            entry: Entry
             try:
                 graph = _graph(line)
                 key = graph.img_path if key is None and graph else key
                 entry = _outline(graph, with_text) if graph else None
             except DataError as error:
-                if is_truth or isinstance(error, TooLarge) or not isinstance(_given(line), str):
+                if is_truth or not (isinstance(error, TooLarge) or isinstance(_given(line), str)):
                     raise
-                entry = error.problem
+                entry = Failure.of(error)
             if key is None:
                 raise DataError("it has no key and no img_path", _LINE)
             if first_seen.setdefault(key, number) != number:
-                raise DataError(f"line {first_seen[key]} has this key too", "Keep one line for each image.")
+                raise DataError(
+                    f"{lines.unit} {first_seen[key]} has this key too", f"Keep one {lines.unit} for each image."
+                )
         except DataError as error:
-            raise error.at(f"{file}, line {number}", key) from None
+            raise error.at(f"{file}, {lines.unit} {number}", key) from None
         entries[key] = entry
     return entries
 
@@ -88,20 +102,6 @@ def read_split(root: Location, variant: str | None, split: str | None, with_text
     return entries
 
 
-def _lines(file: Source) -> Iterator[tuple[int, str]]:
-    try:
-        with open(os.path.expanduser(file), encoding="utf-8-sig") as stream:
-            for number, line in enumerate(iter(lambda: stream.readline(limits.VALUE_BYTES + 1), ""), 1):
-                if len(line) > limits.VALUE_BYTES:
-                    raise limits.too_large(f"line {number}", limits.VALUE_BYTES).at(file)
-                if not line.isspace():
-                    yield number, line
-    except OSError as error:
-        raise GbcError(f"{file}: cannot read it ({error.strerror}). Give a local JSON Lines file.") from None
-    except UnicodeDecodeError:
-        raise GbcError(f"{file}: this is not UTF-8 text. Save it as uncompressed JSON Lines in UTF-8.") from None
-
-
 def _given(line: _Line) -> GivenGraph | str | None:
     """The first that is filled in, since a table's rows have null in the columns that they do not use."""
     if line.graph not in (UNSET, None):
@@ -114,6 +114,7 @@ def _graph(line: _Line) -> GivenGraph | None:
         return given
     if given.lstrip().startswith("{"):
         return _decoded(given, GivenGraph)
+    check_limit(given.count("\n"), MAX_PROMPT_LINES, "lines of prompt text")
     return msgspec.convert(parse_prompt(given, line.width, line.height), GivenGraph)
 
 
@@ -125,7 +126,7 @@ def _outline(graph: GivenGraph, with_text: bool) -> Outline:
 
 def _decoded(text: str | bytes, kind: type[GivenGraph]) -> Any:
     try:
-        return msgspec.json.decode(text, type=kind)
+        return decode_json(text, kind)
     except msgspec.ValidationError as error:
         raise DataError(f"the JSON has the wrong shape ({error})", _LINE) from None
     except msgspec.DecodeError as error:

@@ -10,7 +10,7 @@ from msgspec import UNSET, Struct, UnsetType
 from gbc_shards.errors import OVER_LIMIT, DataError
 from gbc_shards.graph.text import tidy
 
-MAX_VERTICES, MAX_EDGES, MAX_SENTENCES = 2_000, 10_000, 5_000
+MAX_VERTICES, MAX_EDGES, MAX_DESCRIPTIONS = 2_000, 10_000, 10_000
 IMAGE = -1  # its number as the source of an edge
 TYPES = ("entity", "composition")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s|(?<=[。！？])|\n")
@@ -62,8 +62,9 @@ class Outline(Struct, gc=False):
 
 def outline(graph: GivenGraph, with_text: bool) -> Outline:
     given = graph.vertices or []
-    _check_limit(len(given), MAX_VERTICES, "vertices")
-    _check_limit(sum(len(vertex.out_edges or ()) for vertex in given), MAX_EDGES, "edges")
+    check_limit(len(given), MAX_VERTICES, "vertices")
+    check_limit(sum(len(vertex.out_edges or ()) for vertex in given), MAX_EDGES, "edges")
+    check_limit(sum(len(vertex.descs or ()) for vertex in given), MAX_DESCRIPTIONS, "descriptions")
     labels = [vertex.label.strip().lower() for vertex in given]
     vertices = [vertex for vertex, label in zip(given, labels, strict=True) if label in TYPES]
     images = [vertex for vertex, label in zip(given, labels, strict=True) if label == "image"]
@@ -100,8 +101,6 @@ def outline(graph: GivenGraph, with_text: bool) -> Outline:
         result.descriptions = [_sentences([vertex]) for vertex in vertices]
         result.relations = {members: _sentences(group) for members, group in relations.items()}
         result.image = _sentences(images)
-        sentences = (result.image, *result.descriptions, *result.relations.values())
-        _check_limit(sum(map(len, sentences)), MAX_SENTENCES, "sentences")
     return result
 
 
@@ -124,13 +123,13 @@ def _distinct(texts: Iterable[str]) -> Texts:
     return tuple(sorted(set(map(tidy, texts)) - {""}))
 
 
-def _check_limit(count: int, limit: int, what: str) -> None:
+def check_limit(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise TooLarge(f"the graph is past the scorer's limit of {limit:,} {what}", OVER_LIMIT)
 
 
 class TooLarge(DataError):
-    """Never taken for text that does not parse: a score of 0 would not be the exact one."""
+    """An error in a true graph. A prediction scores 0 for it."""
 
 
 EMPTY = outline(GivenGraph(), with_text=True)

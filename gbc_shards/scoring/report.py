@@ -13,7 +13,7 @@ from gbc_shards.scoring.hits import THRESHOLDS
 from gbc_shards.scoring.tracks import PARTS, Tally
 from gbc_shards.storage.source import Source
 
-FORMAT, ROW_FORMAT, VERSION = "gbc-webmix-score", "gbc-webmix-score-row", 1
+FORMAT, ROW_FORMAT, VERSION = "gbc-webmix-score", "gbc-webmix-score-row", 2
 _DIGITS = 12  # drops the noise of summing in another order
 
 
@@ -41,6 +41,7 @@ class Report(Struct):
     images: int
     missing: int
     unparsed: int
+    over_limit: int
     unknown: int
     without_truth: int
     warnings: list[str]
@@ -54,7 +55,7 @@ class Row(Struct):
     format: str
     version: int
     key: str
-    status: str  # scored, missing or unparsed
+    status: str  # scored, missing, unparsed or over_limit
     problem: str | None
     structure: Scores
     full: Scores | None = None

@@ -4,16 +4,23 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import parent_process
 
-from gbc_shards.errors import DataError
-from gbc_shards.scoring.outline import EMPTY, Outline
+from gbc_shards.scoring.inputs import Entry, Failure
+from gbc_shards.scoring.outline import EMPTY, Outline, TooLarge
 from gbc_shards.scoring.text import Embed, Similarity
-from gbc_shards.scoring.tracks import Tally, tallies
+from gbc_shards.scoring.tracks import Tally, full_tally, structure_tally, zero_tally
+
+
+@dataclass
+class Result:
+    status: str  # scored, missing, unparsed or over_limit
+    problem: str | None
+    tallies: list[Tally]  # by track
 
 
 @dataclass(frozen=True)
 class ScoreTask:
     file: str
-    images: list[tuple[str, Outline | str | None, Outline]]
+    images: list[tuple[Entry, Outline]]  # predicted and true
     embed: Embed | None
     unrelated: dict[str, float]
 
@@ -24,24 +31,37 @@ class ScoreTask:
     def __str__(self) -> str:
         return self.file
 
-    def __call__(self) -> list[list[Tally]]:
+    def __call__(self) -> list[Result]:
         if parent_process() is None:
-            return self._tallies()
+            return self._results()
         # The solver keeps a pool of helpers for each thread, and would wait for ever on those lost in a fork.
         with ThreadPoolExecutor(1) as fresh:
-            return fresh.submit(self._tallies).result()
+            return fresh.submit(self._results).result()
 
-    def _tallies(self) -> list[list[Tally]]:
-        graphs = [
-            graph for _, predicted, true in self.images if isinstance(predicted, Outline) for graph in (predicted, true)
-        ]
-        similarity = Similarity(self.embed, self.unrelated, graphs) if self.embed else None
-        results = []
-        for key, predicted, true in self.images:
-            try:
-                results.append(tallies(predicted if isinstance(predicted, Outline) else EMPTY, true, similarity))
-            except DataError as error:
-                raise error.at(self.file, key) from None
-            if isinstance(predicted, str):  # even where an empty graph would be right
-                results[-1] = [tally._replace(scores=0 * tally.scores) for tally in results[-1]]
+    def _results(self) -> list[Result]:
+        results = [self._structure(predicted, true) for predicted, true in self.images]
+        if self.embed:
+            # The model never sees the text of a loop that is already past a limit.
+            scored = [image for image, result in zip(self.images, results, strict=True) if result.status == "scored"]
+            graphs = [graph for image in scored for graph in image if isinstance(graph, Outline)]
+            similarity = Similarity(self.embed, self.unrelated, graphs)
+            for (predicted, true), result in zip(self.images, results, strict=True):
+                result.tallies.append(self._full(predicted, true, similarity, result))
         return results
+
+    def _structure(self, predicted: Entry, true: Outline) -> Result:
+        if not isinstance(predicted, Failure):
+            try:
+                tally = structure_tally(predicted or EMPTY, true)
+                return Result("scored" if predicted else "missing", None, [tally])
+            except TooLarge as error:
+                predicted = Failure.of(error)
+        return Result(predicted.status, predicted.problem, [zero_tally(structure_tally(EMPTY, true))])
+
+    def _full(self, predicted: Entry, true: Outline, similarity: Similarity, result: Result) -> Tally:
+        if result.problem is None and not isinstance(predicted, Failure):
+            try:
+                return full_tally(predicted or EMPTY, true, similarity)
+            except TooLarge as error:  # the structure score stands, since text must never change it
+                result.status, result.problem = "over_limit", f"on the full track only, {error.problem}"
+        return zero_tally(full_tally(EMPTY, true, similarity))

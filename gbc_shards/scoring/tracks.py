@@ -20,29 +20,41 @@ class Tally(NamedTuple):
     counts: np.ndarray  # predicted and true, by part
 
 
-def tallies(predicted: Outline, true: Outline, similarity: Similarity | None) -> list[Tally]:
-    """The structure track's, and with `similarity` the full track's."""
+def structure_tally(predicted: Outline, true: Outline) -> Tally:
     pairs = allowed_pairs(predicted, true)
     hits = possible_hits(predicted, true, pairs)
-    counts = np.array([[len(graph.types), len(graph.edges), len(graph.relations)] for graph in (predicted, true)])
+    counts = _counts(predicted, true)
     weights, base = _weights(counts)
     credits = np.eye(3)[[hit.part for hit in hits]]
     gains = credits @ (weights + _tie_breakers(counts))
     made = np.array([credits[numbers].sum(axis=0) for numbers in hits_by_threshold(pairs, hits, gains.tolist())])
-    structure = Tally(base + made @ weights, made, counts)
-    if similarity is None:
-        return [structure]
+    return Tally(base + made @ weights, made, counts)
 
+
+def full_tally(predicted: Outline, true: Outline, similarity: Similarity) -> Tally:
+    pairs = allowed_pairs(predicted, true)
+    hits = possible_hits(predicted, true, pairs)
+    counts = _counts(predicted, true)
+    weights, base = _weights(counts)
     described = [int(bool(predicted.image or true.image))] * 2
     text_counts = np.column_stack([counts[:, [VERTICES, VERTICES, RELATIONS]], described])
     text_weights, text_base = _weights(text_counts)
     weights = np.concatenate([weights, text_weights]) / 2
     alike = np.array([_similarities(hit, predicted, true, similarity) for hit in hits]).reshape(-1, len(KINDS))
-    credits = np.hstack([credits, alike])
+    credits = np.hstack([np.eye(3)[[hit.part for hit in hits]], alike])
     gains = credits @ weights
     made = np.array([credits[numbers].sum(axis=0) for numbers in hits_by_threshold(pairs, hits, gains.tolist())])
     made[:, PARTS.index(IMAGE_TEXT)] = similarity(IMAGE_TEXT, predicted.image, true.image)
-    return [structure, Tally((base + text_base) / 2 + made @ weights, made, np.hstack([counts, text_counts]))]
+    return Tally((base + text_base) / 2 + made @ weights, made, np.hstack([counts, text_counts]))
+
+
+def zero_tally(of_empty: Tally) -> Tally:
+    """Scores 0 even where an empty graph would be right."""
+    return of_empty._replace(scores=0 * of_empty.scores)
+
+
+def _counts(predicted: Outline, true: Outline) -> np.ndarray:
+    return np.array([[len(graph.types), len(graph.edges), len(graph.relations)] for graph in (predicted, true)])
 
 
 def _weights(counts: np.ndarray) -> tuple[np.ndarray, float]:

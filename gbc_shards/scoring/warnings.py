@@ -1,22 +1,28 @@
 """What explains a score that is lower than expected."""
 
 from gbc_shards.scoring.inputs import Entries
+from gbc_shards.scoring.outline import Outline
+from gbc_shards.scoring.task import Result
 from gbc_shards.scoring.text import PUBLISHED_MODEL
 
+_FAILURES = {"unparsed": "text that does not parse", "over_limit": "a score of 0 for passing a limit"}
 
-def likely_mistakes(truth: Entries, given: Entries, model_name: str | None) -> list[str]:
+
+def likely_mistakes(truth: Entries, given: Entries, results: dict[str, Result], model_name: str | None) -> list[str]:
     """Each with its count and first key."""
     keys: dict[str, list[str]] = {}
     for key, entry in given.items():
         if key not in truth:
             causes = [f"a key that is not in the truth, whose keys are like {next(iter(truth))[:200]!r}"]
+        elif key in results and results[key].problem:
+            causes = [_FAILURES[results[key].status]]
         else:
-            causes = ["text that does not parse"] if isinstance(entry, str) else entry.oddities if entry else []
+            causes = entry.oddities if isinstance(entry, Outline) else []
         for cause in causes:
             keys.setdefault(cause, []).append(key)
     warnings = []
     for cause, (first, *others) in keys.items():
-        reason = f": {given[first]}" if first in truth and isinstance(given[first], str) else ""
+        reason = f": {results[first].problem}" if cause in _FAILURES.values() else ""
         count = f"{len(others) + 1:,} predictions have" if others else "1 prediction has"
         warnings.append(f"{count} {cause}. See {first[:200]!r}{reason}.")
     if model_name not in (None, PUBLISHED_MODEL):

@@ -45,7 +45,8 @@ def score(
             say(f"{name} score: {track.score:.4f}")
             say_table(("part", "precision", "recall", "F1"), table)
             say()
-    say(f"Scored {counted(report.images, 'image')}: {report.missing:,} missing, {report.unparsed:,} unparsed.")
+    failures = f"{report.missing:,} missing, {report.unparsed:,} unparsed, {report.over_limit:,} past a limit"
+    say(f"Scored {counted(report.images, 'image')}: {failures}.")
     if report.unknown or report.without_truth:
         unknown, without_truth = counted(report.unknown, "unknown key"), counted(report.without_truth, "sample")
         say(f"Left out {unknown} and {without_truth} without a true graph.")
