@@ -93,8 +93,8 @@ def plain_score(ours, theirs):
     if not any(totals):
         return 1.0
     weights = [2 / total / np.count_nonzero(totals) if total else 0 for total in totals]
-    overlap = ious(ours.boxes, theirs.boxes) * np.equal.outer(ours.types, theirs.types)
-    allowed = [np.argwhere(overlap >= percent / 100 - 1e-9).tolist() for percent in range(50, 100, 5)]
+    overlap = ious(ours.boxes, theirs.boxes) * np.equal.outer(np.array(ours.types, str), np.array(theirs.types, str))
+    allowed = [np.argwhere(overlap >= percent / 100).tolist() for percent in range(50, 100, 5)]
     return sum(plain_program(ours, theirs, pairs, weights) for pairs in allowed if pairs) / len(allowed)
 
 

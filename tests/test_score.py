@@ -14,7 +14,7 @@ from tests.support.run import cli, python, refusal
 GRAPH = simple_graph()
 LINE = json.dumps({"key": "0", "graph": GRAPH})
 BRIEF = [
-    {"vertex_id": 0, "label": "Image", "out_edges": [{"target": 1}]},
+    {"vertex_id": 0, "label": "image", "out_edges": [{"target": 1}]},
     {"vertex_id": 1, "label": "entity", "bbox": [0.1, 0.2, 0.6, 0.9, 0.5], "descs": ["A dog."]},
 ]
 
@@ -129,7 +129,8 @@ def test_bad_files_are_refused(truth, file):
     [
         ({"bbox": [10, 20, 60, 90]}, "not pixels"),
         ({"bbox": None}, "without a box"),
-        ({"label": "object"}, "unknown label"),
+        ({"bbox": [0.6, 0.2, 0.1, 0.9]}, "without area"),
+        ({"label": "Entity"}, "unknown label"),
         ({"vertex_id": 0}, "used twice"),
         ({"vertex_id": 2}, "absent vertex"),
     ],
@@ -137,6 +138,31 @@ def test_bad_files_are_refused(truth, file):
 def test_likely_mistakes_get_a_warning(truth, file, change, warning):
     report = score(truth, save(file, {"key": "0", "vertices": [BRIEF[0], BRIEF[1] | change]}))
     assert report.structure.score < 1 and warning in report.warnings[0]
+
+
+def test_other_thresholds_are_not_comparable(truth, file):
+    save(file, {"key": "0", "vertices": [BRIEF[0], BRIEF[1] | {"bbox": [0.1, 0.2, 0.4, 0.9]}]})  # an IoU of 0.6
+    result = cli("score", truth, file, "--taus", "0.625,0.25, 0.5,1")
+    assert "Structure score: 0.5000" in result.stdout and "Vertex AP: 0.5000" in result.stdout
+    assert "not comparable" in result.stdout and "default thresholds" in result.stderr
+    report = score(truth, file, taus=[0.625, 0.25, 0.25])
+    assert {name: level.score for name, level in report.structure.thresholds.items()} == {"0.25": 1, "0.625": 0}
+    assert (report.taus, report.comparable, score(truth, file, taus=0.5).structure.score) == ([0.25, 0.625], False, 1)
+    usual = score(truth, file)
+    assert usual.comparable and usual == score(truth, file, taus=usual.taus[::-1])
+
+
+@pytest.mark.parametrize(
+    "taus", ["", "half", "50,75", "nan", [0], [None], [n / 200 for n in range(1, 200)]], ids=range(7)
+)
+def test_bad_thresholds_are_refused(truth, taus):
+    with pytest.raises(GbcError, match="--taus takes"):
+        score(truth, truth, taus=taus)
+
+
+def test_another_text_model_is_not_comparable(truth):
+    report = score(truth, truth, text_model=lambda texts: [[1, len(text)] for text in texts])
+    assert not report.comparable and "google/embeddinggemma-300m" in report.warnings[-1]
 
 
 def test_a_split_scores_as_its_export_does(release, out, file):

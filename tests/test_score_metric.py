@@ -34,7 +34,7 @@ def scored(tmp_path):
 def bag_of_words(texts):
     vectors = np.zeros((len(texts), 64))
     for row, text in enumerate(texts):
-        for word in text.strip(".").split():
+        for word in text.replace(".", " ").split():
             vectors[row, zlib.crc32(word.encode()) % 64] += 1
     return vectors
 
@@ -59,19 +59,19 @@ def tied_graph(rng, most=4):
 
 class Reduced:
     def __init__(self, made):
-        def sentences(v):
-            return {s.strip() for desc in v["descs"] for s in desc["text"].split(".") if s.strip()}
+        def descriptions(v):
+            return [desc["text"] for desc in v["descs"] if desc["text"]]
 
         self.vertices = {v["vertex_id"]: v for v in made["vertices"] if v["label"] in ("entity", "composition")}
         links = [e for v in made["vertices"] if v["label"] != "relation" for e in v["out_edges"]]
         links = [e for e in links if e["target"] in self.vertices and e["target"] != e["source"]]
         self.edges = {(e["source"], e["target"]) for e in links}
         self.names = {name: {e["text"] for e in links if e["target"] == name} for name in self.vertices}
-        self.texts = {v["vertex_id"]: sentences(v) for v in made["vertices"]}
+        self.texts = {v["vertex_id"]: descriptions(v) for v in made["vertices"]}
         self.relations = {}
         for v in made["vertices"]:
             if v["label"] == "relation" and v["out_edges"]:
-                self.relations.setdefault(frozenset(e["target"] for e in v["out_edges"]), set()).update(sentences(v))
+                self.relations.setdefault(frozenset(e["target"] for e in v["out_edges"]), []).extend(descriptions(v))
 
 
 def pairings(ours, theirs, percent):
@@ -79,8 +79,9 @@ def pairings(ours, theirs, percent):
     for name, a in ours.vertices.items():
         for made in list(found):
             for other, b in theirs.vertices.items():
-                narrow, wide = sorted(round(10 * v["bbox"]["right"]) for v in (a, b))
-                if other not in made.values() and a["label"] == b["label"] and 100 * narrow >= percent * wide:
+                narrow, wide = sorted(v["bbox"]["right"] for v in (a, b))
+                iou = narrow / (narrow + wide - narrow)
+                if other not in made.values() and a["label"] == b["label"] and iou >= percent / 100:
                     found.append(made | {name: other})
     return found
 
@@ -139,7 +140,11 @@ def test_larger_graphs_equal_one_program_per_threshold(scored, tmp_path):
 def test_ids_and_order_change_no_figure_even_in_a_tie(scored):
     rng = random.Random(2)
     true, predicted = ([tied_graph(rng) for _ in range(300)] for _ in "ab")
-    assert scored(true, predicted) == scored(*([renamed(made, rng) for made in side] for side in (true, predicted)))
+    first, second = scored(true, predicted), scored(*([renamed(g, rng) for g in side] for side in (true, predicted)))
+    for report, _ in (first, second):  # COCO ranks equal confidences in the order of the file
+        for figures in (report.structure, *report.structure.thresholds.values()):
+            figures.vertex_ap = None
+    assert first == second
 
 
 def test_a_worked_example(scored):
@@ -149,8 +154,8 @@ def test_a_worked_example(scored):
         lambda: vertex("ball", box=(0.8, 0.8, 1, 1)),
     )
     edges = [("", "dog", "dog"), ("", "ball", "ball"), ("r", "dog", "dog"), ("r", "ball", "ball")]
-    true = graph([image(), dog(0.5), ball(), vertex("r", "relation")], edges)
-    report, _ = scored([true], [graph([image(), dog(0.3)], edges[:1])])  # an IoU of 0.6
+    true = graph([image(), dog(0.625), ball(), vertex("r", "relation")], edges)
+    report, _ = scored([true], [graph([image(), dog(0.375)], edges[:1])])  # an IoU of 0.6
     assert [level.score for level in report.structure.thresholds.values()] == pytest.approx([4 / 9] * 3 + [0] * 7)
     assert report.structure.score == pytest.approx(0.3 * 4 / 9) and report.full is None
     part = report.structure.thresholds["0.60"].parts["edges"]
@@ -165,13 +170,65 @@ def test_a_graph_without_parts(scored):
     assert [(row["structure"]["score"], row["full"]["score"]) for row in rows] == [(1, 1), (1, 1), (0, 0), (0, 0)]
 
 
-def test_a_box_without_area_pairs_with_its_equal_and_no_box_with_nothing(scored):
-    graphs = [graph([vertex("a", box=box)]) for box in [(0.5, 0, 0.5, 1), None]]
-    assert [row["structure"]["score"] for row in scored(graphs, graphs)[1]] == [1, 0]
+def test_a_vertex_without_an_area_pairs_with_nothing(scored):
+    graphs = [graph([vertex("a", box=box)]) for box in [(0.5, 0, 0.5, 1), (1, 1, 0, 0), None]]
+    assert [row["structure"]["score"] for row in scored(graphs, graphs)[1]] == [0, 0, 0]
+
+
+def test_an_iou_is_never_rounded_up_to_a_threshold(scored):
+    true, predicted = (graph([vertex("a", box=(0, 0, right, 1))]) for right in (1, 0.5 - 1e-12))
+    assert scored([true], [predicted])[0].structure.score == 0
+
+
+def test_every_label_is_a_type_of_its_own(scored):
+    def made(*labels):
+        return graph([vertex(str(n), label) for n, label in enumerate(labels)])
+
+    true = [made("entity"), made("entity"), made("object"), made("entity")]
+    report, rows = scored(true, [made("Entity"), made("entity", "object"), made("object"), made("entity", "Image")])
+    assert [row["structure"]["score"] for row in rows] == pytest.approx([0, 2 / 3, 1, 2 / 3])
+    level = report.structure.thresholds["0.50"]
+    counts = {name: (total.hits, total.predicted, total.true) for name, total in level.types.items()}
+    assert counts == {"Entity": (0, 1, 0), "Image": (0, 1, 0), "entity": (2, 2, 3), "object": (1, 2, 1)}
+    assert (level.totals["vertices"].f1, level.totals["edges"].f1, level.types["Image"].recall) == (0.6, 1, 1)
+
+
+def test_the_greatest_total_iou_breaks_a_tie(scored):
+    """The one predicted vertex earns either the edge or the relation."""
+
+    def made(child, member, rights):
+        boxes = [vertex(name, box=(0, 0, right, 1)) for name, right in rights.items()]
+        return graph([vertex("", "image"), vertex("r", "relation"), *boxes], [("", "", child), ("r", "", member)])
+
+    for rights, wanted in (({"a": 0.9, "b": 0.8}, [1, 1, 0]), ({"a": 0.8, "b": 0.9}, [1, 0, 1])):
+        report, _ = scored([made("a", "b", rights)], [made("c", "c", {"c": 1})])
+        assert [total.hits for total in report.structure.thresholds["0.50"].totals.values()] == wanted
+
+
+@pytest.mark.parametrize(("confidence", "wanted"), [(0.9, 1), (None, 1), (0.1, 0.5)])
+def test_vertex_ap_ranks_all_images_by_confidence(scored, confidence, wanted):
+    def made(*box):
+        return {"vertices": [{"vertex_id": "a", "label": "entity", "bbox": box}]}
+
+    true, predicted = [{"vertices": []}, made(0, 0, 1, 1)], [made(0, 0, 1, 1, 0.5), made(0, 0, 1, 1, confidence)]
+    assert scored(true, predicted)[0].structure.vertex_ap == wanted
+    assert scored([*true, true[1]], predicted)[0].structure.vertex_ap == pytest.approx(wanted * 51 / 101)
+    assert scored(true[:1], predicted)[0].structure.vertex_ap is None
+
+
+def test_a_name_counts_and_descriptions_are_whole_and_repeat(scored):
+    def made(descs, **fields):
+        return {"vertices": [vertex("a") | {"descs": descs} | fields]}
+
+    true, predicted = made(["dog cat"], name="dog"), made(["dog cat", "dog cat", "sky"], name="dog")
+    parts = scored([true], [predicted], text_model=bag_of_words)[0].full.parts
+    assert (parts["names"].f1, parts["vertex_descriptions"].f1) == pytest.approx((1, 0.8))  # of 2/3 and 1
+    parts = scored([made(["dog. sky"])], [made(["dog."], name=7)], text_model=bag_of_words)[0].full.parts
+    assert parts["names"].f1 == 0 and parts["vertex_descriptions"].f1 == pytest.approx(0.5**0.5)
 
 
 def test_unrelated_cosines_come_from_different_images(scored):
-    graphs = [graph([vertex("", "image", detail=f"the {word}. the {word} {word}.")]) for word in ("dog", "cat")]
+    graphs = [graph([vertex("", "image", detail=f"the {word}", short=f"the {word} {word}")]) for word in ("dog", "cat")]
     cosines = scored(graphs, graphs, text_model=bag_of_words)[0].unrelated_cosines
     assert cosines["image_descriptions"] == pytest.approx((1 / 2 + 2 / 10**0.5 + 1 / 5) / 4, abs=0.01)
     assert cosines["names"] == 0

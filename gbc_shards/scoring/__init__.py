@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,15 +11,27 @@ import msgspec
 from gbc_shards.errors import GbcError
 from gbc_shards.scoring.inputs import read_lines, read_split
 from gbc_shards.scoring.outline import Outline
-from gbc_shards.scoring.report import FORMAT, ROW_FORMAT, VERSION, Report, Row, mean_scores, replaceable, track
+from gbc_shards.scoring.report import (
+    FORMAT,
+    ROW_FORMAT,
+    VERSION,
+    Report,
+    Row,
+    mean_scores,
+    replaceable,
+    structure_track,
+    track,
+)
 from gbc_shards.scoring.task import ScoreTask
 from gbc_shards.scoring.text import Embed, load_model, unrelated_cosines
-from gbc_shards.scoring.warnings import likely_mistakes
+from gbc_shards.scoring.tracks import PUBLISHED_TAUS
+from gbc_shards.scoring.warnings import departures, likely_mistakes
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.workers import run_tasks
 
 _TASK_IMAGES = 64
+_MAX_TAUS = 100
 
 
 def score(
@@ -28,6 +41,7 @@ def score(
     *,
     rows: Source | None = None,
     text_model: Source | Embed | None = None,
+    taus: str | float | Iterable[float | str] | None = None,
     split: str | None = None,
     variant: str | None = None,
     workers: int | None = None,
@@ -40,9 +54,11 @@ def score(
 
     `out` receives the report, and `rows` a line for each image. `text_model` adds the full track: it is a
     sentence-transformers folder or Hub id, or a function from a list of texts to their vectors.
+    `taus` are the IoU thresholds to average over, in place of the benchmark's 0.50, 0.55, ..., 0.95.
     """
     if find_spec("scipy") is None:
         raise GbcError("Scoring needs SciPy, from the extra `eval`. Run: pip install scipy")
+    thresholds = _thresholds(PUBLISHED_TAUS if taus is None else taus)
     report_file = None if out is None else replaceable(out, FORMAT)
     rows_file = None if rows is None else replaceable(rows, ROW_FORMAT)
     if report_file and report_file == rows_file:
@@ -64,32 +80,35 @@ def score(
     if text_model is not None:
         model_name = getattr(text_model, "__name__", "a function") if callable(text_model) else os.fspath(text_model)
         embed = text_model if callable(text_model) else load_model(model_name)
-        unrelated = unrelated_cosines(embed, [true[key] for key in sorted(true)])
+        unrelated = unrelated_cosines(embed, list(true.values()))
         workers = 1  # the model uses every core by itself
     images = [(given.get(key), graph) for key, graph in true.items()]
     tasks = [
-        ScoreTask(os.fspath(predictions), images[start : start + _TASK_IMAGES], embed, unrelated or {})
+        ScoreTask(os.fspath(predictions), images[start : start + _TASK_IMAGES], thresholds, embed, unrelated or {})
         for start in range(0, len(images), _TASK_IMAGES)
     ]
     batches = run_tasks(tasks, workers, progress, " images")
     results = dict(zip(true, [result for batch in batches for result in batch], strict=True))
 
-    tracks = list(map(track, zip(*[result.tallies for result in results.values()], strict=True)))
+    tallies = list(zip(*[result.tallies for result in results.values()], strict=True))
+    reasons = departures(thresholds, model_name)
     statuses = Counter(result.status for result in results.values())
     report = Report(
         FORMAT,
         VERSION,
+        comparable=not reasons,
         images=len(true),
         missing=statuses["missing"],
         unparsed=statuses["unparsed"],
         over_limit=statuses["over_limit"],
         unknown=len(given.keys() - entries.keys()),
         without_truth=len(entries) - len(true),
-        warnings=likely_mistakes(entries, given, results, model_name),
+        warnings=likely_mistakes(entries, given, results) + reasons,
+        taus=thresholds,
         text_model=model_name,
         unrelated_cosines=unrelated,
-        structure=tracks[0],
-        full=tracks[1] if with_text else None,
+        structure=structure_track(tallies[0], [result.detections for result in results.values()], thresholds),
+        full=track(tallies[1], thresholds) if with_text else None,
     )
     if report_file:
         content = msgspec.json.format(msgspec.json.encode(report), indent=2) + b"\n"
@@ -101,6 +120,17 @@ def score(
                 sink.write(msgspec.json.encode(Row(ROW_FORMAT, VERSION, key, result.status, result.problem, *scores)))
                 sink.write(b"\n")
     return report
+
+
+def _thresholds(taus: str | float | Iterable[float | str]) -> list[float]:
+    given = taus.replace(",", " ").split() if isinstance(taus, str) else taus if isinstance(taus, Iterable) else [taus]
+    try:
+        values = sorted({float(tau) for tau in given})
+    except (TypeError, ValueError):
+        values = []
+    if not 0 < len(values) <= _MAX_TAUS or not all(0 < tau <= 1 for tau in values):
+        raise GbcError(f"--taus takes 1 to {_MAX_TAUS} IoU thresholds above 0 and up to 1. Write them like 0.5,0.75.")
+    return values
 
 
 def _is_file(truth: Source) -> bool:

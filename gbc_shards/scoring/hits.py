@@ -8,10 +8,8 @@ import numpy as np
 
 from gbc_shards.scoring.outline import IMAGE, Outline, check_limit
 
-THRESHOLDS = tuple(percent / 100 for percent in range(50, 100, 5))
 VERTICES, EDGES, RELATIONS = range(3)
 MAX_MATCHES = 50_000  # pairs, counted once for each hit that needs them
-_ROUNDING = 1e-9  # an IoU of exactly 0.6 must not miss 0.6 for a last bit
 
 Pair = tuple[int, int]  # a predicted vertex and a true one
 Needs = tuple[tuple[Pair, ...], ...]  # one pair from each group
@@ -26,21 +24,22 @@ class Hit(NamedTuple):
     needs: Needs
 
 
-def allowed_pairs(predicted: Outline, true: Outline) -> dict[Pair, int]:
-    """Each pair, with the number of thresholds that allow it."""
+def allowed_pairs(predicted: Outline, true: Outline, tau: float) -> dict[Pair, float]:
+    """The pairs that a threshold allows, each with its IoU."""
     ours, theirs = predicted.boxes[:, None], true.boxes[None]
     with np.errstate(all="ignore"):
         shared = _area(np.maximum(ours[..., :2], theirs[..., :2]), np.minimum(ours[..., 2:], theirs[..., 2:]))
         iou = shared / (_area(ours[..., :2], ours[..., 2:]) + _area(theirs[..., :2], theirs[..., 2:]) - shared)
-    iou[(ours == theirs).all(axis=2)] = 1  # even without an area
-    iou += _ROUNDING
-    rows, columns = np.nonzero((iou >= THRESHOLDS[0]) & np.equal.outer(predicted.types, true.types))
+    # Without a box or an area the IoU is NaN, which passes no threshold.
+    numbers = {name: number for number, name in enumerate(true.types)}
+    same_type = np.equal.outer([numbers.get(name, -1) for name in predicted.types], [numbers[n] for n in true.types])
+    rows, columns = np.nonzero((iou >= tau) & same_type)
     _check_limit(len(rows))
-    reach = np.searchsorted(THRESHOLDS, iou[rows, columns], "right")
-    return dict(zip(zip(rows.tolist(), columns.tolist(), strict=True), reach.tolist(), strict=True))
+    return dict(zip(zip(rows.tolist(), columns.tolist(), strict=True), iou[rows, columns].tolist(), strict=True))
 
 
-def possible_hits(predicted: Outline, true: Outline, pairs: dict[Pair, int]) -> list[Hit]:
+def possible_hits(predicted: Outline, true: Outline, pairs: dict[Pair, float]) -> list[Hit]:
+    """One for each pair, in their order, and then those of edges and relations."""
     hits, size = [], 0
     for hit in _hits(predicted, true, pairs):
         hits.append(hit)
@@ -49,7 +48,7 @@ def possible_hits(predicted: Outline, true: Outline, pairs: dict[Pair, int]) -> 
     return hits
 
 
-def _hits(predicted: Outline, true: Outline, pairs: dict[Pair, int]) -> Iterator[Hit]:
+def _hits(predicted: Outline, true: Outline, pairs: dict[Pair, float]) -> Iterator[Hit]:
     partners, children, relations_of = defaultdict(set), defaultdict(set), defaultdict(list)
     for ours, theirs in pairs:
         partners[ours].add(theirs)

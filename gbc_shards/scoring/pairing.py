@@ -3,20 +3,22 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from gbc_shards.scoring.hits import THRESHOLDS, Hit, Pair
+from gbc_shards.scoring.hits import Hit, Pair
 from gbc_shards.scoring.search import Knot, Search
 
 
-def hits_by_threshold(pairs: dict[Pair, int], hits: list[Hit], gains: Sequence[float]) -> Iterator[list[int]]:
-    """For each threshold, the numbers of the hits that the best pairing makes. Gains must be positive."""
+def hits_by_threshold(
+    ious: dict[Pair, float], hits: list[Hit], gains: Sequence[float], taus: Sequence[float]
+) -> Iterator[list[int]]:
+    """For each of the rising thresholds, the numbers of the hits that the best pairing makes. Gains are positive."""
     search = Search(hits, gains)
     solved: dict[Knot, Sequence[Pair]] = {}
     made: list[int] = []
-    holds_until = 0
-    for level in range(len(THRESHOLDS)):
+    holds_until = 0.0
+    for tau in taus:
         # A higher threshold only takes pairs away, so a pairing stays the best until it loses one.
-        if level >= holds_until:
-            allowed = [pair for pair, reach in pairs.items() if reach > level]
+        if tau > holds_until:
+            allowed = [pair for pair, iou in ious.items() if iou >= tau]
             ours, theirs = Counter([pair[0] for pair in allowed]), Counter([pair[1] for pair in allowed])
             chosen = {pair for pair in allowed if ours[pair[0]] == theirs[pair[1]] == 1}  # forced: no rival
             for knot in _knots(hits, chosen, set(allowed) - chosen):
@@ -24,7 +26,7 @@ def hits_by_threshold(pairs: dict[Pair, int], hits: list[Hit], gains: Sequence[f
                     solved[knot] = search.best(knot)
                 chosen.update(solved[knot])
             made = [n for n, hit in enumerate(hits) if not any(map(chosen.isdisjoint, hit.needs))]
-            holds_until = min(map(pairs.__getitem__, chosen), default=len(THRESHOLDS))
+            holds_until = min(map(ious.__getitem__, chosen), default=1.0)
         yield made
 
 

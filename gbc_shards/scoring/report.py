@@ -4,13 +4,14 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 from msgspec import Struct
 
 from gbc_shards.errors import GbcError
-from gbc_shards.scoring.hits import THRESHOLDS
-from gbc_shards.scoring.tracks import PARTS, Tally
+from gbc_shards.scoring.diagnostics import Detections, Total, by_type
+from gbc_shards.scoring.tracks import PARTS, STRUCTURE_PARTS, Tally
 from gbc_shards.storage.source import Source
 
 FORMAT, ROW_FORMAT, VERSION = "gbc-webmix-score", "gbc-webmix-score-row", 2
@@ -35,9 +36,21 @@ class Track(Scores):
     thresholds: dict[str, Scores]
 
 
+class Diagnosed(Scores):
+    totals: dict[str, Total]  # by part
+    types: dict[str, Total]
+    vertex_ap: float | None  # None if the truth has no vertex
+
+
+class StructureTrack(Scores):
+    vertex_ap: float | None
+    thresholds: dict[str, Diagnosed]
+
+
 class Report(Struct):
     format: str
     version: int
+    comparable: bool  # with published scores; if not, the last warnings say why
     images: int
     missing: int
     unparsed: int
@@ -45,9 +58,10 @@ class Report(Struct):
     unknown: int
     without_truth: int
     warnings: list[str]
+    taus: list[float]
     text_model: str | None
     unrelated_cosines: dict[str, float] | None
-    structure: Track
+    structure: StructureTrack
     full: Track | None
 
 
@@ -61,10 +75,26 @@ class Row(Struct):
     full: Scores | None = None
 
 
-def track(tallies: Sequence[Tally]) -> Track:
+def track(tallies: Sequence[Tally], taus: Sequence[float]) -> Track:
     whole = mean_scores(tallies)
-    levels = {f"{value:.2f}": mean_scores(tallies, slice(n, n + 1)) for n, value in enumerate(THRESHOLDS)}
-    return Track(whole.score, whole.parts, levels)
+    names = [np.format_float_positional(tau, min_digits=2) for tau in taus]
+    return Track(
+        whole.score, whole.parts, {name: mean_scores(tallies, slice(n, n + 1)) for n, name in enumerate(names)}
+    )
+
+
+def structure_track(
+    tallies: Sequence[Tally], detections: Sequence[Detections], taus: Sequence[float]
+) -> StructureTrack:
+    plain = track(tallies, taus)
+    hits = np.sum([tally.hits for tally in tallies], axis=0).astype(int).tolist()
+    predicted, true = np.sum([tally.counts for tally in tallies], axis=0).tolist()
+    types, precisions = by_type(detections)
+    levels = {}
+    for n, (name, level) in enumerate(plain.thresholds.items()):
+        totals = dict(zip(STRUCTURE_PARTS, map(Total.of, hits[n], predicted, true), strict=True))
+        levels[name] = Diagnosed(level.score, level.parts, totals, types[n], precisions[n] if precisions else None)
+    return StructureTrack(plain.score, plain.parts, fmean(precisions) if precisions else None, levels)
 
 
 def mean_scores(tallies: Sequence[Tally], thresholds: slice = slice(None)) -> Scores:

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import parent_process
 
+from gbc_shards.scoring.diagnostics import Detections
 from gbc_shards.scoring.inputs import Entry, Failure
 from gbc_shards.scoring.outline import EMPTY, Outline, TooLarge
 from gbc_shards.scoring.text import Embed, Similarity
@@ -15,12 +16,14 @@ class Result:
     status: str  # scored, missing, unparsed or over_limit
     problem: str | None
     tallies: list[Tally]  # by track
+    detections: Detections
 
 
 @dataclass(frozen=True)
 class ScoreTask:
     file: str
     images: list[tuple[Entry, Outline]]  # predicted and true
+    taus: list[float]
     embed: Embed | None
     unrelated: dict[str, float]
 
@@ -52,16 +55,17 @@ class ScoreTask:
     def _structure(self, predicted: Entry, true: Outline) -> Result:
         if not isinstance(predicted, Failure):
             try:
-                tally = structure_tally(predicted or EMPTY, true)
-                return Result("scored" if predicted else "missing", None, [tally])
+                tally, detections = structure_tally(predicted or EMPTY, true, self.taus)
+                return Result("scored" if predicted else "missing", None, [tally], detections)
             except TooLarge as error:
                 predicted = Failure.of(error)
-        return Result(predicted.status, predicted.problem, [zero_tally(structure_tally(EMPTY, true))])
+        tally, detections = structure_tally(EMPTY, true, self.taus)
+        return Result(predicted.status, predicted.problem, [zero_tally(tally)], detections)
 
     def _full(self, predicted: Entry, true: Outline, similarity: Similarity, result: Result) -> Tally:
         if result.problem is None and not isinstance(predicted, Failure):
             try:
-                return full_tally(predicted or EMPTY, true, similarity)
+                return full_tally(predicted or EMPTY, true, self.taus, similarity)
             except TooLarge as error:  # the structure score stands, since text must never change it
                 result.status, result.problem = "over_limit", f"on the full track only, {error.problem}"
-        return zero_tally(full_tally(EMPTY, true, similarity))
+        return zero_tally(full_tally(EMPTY, true, self.taus, similarity))

@@ -1,7 +1,6 @@
 """How alike two texts are, on a scale where unrelated texts score 0."""
 
 import os
-import random
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -39,7 +38,7 @@ def load_model(name: str) -> Embed:
 
 def texts_of(graph: Outline, kind: str) -> list[str]:
     groups = (graph.names, graph.descriptions, graph.relations.values(), [graph.image])[KINDS.index(kind)]
-    return sorted({text for group in groups for text in group})
+    return [text for group in groups for text in group]
 
 
 class Embeddings:
@@ -55,12 +54,18 @@ class Embeddings:
 
 
 def unrelated_cosines(embed: Embed, truth: Sequence[Outline]) -> dict[str, float]:
-    """For each kind, the mean cosine of seeded pairs from different images, or 0 where there are none."""
+    """For each kind, the mean cosine of seeded pairs from different images, or 0 where there are none.
+
+    The benchmark defines the generator and the order of its draws.
+    """
     cosines = dict.fromkeys(KINDS, 0.0)
+    rng = np.random.default_rng(0)
     for kind in KINDS:
-        if len(images := [texts for graph in truth if (texts := texts_of(graph, kind))]) > 1:
-            rng = random.Random(0)
-            texts = [rng.choice(image) for _ in range(_UNRELATED_PAIRS) for image in rng.sample(images, 2)]
+        pools = list(filter(None, (texts_of(graph, kind) for graph in truth)))
+        if len(pools) > 1:
+            texts = []
+            for _ in range(_UNRELATED_PAIRS):
+                texts += [pools[n][rng.integers(len(pools[n]))] for n in rng.choice(len(pools), 2, replace=False)]
             vectors = Embeddings(embed, texts).of(texts)
             cosines[kind] = float((vectors[::2] * vectors[1::2]).sum(axis=1).mean())
     return cosines

@@ -1,15 +1,18 @@
 """One image's scores on the structure track and the full track."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gbc_shards.scoring.hits import EDGES, RELATIONS, VERTICES, Hit, allowed_pairs, possible_hits
+from gbc_shards.scoring.diagnostics import Detections, greedy_matches
+from gbc_shards.scoring.hits import EDGES, RELATIONS, VERTICES, Hit, Pair, allowed_pairs, possible_hits
 from gbc_shards.scoring.outline import Outline
 from gbc_shards.scoring.pairing import hits_by_threshold
 from gbc_shards.scoring.text import IMAGE_TEXT, KINDS, NAMES, RELATION_TEXT, VERTEX_TEXT, Similarity
 
+PUBLISHED_TAUS = tuple(percent / 100 for percent in range(50, 100, 5))
 STRUCTURE_PARTS = ("vertices", "edges", "relations")
 PARTS = (*STRUCTURE_PARTS, *KINDS)
 
@@ -20,20 +23,29 @@ class Tally(NamedTuple):
     counts: np.ndarray  # predicted and true, by part
 
 
-def structure_tally(predicted: Outline, true: Outline) -> Tally:
-    pairs = allowed_pairs(predicted, true)
-    hits = possible_hits(predicted, true, pairs)
+def structure_tally(predicted: Outline, true: Outline, taus: Sequence[float]) -> tuple[Tally, Detections]:
+    ious = allowed_pairs(predicted, true, taus[0])
+    hits = possible_hits(predicted, true, ious)
     counts = _counts(predicted, true)
     weights, base = _weights(counts)
-    credits = np.eye(3)[[hit.part for hit in hits]]
-    gains = credits @ (weights + _tie_breakers(counts))
-    made = np.array([credits[numbers].sum(axis=0) for numbers in hits_by_threshold(pairs, hits, gains.tolist())])
-    return Tally(base + made @ weights, made, counts)
+    parts = [hit.part for hit in hits]
+    gains = weights[parts] + _tie_breakers(hits, ious, true, counts)
+    chosen = np.zeros((len(taus), len(hits)), bool)
+    for level, numbers in enumerate(hits_by_threshold(ious, hits, gains.tolist(), taus)):
+        chosen[level, numbers] = True
+    made = chosen @ np.eye(3)[parts]
+
+    paired = np.zeros((len(taus), len(predicted.types)), bool)
+    levels, pairs = np.nonzero(chosen[:, : len(ious)])  # the first hits are the pairs themselves
+    paired[levels, np.array([ours for ours, _ in ious], int)[pairs]] = True
+    found = greedy_matches(predicted, ious, taus)
+    detections = Detections(predicted.types, true.types, predicted.confidences, paired, found)
+    return Tally(base + made @ weights, made, counts), detections
 
 
-def full_tally(predicted: Outline, true: Outline, similarity: Similarity) -> Tally:
-    pairs = allowed_pairs(predicted, true)
-    hits = possible_hits(predicted, true, pairs)
+def full_tally(predicted: Outline, true: Outline, taus: Sequence[float], similarity: Similarity) -> Tally:
+    ious = allowed_pairs(predicted, true, taus[0])
+    hits = possible_hits(predicted, true, ious)
     counts = _counts(predicted, true)
     weights, base = _weights(counts)
     described = [int(bool(predicted.image or true.image))] * 2
@@ -42,8 +54,8 @@ def full_tally(predicted: Outline, true: Outline, similarity: Similarity) -> Tal
     weights = np.concatenate([weights, text_weights]) / 2
     alike = np.array([_similarities(hit, predicted, true, similarity) for hit in hits]).reshape(-1, len(KINDS))
     credits = np.hstack([np.eye(3)[[hit.part for hit in hits]], alike])
-    gains = credits @ weights
-    made = np.array([credits[numbers].sum(axis=0) for numbers in hits_by_threshold(pairs, hits, gains.tolist())])
+    gains = (credits @ weights).tolist()
+    made = np.array([credits[numbers].sum(axis=0) for numbers in hits_by_threshold(ious, hits, gains, taus)])
     made[:, PARTS.index(IMAGE_TEXT)] = similarity(IMAGE_TEXT, predicted.image, true.image)
     return Tally((base + text_base) / 2 + made @ weights, made, np.hstack([counts, text_counts]))
 
@@ -64,15 +76,17 @@ def _weights(counts: np.ndarray) -> tuple[np.ndarray, float]:
     return np.array([2 / (total * parts) if total else 0.0 for total in totals]), float(not parts)
 
 
-def _tie_breakers(counts: np.ndarray) -> list[float]:
-    """Among equal scores prefer more vertices, then more edges, so that order cannot change a part's figures.
+def _tie_breakers(hits: list[Hit], ious: dict[Pair, float], true: Outline, counts: np.ndarray) -> np.ndarray:
+    """Among equal scores prefer the greatest total IoU. Together these stay below any difference between scores.
 
-    Together these stay below the least difference between two scores.
+    Where that ties too, a trace that differs by part and by type keeps order from changing the diagnostics.
     """
-    most = counts.min(axis=0).tolist()
+    trace = 1e-4
+    traces = {name: trace * math.log(3 + rank) for rank, name in enumerate(sorted(set(true.types)))}
+    of_pairs = [iou + traces[true.types[theirs]] for (_, theirs), iou in ious.items()]
+    of_others = [trace * (hit.part == EDGES) for hit in hits[len(ious) :]]
     least_difference = 2 / 3 / math.lcm(*filter(None, counts.sum(axis=0).tolist()))
-    per_vertex = least_difference / (most[VERTICES] + 2)
-    return [per_vertex, per_vertex / (most[EDGES] + 1), 0.0]
+    return np.array(of_pairs + of_others) * least_difference / (2 * len(true.types) + 2)
 
 
 def _similarities(hit: Hit, predicted: Outline, true: Outline, similarity: Similarity) -> list[float]:

@@ -1,14 +1,15 @@
-"""What explains a score that is lower than expected."""
+"""What explains a score that is lower than expected, or that does not compare with published ones."""
 
 from gbc_shards.scoring.inputs import Entries
 from gbc_shards.scoring.outline import Outline
 from gbc_shards.scoring.task import Result
 from gbc_shards.scoring.text import PUBLISHED_MODEL
+from gbc_shards.scoring.tracks import PUBLISHED_TAUS
 
 _FAILURES = {"unparsed": "text that does not parse", "over_limit": "a score of 0 for passing a limit"}
 
 
-def likely_mistakes(truth: Entries, given: Entries, results: dict[str, Result], model_name: str | None) -> list[str]:
+def likely_mistakes(truth: Entries, given: Entries, results: dict[str, Result]) -> list[str]:
     """Each with its count and first key."""
     keys: dict[str, list[str]] = {}
     for key, entry in given.items():
@@ -25,6 +26,15 @@ def likely_mistakes(truth: Entries, given: Entries, results: dict[str, Result], 
         reason = f": {results[first].problem}" if cause in _FAILURES.values() else ""
         count = f"{len(others) + 1:,} predictions have" if others else "1 prediction has"
         warnings.append(f"{count} {cause}. See {first[:200]!r}{reason}.")
-    if model_name not in (None, PUBLISHED_MODEL):
-        warnings.append(f"A full score compares with published ones only if the text model is {PUBLISHED_MODEL}.")
     return warnings
+
+
+def departures(taus: list[float], model_name: str | None) -> list[str]:
+    """Why a report does not compare with published ones."""
+    reasons = {
+        "Scores compare with published ones only at the default thresholds.": taus != list(PUBLISHED_TAUS),
+        f"A full score compares with published ones only if the text model is {PUBLISHED_MODEL}.": (
+            model_name not in (None, PUBLISHED_MODEL)
+        ),
+    }
+    return [reason for reason, applies in reasons.items() if applies]

@@ -16,6 +16,9 @@ def score(
     text_model: Annotated[
         str | None, Option(help="Add the full track. Published scores use google/embeddinggemma-300m.", metavar="MODEL")
     ] = None,
+    taus: Annotated[
+        str | None, Option(help="IoU thresholds, such as 0.5,0.75. Published scores use 0.50 to 0.95.", metavar="LIST")
+    ] = None,
     split: Annotated[str | None, Option(help="The split to score against, if TRUTH has several.")] = None,
     variant: Variant = None,
     as_json: AsJson = False,
@@ -31,6 +34,7 @@ def score(
         out,
         rows=rows,
         text_model=text_model,
+        taus=taus,
         split=split,
         variant=variant,
         workers=workers,
@@ -45,10 +49,14 @@ def score(
             say(f"{name} score: {track.score:.4f}")
             say_table(("part", "precision", "recall", "F1"), table)
             say()
+    if report.structure.vertex_ap is not None:
+        say(f"Vertex AP: {report.structure.vertex_ap:.4f}")
     failures = f"{report.missing:,} missing, {report.unparsed:,} unparsed, {report.over_limit:,} past a limit"
     say(f"Scored {counted(report.images, 'image')}: {failures}.")
     if report.unknown or report.without_truth:
         unknown, without_truth = counted(report.unknown, "unknown key"), counted(report.without_truth, "sample")
         say(f"Left out {unknown} and {without_truth} without a true graph.")
+    if not report.comparable:
+        say("This report is not comparable with published ones.")
     for warning in report.warnings:
         say(f"Warning: {warning}", error=True)
