@@ -140,6 +140,27 @@ def test_likely_mistakes_get_a_warning(truth, file, change, warning):
     assert report.structure.score < 1 and warning in report.warnings[0]
 
 
+def test_salvage_scores_the_lines_that_parse(tmp_path, file):
+    truth, whole = write_lines(tmp_path / "truth.jsonl", [GRAPH] * 4), prompt(GRAPH, space="relative")
+    write_lines(file, [whole, f"Here it is:\n{whole}\n- [ball] [12,3", "A dog.", '{"vertices": ['])
+    strict = score(truth, file)
+    assert (strict.structure.score, strict.unparsed, strict.salvaged, strict.comparable) == (0.25, 3, 0, True)
+    result = cli("score", truth, file, "--salvage", "--rows", tmp_path / "rows")
+    assert "score: 0.5000" in result.stdout and "1 salvaged" in result.stdout and "not comparable" in result.stdout
+    rows = list(map(json.loads, (tmp_path / "rows").read_text().splitlines()))
+    assert [row["status"] for row in rows] == ["scored", "salvaged", "unparsed", "unparsed"]
+    assert "line 1 of the prompt" in rows[1]["problem"]
+    report = score(truth, file, salvage=True, text_model=lambda texts: [[1, len(text)] for text in texts])
+    assert report.full.parts["names"].f1 == 0.5 and not score(truth, truth, salvage=True).comparable
+    with pytest.raises(GbcError, match="line 2: key '1': line 1 of the prompt"):
+        score(file, truth, salvage=True)
+
+
+def test_a_guessed_canvas_gets_a_warning(truth, file):
+    report = score(truth, write_lines(file, [prompt(GRAPH, 512, 512, header=False)]))
+    assert report.structure.score == 0 and "1024x1024" in report.warnings[0]
+
+
 def test_other_thresholds_are_not_comparable(truth, file):
     save(file, {"key": "0", "vertices": [BRIEF[0], BRIEF[1] | {"bbox": [0.1, 0.2, 0.4, 0.9]}]})  # an IoU of 0.6
     result = cli("score", truth, file, "--taus", "0.625,0.25, 0.5,1")
@@ -222,8 +243,9 @@ def test_a_model_that_gives_no_numbers_is_refused(truth):
 
 
 @pytest.mark.shared
-@pytest.mark.parametrize("name", ["prompts", "records"])
-def test_odd_datasets_score_as_their_json_does(name):
+@pytest.mark.parametrize(("name", "wanted"), [("prompts", (5 + 1 / 3) / 6), ("records", 1)])
+def test_odd_datasets_score_as_their_json_does(name, wanted):
+    """In one of the six prompts, two of three vertices have no area."""
     lines = SHARED / "odd" / f"{name}.expected.jsonl"
     report = score(SHARED / "odd" / name, lines)
-    assert report == score(lines, lines) and report.structure.score > 0.9
+    assert report == score(lines, lines) and report.structure.score == pytest.approx(wanted)

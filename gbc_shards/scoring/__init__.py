@@ -42,6 +42,7 @@ def score(
     rows: Source | None = None,
     text_model: Source | Embed | None = None,
     taus: str | float | Iterable[float | str] | None = None,
+    salvage: bool = False,
     split: str | None = None,
     variant: str | None = None,
     workers: int | None = None,
@@ -55,6 +56,7 @@ def score(
     `out` receives the report, and `rows` a line for each image. `text_model` adds the full track: it is a
     sentence-transformers folder or Hub id, or a function from a list of texts to their vectors.
     `taus` are the IoU thresholds to average over, in place of the benchmark's 0.50, 0.55, ..., 0.95.
+    `salvage` scores the lines of a damaged prompt that do parse.
     """
     if find_spec("scipy") is None:
         raise GbcError("Scoring needs SciPy, from the extra `eval`. Run: pip install scipy")
@@ -74,7 +76,7 @@ def score(
     true = {key: graph for key, graph in entries.items() if isinstance(graph, Outline)}
     if not true:
         raise GbcError(f"{truth}: there is no graph to score against. Give a split or a file that has graphs.")
-    given = read_lines(predictions, with_text, is_truth=False)
+    given = read_lines(predictions, with_text, is_truth=False, salvage=salvage)
 
     embed, model_name, unrelated = None, None, None
     if text_model is not None:
@@ -91,7 +93,7 @@ def score(
     results = dict(zip(true, [result for batch in batches for result in batch], strict=True))
 
     tallies = list(zip(*[result.tallies for result in results.values()], strict=True))
-    reasons = departures(thresholds, model_name)
+    reasons = departures(thresholds, salvage, model_name)
     statuses = Counter(result.status for result in results.values())
     report = Report(
         FORMAT,
@@ -100,11 +102,13 @@ def score(
         images=len(true),
         missing=statuses["missing"],
         unparsed=statuses["unparsed"],
+        salvaged=statuses["salvaged"],
         over_limit=statuses["over_limit"],
         unknown=len(given.keys() - entries.keys()),
         without_truth=len(entries) - len(true),
         warnings=likely_mistakes(entries, given, results) + reasons,
         taus=thresholds,
+        salvage=salvage,
         text_model=model_name,
         unrelated_cosines=unrelated,
         structure=structure_track(tallies[0], [result.detections for result in results.values()], thresholds),

@@ -1,5 +1,6 @@
 """Ground truth and predictions, as outlines by key."""
 
+import re
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,6 +22,7 @@ from gbc_shards.values import too_deep
 
 _LINE = 'Write one JSON object on each line: {"key": ..., "graph": ...} or {"key": ..., "prompt": ...}.'
 MAX_PROMPT_LINES = 20_000
+_HEADER_OR_JSON = re.compile(r"<gbc |\A\s*\{")
 
 
 class Failure(NamedTuple):
@@ -46,7 +48,7 @@ class _Line(GivenGraph, gc=False):
     height: int | None = None
 
 
-def read_lines(file: Source, with_text: bool, is_truth: bool) -> Entries:
+def read_lines(file: Source, with_text: bool, is_truth: bool, salvage: bool = False) -> Entries:
     entries: Entries = {}
     first_seen: dict[str, int] = {}
     lines = JsonFile(file)
@@ -59,9 +61,9 @@ def read_lines(file: Source, with_text: bool, is_truth: bool) -> Entries:
                 raise DataError("it has no graph, prompt or vertices", _LINE)
             entry: Entry
             try:
-                graph = _graph(line)
+                graph, damage = _graph(line, salvage)
                 key = graph.img_path if key is None and graph else key
-                entry = _outline(graph, with_text) if graph else None
+                entry = _outline(line, graph, damage, with_text) if graph else None
             except DataError as error:
                 if is_truth or not (isinstance(error, TooLarge) or isinstance(_given(line), str)):
                     raise
@@ -109,19 +111,32 @@ def _given(line: _Line) -> GivenGraph | str | None:
     return line if isinstance(line.vertices, list) else line.prompt if isinstance(line.prompt, str) else None
 
 
-def _graph(line: _Line) -> GivenGraph | None:
-    if not isinstance(given := _given(line), str):
-        return given
+def _graph(line: _Line, salvage: bool) -> tuple[GivenGraph | None, str | None]:
+    """With the first fault of its prompt, if that was salvaged."""
+    given = _given(line)
+    if not isinstance(given, str):
+        return given, None
     if given.lstrip().startswith("{"):
-        return _decoded(given, GivenGraph)
+        return _decoded(given, GivenGraph), None
     check_limit(given.count("\n"), MAX_PROMPT_LINES, "lines of prompt text")
-    return msgspec.convert(parse_prompt(given, line.width, line.height), GivenGraph)
+    canvas = (line.width, line.height) if line.width and line.height else (None, None)
+    try:
+        return msgspec.convert(parse_prompt(given, *canvas), GivenGraph), None
+    except DataError as error:
+        if not salvage:
+            raise
+        return msgspec.convert(parse_prompt(given, *canvas, salvage=True), GivenGraph), error.problem
 
 
-def _outline(graph: GivenGraph, with_text: bool) -> Outline:
+def _outline(line: _Line, graph: GivenGraph, damage: str | None, with_text: bool) -> Outline:
     if graph.vertices is UNSET:
         raise DataError("the graph has no `vertices`", 'Write an empty graph as {"vertices": []}.')
-    return outline(graph, with_text)
+    result = outline(graph, with_text)
+    result.damage = damage
+    given = _given(line)
+    if isinstance(given, str) and not (line.width and line.height) and not _HEADER_OR_JSON.search(given):
+        result.oddities.append("a prompt without a header or a width and height, whose canvas is taken as 1024x1024")
+    return result
 
 
 def _decoded(text: str | bytes, kind: type[GivenGraph]) -> Any:

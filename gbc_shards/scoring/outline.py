@@ -58,6 +58,7 @@ class Outline(Struct, gc=False):
     descriptions: list[Texts]
     image: Texts
     oddities: list[str]  # legal, but more often a mistake than meant
+    damage: str | None = None  # the first fault of a salvaged prompt
 
 
 def outline(graph: GivenGraph, with_text: bool) -> Outline:

@@ -54,11 +54,13 @@ class Report(Struct):
     images: int
     missing: int
     unparsed: int
+    salvaged: int
     over_limit: int
     unknown: int
     without_truth: int
     warnings: list[str]
     taus: list[float]
+    salvage: bool
     text_model: str | None
     unrelated_cosines: dict[str, float] | None
     structure: StructureTrack
@@ -69,7 +71,7 @@ class Row(Struct):
     format: str
     version: int
     key: str
-    status: str  # scored, missing, unparsed or over_limit
+    status: str  # scored, salvaged, missing, unparsed or over_limit
     problem: str | None
     structure: Scores
     full: Scores | None = None

@@ -13,7 +13,7 @@ from gbc_shards.scoring.tracks import Tally, full_tally, structure_tally, zero_t
 
 @dataclass
 class Result:
-    status: str  # scored, missing, unparsed or over_limit
+    status: str  # scored, salvaged, missing, unparsed or over_limit
     problem: str | None
     tallies: list[Tally]  # by track
     detections: Detections
@@ -45,8 +45,8 @@ class ScoreTask:
         results = [self._structure(predicted, true) for predicted, true in self.images]
         if self.embed:
             # The model never sees the text of a loop that is already past a limit.
-            scored = [image for image, result in zip(self.images, results, strict=True) if result.status == "scored"]
-            graphs = [graph for image in scored for graph in image if isinstance(graph, Outline)]
+            kept = [image for image, result in zip(self.images, results, strict=True) if result.status != "over_limit"]
+            graphs = [graph for ours, theirs in kept if isinstance(ours, Outline) for graph in (ours, theirs)]
             similarity = Similarity(self.embed, self.unrelated, graphs)
             for (predicted, true), result in zip(self.images, results, strict=True):
                 result.tallies.append(self._full(predicted, true, similarity, result))
@@ -56,14 +56,16 @@ class ScoreTask:
         if not isinstance(predicted, Failure):
             try:
                 tally, detections = structure_tally(predicted or EMPTY, true, self.taus)
-                return Result("scored" if predicted else "missing", None, [tally], detections)
+                damage = predicted.damage if predicted else None
+                status = "salvaged" if damage else "scored" if predicted else "missing"
+                return Result(status, damage, [tally], detections)
             except TooLarge as error:
                 predicted = Failure.of(error)
         tally, detections = structure_tally(EMPTY, true, self.taus)
         return Result(predicted.status, predicted.problem, [zero_tally(tally)], detections)
 
     def _full(self, predicted: Entry, true: Outline, similarity: Similarity, result: Result) -> Tally:
-        if result.problem is None and not isinstance(predicted, Failure):
+        if result.status != "over_limit" and not isinstance(predicted, Failure):
             try:
                 return full_tally(predicted or EMPTY, true, self.taus, similarity)
             except TooLarge as error:  # the structure score stands, since text must never change it

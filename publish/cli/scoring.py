@@ -19,6 +19,7 @@ def score(
     taus: Annotated[
         str | None, Option(help="IoU thresholds, such as 0.5,0.75. Published scores use 0.50 to 0.95.", metavar="LIST")
     ] = None,
+    salvage: Annotated[bool, Option("--salvage", help="Score the lines of a damaged prompt that do parse.")] = False,
     split: Annotated[str | None, Option(help="The split to score against, if TRUTH has several.")] = None,
     variant: Variant = None,
     as_json: AsJson = False,
@@ -35,6 +36,7 @@ def score(
         rows=rows,
         text_model=text_model,
         taus=taus,
+        salvage=salvage,
         split=split,
         variant=variant,
         workers=workers,
@@ -52,7 +54,8 @@ def score(
     if report.structure.vertex_ap is not None:
         say(f"Vertex AP: {report.structure.vertex_ap:.4f}")
     failures = f"{report.missing:,} missing, {report.unparsed:,} unparsed, {report.over_limit:,} past a limit"
-    say(f"Scored {counted(report.images, 'image')}: {failures}.")
+    salvaged = f", {report.salvaged:,} salvaged" if salvage else ""
+    say(f"Scored {counted(report.images, 'image')}: {failures}{salvaged}.")
     if report.unknown or report.without_truth:
         unknown, without_truth = counted(report.unknown, "unknown key"), counted(report.without_truth, "sample")
         say(f"Left out {unknown} and {without_truth} without a true graph.")
