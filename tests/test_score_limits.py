@@ -52,6 +52,10 @@ def files(folder, true, predicted):
     return write_lines(folder / "true.jsonl", true), write_lines(folder / "predicted.jsonl", predicted)
 
 
+def random_vectors(texts):
+    return [[rng.gauss(0, 1) for _ in range(8)] for rng in map(random.Random, texts)]
+
+
 def rows_of(file):
     return list(map(json.loads, file.read_text().splitlines()))
 
@@ -76,11 +80,22 @@ LOOPS = {
 def test_a_prediction_past_a_limit_scores_0_and_the_run_goes_on(tmp_path, loop):
     true, predicted, limit = LOOPS[loop]()
     both = files(tmp_path, [true, simple_graph()], [predicted, simple_graph()])
-    report = score(*both, rows=tmp_path / "rows", text_model=lambda texts: [[1, len(text)] for text in texts])
+    report = score(*both, rows=tmp_path / "rows", text_model=random_vectors)
     assert (report.structure.score, report.full.score, report.over_limit, report.unparsed) == (0.5, 0.5, 1, 0)
     first, second = rows_of(tmp_path / "rows")
     assert (first["status"], second["status"]) == ("over_limit", "scored")
     assert limit in first["problem"] and limit in report.warnings[0]
+
+
+def test_a_limit_on_the_full_track_leaves_the_structure_score(tmp_path):
+    """The links agree, but the descriptions pull the pairing elsewhere."""
+    rng, graphs = random.Random(0), [related(24), related(24)]
+    for made in graphs:
+        for copy in made["vertices"]:
+            copy["descs"] = [str(rng.random())]
+    report = score(*files(tmp_path, graphs[:1], graphs[1:]), text_model=random_vectors)
+    assert (report.structure.score, report.full.score, report.over_limit) == (1, 0, 1)
+    assert "on the full track only" in report.warnings[0]
 
 
 def test_the_command_reports_a_loop_alike_with_any_number_of_workers(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -83,9 +84,13 @@ class Similarity:
             return 0.0
         if ours == theirs:
             return 1.0
-        distances = 1 - self._embeddings.of(ours) @ self._embeddings.of(theirs).T
-        alike = (1 - distances / max(1 - self._unrelated[kind], 1e-6)).clip(0, 1)  # (cos - β) / (1 - β)
-        if kind == NAMES:
-            return float(alike.max())
-        precision, recall = alike.max(axis=1).mean(), alike.max(axis=0).mean()
-        return float(2 * precision * recall / (precision + recall)) if precision else 0.0
+        cosines = self._embeddings.of(ours) @ self._embeddings.of(theirs).T
+        span = max(1 - self._unrelated[kind], 1e-6)
+
+        def alike(cosine: float) -> float:
+            return min(max(1 - (1 - cosine) / span, 0.0), 1.0)  # (cos - β) / (1 - β)
+
+        if kind == NAMES or cosines.size == 1:
+            return alike(float(cosines.max()))
+        precision, recall = (fmean(map(alike, cosines.max(axis=axis).tolist())) for axis in (1, 0))
+        return 2 * precision * recall / (precision + recall) if precision else 0.0

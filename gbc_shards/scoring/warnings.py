@@ -9,7 +9,7 @@ from gbc_shards.scoring.tracks import PUBLISHED_TAUS
 _PROBLEMS = {
     "unparsed": "text that does not parse",
     "salvaged": "lines that do not parse and were skipped",
-    "over_limit": "a score of 0 for passing a limit",
+    "over_limit": "a score of 0 for being past a limit",
 }
 
 
