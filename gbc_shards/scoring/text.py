@@ -1,8 +1,8 @@
 """How alike two texts are, on a scale where unrelated texts score 0."""
 
 import os
-import random
 from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ def load_model(name: str) -> Embed:
 
 def texts_of(graph: Outline, kind: str) -> list[str]:
     groups = (graph.names, graph.descriptions, graph.relations.values(), [graph.image])[KINDS.index(kind)]
-    return sorted({text for group in groups for text in group})
+    return [text for group in groups for text in group]
 
 
 class Embeddings:
@@ -55,12 +55,18 @@ class Embeddings:
 
 
 def unrelated_cosines(embed: Embed, truth: Sequence[Outline]) -> dict[str, float]:
-    """For each kind, the mean cosine of seeded pairs from different images, or 0 where there are none."""
+    """For each kind, the mean cosine of seeded pairs from different images, or 0 where there are none.
+
+    The benchmark defines the generator and the order of its draws.
+    """
     cosines = dict.fromkeys(KINDS, 0.0)
+    rng = np.random.default_rng(0)
     for kind in KINDS:
-        if len(images := [texts for graph in truth if (texts := texts_of(graph, kind))]) > 1:
-            rng = random.Random(0)
-            texts = [rng.choice(image) for _ in range(_UNRELATED_PAIRS) for image in rng.sample(images, 2)]
+        pools = list(filter(None, (texts_of(graph, kind) for graph in truth)))
+        if len(pools) > 1:
+            texts = []
+            for _ in range(_UNRELATED_PAIRS):
+                texts += [pools[n][rng.integers(len(pools[n]))] for n in rng.choice(len(pools), 2, replace=False)]
             vectors = Embeddings(embed, texts).of(texts)
             cosines[kind] = float((vectors[::2] * vectors[1::2]).sum(axis=1).mean())
     return cosines
@@ -78,9 +84,13 @@ class Similarity:
             return 0.0
         if ours == theirs:
             return 1.0
-        distances = 1 - self._embeddings.of(ours) @ self._embeddings.of(theirs).T
-        alike = (1 - distances / max(1 - self._unrelated[kind], 1e-6)).clip(0, 1)  # (cos - β) / (1 - β)
-        if kind == NAMES:
-            return float(alike.max())
-        precision, recall = alike.max(axis=1).mean(), alike.max(axis=0).mean()
-        return float(2 * precision * recall / (precision + recall)) if precision else 0.0
+        cosines = self._embeddings.of(ours) @ self._embeddings.of(theirs).T
+        span = max(1 - self._unrelated[kind], 1e-6)
+
+        def alike(cosine: float) -> float:
+            return min(max(1 - (1 - cosine) / span, 0.0), 1.0)  # (cos - β) / (1 - β)
+
+        if kind == NAMES or cosines.size == 1:
+            return alike(float(cosines.max()))
+        precision, recall = (fmean(map(alike, cosines.max(axis=axis).tolist())) for axis in (1, 0))
+        return 2 * precision * recall / (precision + recall) if precision else 0.0

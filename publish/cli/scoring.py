@@ -16,6 +16,10 @@ def score(
     text_model: Annotated[
         str | None, Option(help="Add the full track. Published scores use google/embeddinggemma-300m.", metavar="MODEL")
     ] = None,
+    taus: Annotated[
+        str | None, Option(help="IoU thresholds, such as 0.5,0.75. Published scores use 0.50 to 0.95.", metavar="LIST")
+    ] = None,
+    salvage: Annotated[bool, Option("--salvage", help="Score the lines of a damaged prompt that do parse.")] = False,
     split: Annotated[str | None, Option(help="The split to score against, if TRUTH has several.")] = None,
     variant: Variant = None,
     as_json: AsJson = False,
@@ -31,6 +35,8 @@ def score(
         out,
         rows=rows,
         text_model=text_model,
+        taus=taus,
+        salvage=salvage,
         split=split,
         variant=variant,
         workers=workers,
@@ -45,9 +51,15 @@ def score(
             say(f"{name} score: {track.score:.4f}")
             say_table(("part", "precision", "recall", "F1"), table)
             say()
-    say(f"Scored {counted(report.images, 'image')}: {report.missing:,} missing, {report.unparsed:,} unparsed.")
+    if report.structure.vertex_ap is not None:
+        say(f"Vertex AP: {report.structure.vertex_ap:.4f}")
+    failures = f"{report.missing:,} missing, {report.unparsed:,} unparsed, {report.over_limit:,} past a limit"
+    salvaged = f", {report.salvaged:,} salvaged" if salvage else ""
+    say(f"Scored {counted(report.images, 'image')}: {failures}{salvaged}.")
     if report.unknown or report.without_truth:
         unknown, without_truth = counted(report.unknown, "unknown key"), counted(report.without_truth, "sample")
         say(f"Left out {unknown} and {without_truth} without a true graph.")
+    if not report.comparable:
+        say("This report is not comparable with published ones.")
     for warning in report.warnings:
         say(f"Warning: {warning}", error=True)
