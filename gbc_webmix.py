@@ -30,7 +30,7 @@ from gbc_shards.subset import Subset, checked_seed
 from gbc_shards.training.collate import collate
 from gbc_shards.training.indexed import GbcDataset
 from gbc_shards.training.order import stream_shards
-from gbc_shards.training.pipeline import NativeStream
+from gbc_shards.training.pipeline import native_stream
 from gbc_shards.training.stream import NativeRows
 from gbc_shards.verify import verify
 
@@ -120,8 +120,7 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
             raise
 
     def _as_streaming_dataset_single(self, split: datasets.SplitGenerator) -> datasets.IterableDataset:
-        rows = NativeRows(**split.gen_kwargs, columns=self.columns, row_features=self.info.features, seed=self.seed)
-        return NativeStream(rows, self.info, split.name)
+        return native_stream(self.info, split.name, columns=self.columns, seed=self.seed, **split.gen_kwargs)
 
 
 def load(

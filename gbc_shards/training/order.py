@@ -21,8 +21,15 @@ def stream_shards(rows: Rows, seed: int | None = None) -> list[Rows]:
     return cut(rows, shard_count(len(rows), max(_FEWEST_SHARDS, -(-len(rows) // _SHARD_ROWS))))
 
 
-def runs(shard: Rows, seed: int | None, skip: int) -> Iterator[Rows]:
-    """A shard's rows after the first `skip`. The order depends on the seed alone, so no buffer needs saving."""
+def runs(shards: list[Rows], seed: int | None, skip: int) -> Iterator[Rows]:
+    """The rows after the first `skip`. The order depends on the seed alone, so no buffer needs saving."""
+    for shard in shards:
+        if skip < len(shard):
+            yield from _shard_runs(shard, seed, skip)
+        skip = max(0, skip - len(shard))
+
+
+def _shard_runs(shard: Rows, seed: int | None, skip: int) -> Iterator[Rows]:
     if seed is None:
         yield shard[skip:]
         return
