@@ -138,6 +138,7 @@ def test_a_cast_applies_after_any_step(source):
 def test_the_safe_way_on_a_stock_stream(source, out):
     gbc_webmix.convert(source, out)
     rows = datasets.load_dataset(str(out), split="train", streaming=True)
-    rows = rows.decode(False).filter(lambda row: row["width"] > 1).remove_columns("meta").rename_column("width", "w")
-    assert_pixels_kept(rows.decode())
-    assert isinstance(next(iter(rows.decode()))["image"], Image.Image)
+    rows = rows.decode(False).remove_columns("meta").rename_column("width", "w").decode()
+    rows = rows.shuffle(seed=0).filter(bool).map(dict)
+    assert_pixels_kept(rows)
+    assert isinstance(next(iter(rows))["image"], Image.Image)
