@@ -165,8 +165,15 @@ def load(
         builder.download_and_prepare(num_proc=num_proc)
         return builder.as_dataset(split)
     if isinstance(split, list):
-        return [builder.as_streaming_dataset(one) for one in split]
-    return builder.as_streaming_dataset(split)
+        return [_stream(builder, one) for one in split]
+    return builder.as_streaming_dataset() if split is None else _stream(builder, split)
+
+
+def _stream(builder: GbcWebmix, split: Any) -> datasets.IterableDataset:
+    """One split, or several joined as in `train+val`, which `datasets` 4.8 does not do itself."""
+    names = _named_splits(split) or [dataset.split for dataset in builder.rows]
+    streams = [builder.as_streaming_dataset(name) for name in names]
+    return streams[0] if len(streams) == 1 else datasets.concatenate_datasets(streams, builder.info, split)
 
 
 def _named_splits(split: Any) -> list[str]:

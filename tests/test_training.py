@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
+from packaging.version import Version
 from PIL import Image
 from torch.utils.data import DataLoader
 
@@ -63,13 +64,13 @@ def test_an_epoch_may_begin_anywhere_when_shards_differ(large):
 
 
 def test_rows_that_are_passed_over_are_not_decoded(tmp_path):
-    images = [data.picture() if n % 3 == 2 else b"junk" for n in range(96)]
+    images = [data.picture() if n % 3 == 2 else b"junk" for n in range(99)]  # in 64 shards
     source = native.write_dataset(
         tmp_path, [native.Sample(f"k{n}", i, 24, 16, "png", None, {}) for n, i in enumerate(images)]
     )
     stream = stream_of(source, columns=["key", "image"])
-    assert keys_of(stream.skip(95)) == ["k95"]
-    assert keys_of(split_dataset_by_node(stream.shard(1, 0), 2, 3, strategy="examples")) == ALL[2:96:3]
+    assert keys_of(stream.skip(98)) == ["k98"]
+    assert keys_of(split_dataset_by_node(stream.shard(1, 0), 2, 3)) == ALL[2:99:3]
 
 
 def test_the_state_of_another_order_is_refused(large):
@@ -281,6 +282,10 @@ def test_each_step_of_a_pipeline_gives_what_it_does_on_stock_datasets(release, o
     streams = stream_of(release, name=LARGE, columns=None), datasets.load_dataset(str(out), streaming=True)["train"]
     for name, step in STEPS.items():
         ours, stock = map(step, streams)
+        if name == "filter" and Version(datasets.__version__) < Version("4.8.5"):
+            stock = streams[1].map(dict).filter(lambda row: "laion" in row["key"])  # or its images are not decoded
+            assert comparable(list(ours)) == comparable(list(stock))
+            continue
         assert comparable(list(ours)) == comparable(list(stock)) and ours.features == stock.features, name
 
 

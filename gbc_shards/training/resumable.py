@@ -15,6 +15,7 @@ from datasets.iterable_dataset import _maybe_share_with_torch_persistent_workers
 from msgspec.structs import replace
 
 from gbc_shards.errors import GbcError
+from gbc_shards.training import datasets4
 from gbc_shards.training.state import State, check_fit, read_state
 from gbc_shards.training.steps import copied, described, has_exact_position, sources
 from gbc_shards.training.stream import NativeRows
@@ -166,6 +167,8 @@ class ResumableStream(IterableDataset):
         if self._is_bare:  # only now is it certain that no step follows
             stream._ex_iterable.last = True
             stream._ex_iterable.direct = not self._distributed
+        if datasets4.NEEDED:
+            datasets4.mend_pass(stream)
         return stream
 
     def _start(self) -> State:

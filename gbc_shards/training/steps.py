@@ -51,16 +51,24 @@ def described(last: Step) -> list[Any]:
 
 
 def has_exact_position(last: Step, on_any_rank: bool = False) -> bool:
-    """Whether the steps' own state resumes them exactly. On another rank, that needs one row out for each row in."""
+    """Whether the steps' own state resumes them exactly. Another rank needs one row out for each row in."""
     exact = _EXACT_ON_ANY_RANK if on_any_rank else _EXACT
     for step in all_steps(last):
         if not isinstance(step, NativeRows) and not type(step).__name__.startswith(exact):
             return False
         if inspect.iscoroutinefunction(getattr(step, "function", None)):
             return False
+        if _holds_a_table(step):
+            return False
         if on_any_rank and getattr(step, "batched", False):
             return False
     return True
+
+
+def _holds_a_table(step: Step) -> bool:
+    """Whether it hands out rows one by one from tables that its source counts as a whole."""
+    is_formatter = type(step).__name__.startswith("Formatted")
+    return is_formatter and step.ex_iterable.iter_arrow and not type(step.ex_iterable).__name__.startswith("Rebatched")
 
 
 def stream_being_built() -> IterableDataset | None:

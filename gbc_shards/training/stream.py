@@ -46,6 +46,7 @@ class NativeRows(_BaseExamplesIterable):
     rows_only: bool = False  # for a step that would ask for tables, only to decode them
     last: bool = False  # no step follows, so nothing will encode an image again
     state_is_loaded: bool = False  # into the stream, for its next pass
+    ranks: Any = None  # how the stream is split by node, for versions of `datasets` that forget
     reader: Reader = field(default_factory=lambda: Reader(_OPEN_SHARDS))
 
     _state_dict: Any = field(init=False, default=None)
