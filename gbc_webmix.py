@@ -30,7 +30,7 @@ from gbc_shards.training.collate import collate
 from gbc_shards.training.crop import crop_to_bucket
 from gbc_shards.training.indexed import GbcDataset
 from gbc_shards.training.order import stream_shards
-from gbc_shards.training.pipeline import NativeStream
+from gbc_shards.training.pipeline import native_stream
 from gbc_shards.training.stream import NativeRows
 from gbc_shards.verify import verify
 
@@ -120,8 +120,7 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
             raise
 
     def _as_streaming_dataset_single(self, split: datasets.SplitGenerator) -> datasets.IterableDataset:
-        rows = NativeRows(**split.gen_kwargs, columns=self.columns, row_features=self.info.features, seed=self.seed)
-        return NativeStream(rows, self.info, split.name)
+        return native_stream(self.info, split.name, columns=self.columns, seed=self.seed, **split.gen_kwargs)
 
 
 def load(
@@ -166,8 +165,15 @@ def load(
         builder.download_and_prepare(num_proc=num_proc)
         return builder.as_dataset(split)
     if isinstance(split, list):
-        return [builder.as_streaming_dataset(one) for one in split]
-    return builder.as_streaming_dataset(split)
+        return [_stream(builder, one) for one in split]
+    return builder.as_streaming_dataset() if split is None else _stream(builder, split)
+
+
+def _stream(builder: GbcWebmix, split: Any) -> datasets.IterableDataset:
+    """One split, or several joined as in `train+val`, which `datasets` 4.8 does not do itself."""
+    names = _named_splits(split) or [dataset.split for dataset in builder.rows]
+    streams = [builder.as_streaming_dataset(name) for name in names]
+    return streams[0] if len(streams) == 1 else datasets.concatenate_datasets(streams, builder.info, split)
 
 
 def _named_splits(split: Any) -> list[str]:
