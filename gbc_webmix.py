@@ -56,7 +56,7 @@ __all__ = [
 class GbcWebmix(datasets.ArrowBasedBuilder):
     """The `datasets` builder, with one config per variant of `source`."""
 
-    VERSION = datasets.Version("1.0.0")  # part of the cache's path: raise it when rows change
+    VERSION = datasets.Version("2.0.0")  # part of the cache's path: raise it when rows change
 
     def __init__(
         self,

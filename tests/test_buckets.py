@@ -53,11 +53,9 @@ def test_the_published_buckets(tmp_path, out):
     manifest = json.loads((out / "manifest.json").read_text())
     assert {b["bucket_id"]: (b["w"], b["h"]) for b in manifest["buckets"]} == PUBLISHED
     assert (manifest["layout"], manifest["too_small"], summary.notes[-1][-3:]) == ("bucketed_shards_v1", 2, " 2.")
+    paths = [f"buckets/{name}/shard-default-train-{name}-000000.tar" for name in PUBLISHED]
     assert {f["path"]: f["sha256"] for f in manifest["splits"]["train"]["files"]} == {
-        f"buckets/{name}/shard-000000.tar": hashlib.sha256(
-            (out / "buckets" / name / "shard-000000.tar").read_bytes()
-        ).hexdigest()
-        for name in PUBLISHED
+        path: hashlib.sha256((out / path).read_bytes()).hexdigest() for path in paths
     }
     for meta in sidecars(out):
         assert (meta["w"], meta["h"]) == (meta["width"], meta["height"]) == PUBLISHED[meta["bucket_id"]]

@@ -113,6 +113,9 @@ def test_files_that_another_writer_stored(tmp_path):
         check(images, FILES)
         assert number > 3 or [image.tobytes() for image in images] == exact
     assert [row["image"]["bytes"] for row in native_rows(source)] == list(FILES.values())
+    stream = gbc_webmix.load(source, split="train", streaming=True)
+    for late in (stream.decode(num_threads=2), stream.decode(False).filter(bool).decode(num_threads=0)):
+        assert [image.tobytes() for image in images_of(late)] == exact
 
 
 def test_what_pack_makes_by_default(tmp_path):

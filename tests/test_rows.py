@@ -107,8 +107,8 @@ def test_metadata_of_any_shape(tmp_path):
     assert all(row["meta_json"] is None for row in rows[::4])
 
 
-def test_a_field_of_another_type_is_null_and_never_coerced(tmp_path):
-    meta = {"source_id": "7", "url": 5, "set": "coyo", "selection": {"aesthetic": 5, "n_objects": 2.0, "score": 0.5}}
+def test_a_field_that_cannot_be_converted_is_null(tmp_path):
+    meta = {"source_id": "7", "url": 5, "set": "coyo", "selection": {"aesthetic": "5", "n_objects": 2.5, "score": 0.5}}
     (row,) = both_routes(write_graphs(tmp_path, [None], [meta]))
     selection = row["meta"]["selection"]
     assert [row["meta"]["source_id"], row["meta"]["url"], selection["aesthetic"], selection["n_objects"]] == [None] * 4

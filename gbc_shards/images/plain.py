@@ -27,7 +27,7 @@ def plain_file(data: Any, codec: str, size: Size, effort: int = 6) -> tuple[Any,
 
 def plain_without_encoding(data: Any, size: Size) -> tuple[Any, str] | None:
     """`data` if it is plain, or a JPEG with only its embedded data changed; and its codec."""
-    image = _opened(data)
+    image = opened(data)
     if image and is_plain(image, data, size):
         return data, CODECS[image.format or ""]
     if data[:2] != b"\xff\xd8":
@@ -36,12 +36,13 @@ def plain_without_encoding(data: Any, size: Size) -> tuple[Any, str] | None:
     if image and (turn := orientation(image)):
         candidates.insert(0, with_orientation_reset(bytes(data), image.info.get("exif", b""), turn))
     for candidate in candidates:
-        if (image := _opened(candidate)) and is_plain(image, candidate, size):
+        if (image := opened(candidate)) and is_plain(image, candidate, size):
             return candidate, "jpeg"
     return None
 
 
-def _opened(data: Any) -> Image.Image | None:
+def opened(data: Any) -> Image.Image | None:
+    """None if not even its header can be read."""
     try:
         with explained():
             return open_image(data)

@@ -26,9 +26,13 @@ _T = TypeVar("_T")
 
 
 class Reader:
-    """Keeps the last few shards open. It can be shared by threads, pickled, and used after a fork."""
+    """Keeps the last few shards open. It can be shared by threads, pickled, and used after a fork.
 
-    def __init__(self, open_shards: int = 2) -> None:
+    Whatever copies samples elsewhere reads them `screened`, so that no trace of a held-out graph goes along.
+    """
+
+    def __init__(self, open_shards: int = 2, screened: bool = False) -> None:
+        self._screened = screened
         self._capacity = min(open_shards, _most_open_shards())
         self._reset()
 
@@ -40,8 +44,8 @@ class Reader:
     def __deepcopy__(self, memo: object) -> "Reader":
         return self  # `datasets` copies a stream at every step of a pipeline
 
-    def __reduce__(self) -> tuple[type["Reader"], tuple[int]]:
-        return Reader, (self._capacity,)
+    def __reduce__(self) -> tuple[type["Reader"], tuple[int, bool]]:
+        return Reader, (self._capacity, self._screened)
 
     def read(self, dataset: Dataset, rows: Rows, parts: Part) -> Samples:
         if not _ascends(rows):
@@ -90,7 +94,7 @@ class Reader:
             self._reset()
         with self._lock:
             if not (opened := self._open.get(shard)):
-                self._open[shard] = opened = OpenShard(shard)
+                self._open[shard] = opened = OpenShard(shard, self._screened)
                 if len(self._open) > self._capacity:
                     del self._open[next(iter(self._open))]
             return opened
@@ -99,7 +103,7 @@ class Reader:
 @lru_cache(maxsize=1)
 def shared_reader(_stamp: str) -> Reader:
     """For tasks: a worker's next one is mostly in the same shard. A new stamp means that the files changed."""
-    return Reader()
+    return Reader(screened=True)
 
 
 def _most_open_shards() -> int:

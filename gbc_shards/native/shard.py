@@ -16,13 +16,16 @@ from gbc_shards.native.store import Store
 
 
 class OpenShard:
-    """Opens each file when it is first needed. Threads take turns with the stores, and read images at once."""
+    """Opens each file when it is first needed. Threads take turns with the stores, and read images at once.
 
-    def __init__(self, shard: Shard) -> None:
+    If `screened`, a held-out shard's metadata and manifest come without what would give its graphs away.
+    """
+
+    def __init__(self, shard: Shard, screened: bool = False) -> None:
         self.shard = shard
         self.manifest = one_batch(read_manifest(shard))
-        self._held_out = not self.manifest["graph_bytes"].to_numpy().any()
-        if self._held_out:
+        self._screened = screened and not self.manifest["graph_bytes"].to_numpy().any()
+        if self._screened:
             self.manifest = self.manifest.drop_columns(telling_columns(self.manifest))
         self._places = np.column_stack([self.manifest["index"], self.manifest["graph_bytes"]])
         self._archive: Archive | None = None
@@ -49,7 +52,7 @@ class OpenShard:
         if Part.META in parts:
             with self._locks[META]:
                 samples.metas = self.store(META).read(numbers, keys)
-            if self._held_out:
+            if self._screened:
                 samples.metas = list(map(screened_meta, samples.metas))
         if Part.IMAGE in parts:
             with self._locks[IMAGES]:

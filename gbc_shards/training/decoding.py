@@ -9,8 +9,8 @@ import pyarrow as pa
 from PIL import Image
 
 from gbc_shards.errors import DataError
-from gbc_shards.images.pixels import UNDECODABLE, Size, decode_rgb
-from gbc_shards.images.plain import plain_file
+from gbc_shards.images.pixels import Size, decode_rgb
+from gbc_shards.images.plain import opened, plain_file
 from gbc_shards.native.dataset import IMAGES
 from gbc_shards.rows.batch import Batch
 from gbc_shards.workers import keep_freed_memory, usable_cores
@@ -51,4 +51,9 @@ def with_plain_images(batch: Batch) -> Batch:
 
 
 def _plain(data: Any, codec: str, size: Size) -> tuple[Any, str]:
-    return (data, codec) if codec in UNDECODABLE else plain_file(data, codec, size, effort=1)
+    try:
+        return plain_file(data, codec, size, effort=1)
+    except DataError:
+        if opened(data):
+            raise
+        return data, codec  # such as JPEG XL, which is of use to those who do not decode

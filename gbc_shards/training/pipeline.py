@@ -10,13 +10,13 @@ from gbc_shards.errors import GbcError
 from gbc_shards.training import datasets4
 from gbc_shards.training.lossless import lossless
 from gbc_shards.training.resumable import ResumableStream
-from gbc_shards.training.steps import stream_being_built
+from gbc_shards.training.steps import sources, stream_being_built
 from gbc_shards.training.stream import NativeRows
 
 
 def native_stream(info: DatasetInfo, split: str, **rows: Any) -> IterableDataset:
     """A stream of `NativeRows(**rows)`."""
-    return IterableDataset(_StreamRows(row_features=lossless(info.features), **rows), info, split)
+    return IterableDataset(_StreamRows(row_features=lossless(info.features, ["image"]), **rows), info, split)
 
 
 class _StreamRows(NativeRows):
@@ -43,7 +43,8 @@ class NativeStream(ResumableStream):
         stream.__class__ = cls
         stream._share_with_workers()
         if stream.features:
-            stream.info.features = lossless(stream.features)
+            stored = [rows.image_name for rows in sources(stream._ex_iterable)]
+            stream.info.features = lossless(stream.features, stored)
         if datasets4.NEEDED:
             datasets4.mend_new_stream(stream)
 

@@ -19,7 +19,7 @@ from gbc_shards.native.samples import Part, Rows, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.sharding import cut
-from gbc_shards.training.decoding import decoded, decoding_threads, in_loader_worker
+from gbc_shards.training.decoding import decoded, decoding_threads, in_loader_worker, with_plain_images
 from gbc_shards.training.lossless import without_format
 from gbc_shards.training.order import runs
 
@@ -125,7 +125,10 @@ class NativeRows(_BaseExamplesIterable):
     def _iter_arrow(self) -> Iterator[tuple[str, pa.Table]]:
         if in_loader_worker():  # `datasets` will decode, and Pillow would give each worker every core
             AvifImagePlugin.DEFAULT_MAX_THREADS = AvifImagePlugin.DEFAULT_MAX_THREADS or 1
+        feature = self.row_features.get(self.image_name)
         for batch in self.batches():
+            if feature and feature.decode:
+                batch = with_plain_images(batch)
             table = batch.table().rename_columns(list(self.row_features))
             self._count(len(table))
             yield batch.samples.keys[0], table

@@ -61,7 +61,7 @@ class SamplesCheck:
         return str(self.file)
 
     def __call__(self) -> Faults:
-        faults, file, reader = Faults(), self.file, Reader(open_shards=32)
+        faults, file, reader = Faults(), self.file, Reader(open_shards=32, screened=True)
         with faults.noting("file", file), file.on_disk() as path:
             samples = read_samples(path, self.manifest)
             for at in range(0, self.size, BATCH_ROWS):

@@ -42,7 +42,7 @@ class RowsCheck:
         return str(self.shard.folder)
 
     def __call__(self) -> Faults:
-        faults, reader = Faults(), Reader()
+        faults, reader = Faults(), Reader(screened=True)
         checks = {Part.IMAGE: self._images, Part.GRAPH: self._graphs, Part.META: self._metas}
         for part, check in checks.items():
             self._each_batch(reader, part, check, faults)

@@ -138,14 +138,15 @@ class VariantShard(ShardBuild):
     encoding: Encoding
 
     def contents(self) -> tuple[Iterator[StoredSample], pa.Table]:
-        return self._samples(), pa.table(OpenShard(self.source.stored).manifest).drop_columns(FORMAT_COLUMNS.names)
+        manifest = OpenShard(self.source.stored, screened=True).manifest
+        return self._samples(), pa.table(manifest).drop_columns(FORMAT_COLUMNS.names)
 
     def spent_pieces(self) -> list[str]:
         return [_piece_name(self.split, rows) for rows in self.pieces]
 
     def _samples(self) -> Iterator[StoredSample]:
         images = (image for name in self.spent_pieces() for image in self.workshop.load(name, _Piece).images)
-        for samples in Reader().batches(self.source.dataset, self.source.rows, Part.GRAPH | Part.META):
+        for samples in Reader(screened=True).batches(self.source.dataset, self.source.rows, Part.GRAPH | Part.META):
             sizes = map(self.encoding.size_of, samples.manifest["w"].to_pylist(), samples.manifest["h"].to_pylist())
             for key, size, record, meta in zip(samples.keys, sizes, samples.records, samples.metas, strict=True):
                 yield StoredSample(key, next(images), *size, self.encoding.codec, record, meta)
