@@ -6,7 +6,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
+from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ _R = TypeVar("_R")
 _FORK_WAIT_SECONDS, _EXIT_WAIT_SECONDS = 10, 2
 _at_work: set[threading.Lock] = set()  # a lock for each thread, which it holds while it works
 _paused: list[threading.Lock] = []
+_this_thread = threading.local()
 
 
 def map_ahead(function: Callable[[_T], _R], items: Iterable[_T], threads: int, ahead: int) -> Iterator[_R]:
@@ -25,11 +27,13 @@ def map_ahead(function: Callable[[_T], _R], items: Iterable[_T], threads: int, a
         return
     work: SimpleQueue[tuple[Future[_R], _T] | None] = SimpleQueue()
     waiting: deque[Future[_R]] = deque()
+    stopped = threading.Event()
     try:
         for number, item in enumerate(items):
             if number < threads:  # daemons, or an exit would wait for a failing server's last retry
                 _at_work.add(lock := threading.Lock())
-                threading.Thread(target=_serve, args=(function, work, lock), name="gbc-webmix", daemon=True).start()
+                serve = partial(_serve, function, work, lock, stopped)
+                threading.Thread(target=serve, name="gbc-webmix", daemon=True).start()
             waiting.append(Future())
             work.put((waiting[-1], item))
             if len(waiting) > ahead:
@@ -37,13 +41,26 @@ def map_ahead(function: Callable[[_T], _R], items: Iterable[_T], threads: int, a
         while waiting:
             yield waiting.popleft().result()
     finally:
+        stopped.set()
         for future in waiting:
             future.cancel()
         for _ in range(threads):
             work.put(None)
 
 
-def _serve(function: Callable[[_T], _R], work: SimpleQueue[tuple[Future[_R], _T] | None], lock: threading.Lock) -> None:
+def stop_if_unwanted() -> None:
+    """For work that waits long: ends it if this thread works ahead for a consumer that has stopped."""
+    if hasattr(_this_thread, "stopped") and _this_thread.stopped.is_set():
+        raise CancelledError
+
+
+def _serve(
+    function: Callable[[_T], _R],
+    work: SimpleQueue[tuple[Future[_R], _T] | None],
+    lock: threading.Lock,
+    stopped: threading.Event,
+) -> None:
+    _this_thread.stopped = stopped
     for future, item in iter(work.get, None):
         with lock:
             try:

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Executor, Future
 from contextlib import contextmanager
@@ -10,7 +11,9 @@ from typing import Any
 
 from gbc_shards.errors import GbcError
 from gbc_shards.limits import MIB
+from gbc_shards.storage.patience import LOG
 
+IS_WORKER = threading.Event()  # set in a process that has run a task for a cluster
 _CONNECT_SECONDS = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
@@ -37,6 +40,7 @@ def cluster_client(address: str) -> Iterator[Any]:
 def cluster_executor(address: str) -> Iterator[Executor]:
     with cluster_client(address) as client:
         executor = client.get_executor(pure=False)
+        client.forward_logging(LOG.name)  # or a wait for the source would look like a hang
         try:
             yield _ClusterExecutor(executor)
         finally:
@@ -54,6 +58,7 @@ class _ClusterExecutor(Executor):
 
 
 def _on_worker(call: Callable[[], Any]) -> Any:
+    IS_WORKER.set()
     _reuse_freed_memory()
     return call()
 

@@ -87,6 +87,22 @@ def test_convert_and_verify_and_their_errors(cluster, release, tmp_path):
     assert not verify(release, scheduler=address).ok
 
 
+def test_workers_that_lack_the_token(cluster, hub, repo, release, out):
+    hub.put_folder(repo, release)
+    hub.repos[repo]["private"], hub.token = True, "hf_secret"
+    address = cluster.scheduler_address
+    message = refusal("convert", repo, out, "--scheduler", address, env=os.environ | {"HF_TOKEN": "hf_secret"})
+    assert "A Dask worker" in message and "HTTP 401" in message and "set HF_TOKEN where they start" in message
+    assert convert(repo, out, scheduler=address, token="hf_secret").files_written == 3
+
+
+def test_a_workers_wait_reaches_the_user(cluster, hub, repo, release, out, caplog):
+    hub.put_folder(repo, release)
+    hub.faults["tree"] = [None, (503, {"Retry-After": "5"})]  # the first listing is ours
+    convert(repo, out, split="val", scheduler=cluster.scheduler_address)
+    assert f"Waiting for {repo} (HTTP 503" in caplog.text
+
+
 def test_a_wrong_address(release, out):
     with pytest.raises(GbcError, match="Cannot reach a Dask scheduler"):
         convert(release, out, scheduler="nonsense://127.0.0.1:1")

@@ -4,13 +4,16 @@ import functools
 import http.server
 import json
 import os
+import pickle
 import re
 import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 
 import pytest
+from torch.utils.data import DataLoader
 
 import gbc_webmix
 from gbc_webmix import GbcError
@@ -121,6 +124,55 @@ def test_what_a_pass_costs(hub, repo, large):
     traffic(hub)
     assert [row["key"] for row in fresh] == [f"k{n}" for n in range(5901, 6000)]
     assert traffic(hub)[1] < 0.1 * size
+
+
+def most_resolves(hub):
+    """Of any one file, since the last call."""
+    log, hub.log = hub.log, []
+    return max(Counter(entry[2] for entry in log if entry[0] == "resolve").values(), default=0)
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_share_signed_urls_and_their_renewal(hub, repo, release, start):
+    hub.put_folder(repo, release)
+    stream = gbc_webmix.load(repo, split="train", streaming=True, shuffle=0).decode(False)
+    options = {"num_workers": 2, "multiprocessing_context": start, "persistent_workers": start == "spawn"}
+    loader = DataLoader(stream, batch_size=None, **options)
+
+    def resolves_in_an_epoch():
+        assert sorted(row["key"] for row in loader) == sorted(keys("train"))
+        resolves = sum(entry[0] == "resolve" for entry in hub.log)
+        hub.log = []
+        return resolves
+
+    hub.log = []
+    # Three shards, whose manifests are known already. Both workers read each file, and may now and then ask at once.
+    assert 9 <= resolves_in_an_epoch() <= 12
+    assert resolves_in_an_epoch() == 0
+    hub.signature = "secret1"
+    assert 3 <= resolves_in_an_epoch() <= 15  # workers that live on still hold the stores
+    assert len(list(stream)) == 24 and most_resolves(hub) <= 1
+    assert b"secret" not in pickle.dumps(stream)
+
+
+def test_convert_resolves_each_file_once(hub, repo, release, out):
+    hub.put_folder(repo, release)
+    gbc_webmix.convert(repo, out, shard_size="1kB", workers=1)
+    assert most_resolves(hub) == 1
+    hub.put(repo, {"new.txt": b"x"})
+    gbc_webmix.convert(repo, out.with_name("pool"), shard_size="1kB", workers=2)
+    hub.log = []
+    assert len(native_rows(repo)) == 24 and most_resolves(hub) == 0  # the pool's answers are its parent's too
+
+
+def test_a_renamed_repo_is_followed_with_its_token(hub, repo, release):
+    hub.put_folder(repo, release)
+    hub.repos[repo]["private"], hub.token = True, "hf_secret"
+    dataset = gbc_webmix.GbcDataset(repo, split="val", columns=["key", "image"], decode=False, token="hf_secret")
+    hub.repos["owner/renamed"] = hub.repos.pop(repo)
+    path = f"/datasets/owner/renamed/resolve/main/{SMALL}/val/shards/shard_00000/images.zip"
+    hub.faults["resolve"] = [(307, {"Location": path})]
+    assert dataset[0]["image"]["bytes"] == data.image_of(keys("val")[0])
 
 
 def test_shuffling_a_remote_export_is_refused(hub, repo, large, out):

@@ -1,33 +1,30 @@
 """One commit of a dataset repo on the Hugging Face Hub, read with range requests."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, urljoin
 
-import httpx2
-from huggingface_hub import constants, get_session, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+from huggingface_hub import constants, hf_hub_url
 
-from gbc_shards.errors import GbcError, redacted
-from gbc_shards.storage.location import ReadRange, Stat
+from gbc_shards.errors import GbcError
+from gbc_shards.limits import MIB
+from gbc_shards.storage import hub_cache
+from gbc_shards.storage.hub_requests import TIMEOUT_SECONDS, NotOnHub, SignatureRefused, Token, is_on_hub, request
+from gbc_shards.storage.local import LocalTree
+from gbc_shards.storage.location import ReadRange, Stat, Tree, missing
+from gbc_shards.storage.patience import Failure, Patience, Unreachable
+from gbc_shards.storage.signed_urls import SIGNED_URLS, SignedUrls
 
-Token = str | bool | None
-_TIMEOUT_SECONDS = 60
-_SHORT_READ_TRIES = 3
-_BROKEN_OFF = (httpx2.ReadError, httpx2.ReadTimeout, httpx2.RemoteProtocolError)
-_signed_urls: dict[str, str] = {}
+__all__ = ["HubFile", "HubTree", "NotOnHub", "Token", "tree_for_reading", "trimmed"]
+_T = TypeVar("_T")
+_MOST_REDIRECTS = 5
 
 
 def trimmed(token: Token) -> Token:
     return token.strip() if isinstance(token, str) else token  # as read from a file
-
-
-class NotOnHub(GbcError):
-    """The Hub answers alike for what is absent and for what is private."""
 
 
 class HubFile(NamedTuple):
@@ -37,25 +34,51 @@ class HubFile(NamedTuple):
     xet_hash: str | None
 
 
+def tree_for_reading(repo: str, revision: str | None, folder: str, token: Token) -> Tree:
+    """Takes from the Hub's cache what is there. Offline, the cache is read like any folder of partial downloads."""
+    downloaded = hub_cache.snapshot(repo, revision) / folder
+    if constants.HF_HUB_OFFLINE:
+        if not hub_cache.holds_data(downloaded):
+            command = f"hf download {repo} --repo-type dataset" + (f" --revision {revision}" if revision else "")
+            remedy = f"Run `{command}` where there is a network, or unset HF_HUB_OFFLINE."
+            raise GbcError(f"HF_HUB_OFFLINE is set, and the Hub's cache has no dataset at {downloaded}. {remedy}")
+        return LocalTree.at(str(downloaded))
+    try:
+        tree = HubTree.pinned(repo, revision, folder, token, patient=False)
+    except Unreachable as error:
+        if hub_cache.holds_data(downloaded):
+            raise type(error)(f"{error} To read the copy in the Hub's cache, set HF_HUB_OFFLINE=1.") from None
+        raise
+    current = hub_cache.snapshot(repo, tree.commit)
+    if current.is_dir() and all(hub_cache.has_size(current / path, file.size) for path, file in tree.listing.items()):
+        return LocalTree.at(str(current / folder))
+    return replace(tree, uses_cache=True)
+
+
 @dataclass(frozen=True)
 class HubTree:
     repo: str
     commit: str
     folder: str
     token: Token = field(repr=False)
+    uses_cache: bool = False
+    signed_urls: SignedUrls = field(default=SIGNED_URLS, repr=False, compare=False)  # so that workers are given it
     is_local = False
 
     @classmethod
     def pinned(cls, repo: str, revision: str | None, folder: str, token: Token, patient: bool = True) -> "HubTree":
-        """Every later read sees the commit that `revision` names now.
+        """Every later read sees the commit that `revision` names now, and waits out an outage.
 
-        Unless `patient`, a failure to connect is not retried: the name may be a mistyped folder.
+        This call does so only if `patient`, which is for a Hub that has answered before.
         """
-        token = trimmed(token)
-        retries: dict[str, Any] = {} if patient else {"retry_on_exceptions": _BROKEN_OFF}
+        token, what = trimmed(token), f"the Hub dataset {repo}" + (f" at {revision}" if revision else "")
         url = f"{_api(repo)}/revision/{quote(revision or 'main', safe='')}?expand=sha"
-        with _explained(f"the Hub dataset {repo}" + (f" at {revision}" if revision else "")):
-            return cls(repo, _get(url, token, **retries).json()["sha"], folder, token)
+        timeout = TIMEOUT_SECONDS if patient else constants.HF_HUB_ETAG_TIMEOUT
+
+        def commit() -> str:
+            return _parsed(request("GET", url, token, what, timeout=timeout), lambda info: info["sha"])
+
+        return cls(repo, Patience(repo, patient).call(commit, what), folder, token)
 
     @property
     def root(self) -> str:
@@ -74,13 +97,26 @@ class HubTree:
         return list(folders), list(files)
 
     def open(self, path: str) -> ReadRange:
-        url = hf_hub_url(self.repo, self._in_repo(path), repo_type="dataset", revision=self.commit)
+        in_repo, what = self._in_repo(path), f"{self.root}/{path}"
+        if not (file := self.listing.get(in_repo)):
+            raise missing(what)
+        hashes = (file.sha256, file.xet_hash, file.oid)
+        if self.uses_cache and (copy := hub_cache.cached_file(self.repo, self.commit, in_repo, file.size, hashes)):
+            return LocalTree.at(str(copy.parent)).open(copy.name)
+        url = hf_hub_url(self.repo, in_repo, repo_type="dataset", revision=self.commit)
+        if file.size <= MIB and not file.sha256 and not file.xet_hash:
+            return lambda start, stop: _small_file(self.repo, url, self.token, what, file.size)[start:stop]
+        return lambda start, stop: _patiently(self.repo, partial(self._read, url, what, start, stop), what)
 
-        def read(start: int, stop: int) -> bytes:
-            with _explained(f"{self.root}/{path}"):
-                return _get_range(url, self.token, start, stop)
-
-        return read
+    def _read(self, url: str, what: str, start: int, stop: int) -> bytes:
+        name, wanted = f"{url} {self.token}", {"range": f"bytes={start}-{stop - 1}", "accept-encoding": "identity"}
+        signed = self.signed_urls.get(name, partial(_resolved, url, self.token, what))
+        try:
+            response = request("GET", signed, self.token, what, wanted)
+        except SignatureRefused:
+            self.signed_urls.forget(name, signed)
+            raise
+        return _content(response, stop - start)
 
     def _in_repo(self, path: str) -> str:
         return f"{self.folder}/{path}".strip("/")
@@ -90,44 +126,63 @@ def _api(repo: str) -> str:
     return f"{constants.ENDPOINT}/api/datasets/{repo}"
 
 
-def _get(url: str, token: Token, headers: dict[str, str] | None = None, **retries: Any) -> httpx2.Response:
-    """The client's own calls for these have no timeout, and do not retry."""
-    headers = build_hf_headers(token=token, headers=headers)
-    response = http_backoff("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS, **retries)
-    hf_raise_for_status(response)
-    return response
+def _patiently(repo: str, attempt: Callable[[], _T], what: str) -> _T:
+    return Patience(repo, has_answered=True).call(attempt, what)
 
 
-def _get_range(url: str, token: Token, start: int, stop: int) -> bytes:
-    """Large files redirect to signed URLs. Reusing one saves a round trip, and a count against the rate limit."""
-    wanted = {"range": f"bytes={start}-{stop - 1}"}
-    for _ in range(_SHORT_READ_TRIES):
-        if signed := _signed_urls.get(url):
-            with suppress(httpx2.HTTPError):
-                response = get_session().get(signed, headers=wanted, timeout=_TIMEOUT_SECONDS)
-                if response.status_code == 206 and len(response.content) == stop - start:
-                    return response.content
-        response = _get(url, token, wanted)
-        # One that is on the Hub itself would need the token.
-        if response.history and not response.url.path.startswith(("/api/", "/datasets/")):
-            _signed_urls[url] = str(response.url)
-        if len(response.content) == stop - start:
+def _resolved(url: str, token: Token, what: str) -> str:
+    """Where the Hub serves a file. Asked with a range, it would sign a URL that serves only that range."""
+    for _ in range(_MOST_REDIRECTS):  # within the Hub, as for a renamed repo
+        response = request("HEAD", url, token, what)
+        if not 300 <= response.status_code < 400:
             break
+        url = urljoin(url, response.headers.get("location"))
+        if not is_on_hub(url):
+            break
+    return url
+
+
+@lru_cache(maxsize=64)
+def _small_file(repo: str, url: str, token: Token, what: str, size: int) -> bytes:
+    """One that is kept in git has no signed URL, so every read of it would count against the Hub's limit."""
+    return _patiently(repo, lambda: _content(request("GET", url, token, what), size), what)
+
+
+def _content(response: Any, size: int) -> bytes:
+    if len(response.content) != size:
+        raise Failure(f"it sent {len(response.content):,} bytes for {size:,}")
     return response.content
+
+
+def _parsed(response: Any, parse: Callable[[Any], _T]) -> _T:
+    try:
+        return parse(response.json())
+    except (ValueError, LookupError, TypeError):
+        raise Failure("the reply is not the Hub's") from None
 
 
 @lru_cache(maxsize=8)
 def _listing(repo: str, commit: str, token: Token) -> dict[str, HubFile]:
     files: dict[str, HubFile] = {}
+    what = f"the Hub dataset {repo}"
+
+    def add_page(url: str) -> str | None:
+        page = request("GET", url, token, what)
+        files.update(_parsed(page, _files_in))
+        return page.links.get("next", {}).get("url")
+
     url: str | None = f"{_api(repo)}/tree/{commit}?recursive=true"
-    with _explained(f"the Hub dataset {repo}"):
-        while url:
-            page = _get(url, token)
-            for entry in (entry for entry in page.json() if entry["type"] == "file"):
-                sha256 = (entry.get("lfs") or {}).get("oid")
-                files[entry["path"]] = HubFile(entry["size"], entry["oid"], sha256, entry.get("xetHash"))
-            url = page.links.get("next", {}).get("url")
+    while url:
+        url = _patiently(repo, partial(add_page, url), what)
     return files
+
+
+def _files_in(page: list[Any]) -> dict[str, HubFile]:
+    return {
+        entry["path"]: HubFile(entry["size"], entry["oid"], (entry.get("lfs") or {}).get("oid"), entry.get("xetHash"))
+        for entry in page
+        if entry["type"] == "file"
+    }
 
 
 @lru_cache(maxsize=8)
@@ -141,16 +196,3 @@ def _folders(repo: str, commit: str, token: Token) -> dict[str, tuple[set[str], 
             folder, _, name = folder.rpartition("/")
             found[folder][0].add(name)
     return dict(found)
-
-
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (httpx2.HTTPError, OSError, ValueError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404):
-            remedy = "Check the name; if the dataset is private or gated, run `hf auth login`."
-            raise NotOnHub(f"Cannot find or open {what} (HTTP {status}). {remedy}") from None
-        cause = f"HTTP {status}" if status else redacted(f"{type(error).__name__}: {error}")
-        raise GbcError(f"Cannot read {what} ({cause}). Check the connection and try again.") from None

@@ -85,6 +85,8 @@ class Output:
         """The operating system frees the lock when its process ends. An object store has no such lock."""
         import filelock  # slow to import, and readers do without it
 
+        if any(folder.match("datasets--*/snapshots") for folder in self._local("").parents):
+            raise GbcError(f"{self.root}: this is in the Hub's cache, which is for downloads. Choose another output.")
         with ExitStack() as held:
             if not self._remote:
                 with self._explained(""):

@@ -1,18 +1,20 @@
 """A folder at an fsspec URL."""
 
 import os
-import time
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gbc_shards.errors import DataError, GbcError, redacted
+from gbc_shards.errors import GbcError, redacted
 from gbc_shards.storage.location import ReadRange, Stat, missing
+from gbc_shards.storage.patience import Failure, Patience, one_line
 
 _T = TypeVar("_T")
-_RETRY_WAITS = (0.5, 1, 2, 4)
+# Each filesystem raises its own client's errors, which we know only by their names.
+_LOST_CONNECTION = re.compile("Connect|Timeout|Payload|IncompleteRead|ResponseStream|gaierror")
 # What filesystems call the properties that change with a file's content.
 _STAMP_KEYS = ("mtime", "created", "ETag", "etag", "LastModified", "last_modified", "generation", "CRC")
 
@@ -66,33 +68,44 @@ class RemoteTree:
     def remove(self, path: str) -> None:
         self._call(path, lambda fs, full: fs.rm_file(full))
 
+    @cached_property
+    def _patience(self) -> Patience:
+        return Patience(self.root)
+
     def _call(self, path: str, action: Callable[[Any, str], _T]) -> _T | None:
         """None if the path is missing. Other failures are retried."""
         fs, base = _filesystem(self, os.getpid())
-        waits = iter(_RETRY_WAITS)
-        while True:
+        what = f"{self.root}/{path}"
+
+        def attempt() -> _T | None:
             try:
                 return action(fs, f"{base}/{path}" if base and path else base or path)
-            except Exception as error:  # each filesystem raises its own client's errors
-                if _means_missing(error):
+            except Exception as error:
+                failure = _failure(error.__cause__ or error)
+                if _means_missing(error, failure):
                     return None
-                status = getattr(error.__cause__ or error, "status", None)
-                cause = f"HTTP {status}" if status else redacted(f"{type(error).__name__}: {error}")
-                if isinstance(error, PermissionError) or status in (401, 403):
-                    raise GbcError(f"{self.root}/{path}: access is denied ({cause}). Check your permissions.") from None
-                if (wait := next(waits, None)) is None:
-                    problem = f"access failed ({cause})"
-                    remedy = "Check the storage or the connection, and try again."
-                    raise DataError(problem, remedy, f"{self.root}/{path}") from None
-                time.sleep(wait)
+                if isinstance(error, PermissionError) or failure.status in (401, 403):
+                    raise GbcError(f"{what}: access is denied ({failure}). Check your permissions.") from None
+                raise failure from None
+
+        return self._patience.call(attempt, what)
 
 
-def _means_missing(error: Exception) -> bool:
+def _failure(error: BaseException) -> Failure:
+    status, headers = getattr(error, "status", None) or getattr(error, "code", None), getattr(error, "headers", None)
+    if isinstance(reply := getattr(error, "response", None), dict):  # S3's
+        about = reply.get("ResponseMetadata", {})
+        status, headers = about.get("HTTPStatusCode"), about.get("HTTPHeaders")
+    if isinstance(status, int) and status >= 400:
+        return Failure(f"HTTP {status}" + (f": {one_line(error)}" if reply else ""), status=status, headers=headers)
+    is_lost = any(_LOST_CONNECTION.search(kind.__name__) for kind in type(error).__mro__)
+    return Failure(one_line(f"{type(error).__name__}: {error}"), is_outage=is_lost)
+
+
+def _means_missing(error: Exception, failure: Failure) -> bool:
     """fsspec's HTTP filesystem reports every failure as FileNotFoundError, with the real one as its cause."""
-    cause = error.__cause__
-    return isinstance(error, FileNotFoundError | NotADirectoryError) and (
-        cause is None or not type(cause).__module__.startswith("aiohttp") or getattr(cause, "status", 0) == 404
-    )
+    has_other_cause = failure.is_outage or type(error.__cause__).__module__.startswith("aiohttp")
+    return isinstance(error, FileNotFoundError | NotADirectoryError) and (failure.status == 404 or not has_other_cause)
 
 
 @lru_cache(maxsize=32)

@@ -37,7 +37,7 @@ def locate(
         )
     if isinstance(source, str) and _is_hub_id(source):
         try:
-            return _on_hub(text, revision, "", token, patient=False)
+            return _on_hub(text, revision, "", token)
         except GbcError as error:
             raise GbcError(f"{text}: there is no such folder here. {error}") from None
     if revision:
@@ -59,7 +59,7 @@ def _is_hub_id(text: str) -> bool:
     return bool(re.fullmatch(REPO_ID, text)) and not os.path.exists(text.partition("/")[0])
 
 
-def _on_hub(repo: str, revision: str | None, folder: str, token: str | bool | None, patient: bool = True) -> Location:
-    from gbc_shards.storage.hub import HubTree  # slow to import, and local runs do without it
+def _on_hub(repo: str, revision: str | None, folder: str, token: str | bool | None) -> Location:
+    from gbc_shards.storage.hub import tree_for_reading  # slow to import, and local runs do without it
 
-    return Location(HubTree.pinned(repo, revision, folder, token, patient))
+    return Location(tree_for_reading(repo, revision, folder, token))

@@ -2,7 +2,6 @@
 
 import gc
 import io
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -61,8 +60,6 @@ def main() -> None:
     # `datasets` and transformers do need it.
     if sys.argv[1:2] != ["demo"] and not any(argument.startswith("--text-model") for argument in sys.argv):
         sys.meta_path.insert(0, _WithoutPandas())
-    # A retry needs no words, unless it is a long wait for a rate limit. One that fails gets our own message.
-    logging.getLogger("huggingface_hub.utils._http").addFilter(lambda record: "Rate limited" in record.getMessage())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

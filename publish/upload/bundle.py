@@ -1,11 +1,10 @@
 """What a folder has to publish: only the files that a manifest or the release layout names."""
 
 import enum
+import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-
-from huggingface_hub.utils.sha import git_hash
 
 from card.render import FIGURES
 from card.report import REPORT, Report, Variant
@@ -73,7 +72,8 @@ class LocalFile:
 
 
 def git_oids(content: bytes) -> tuple[str, str]:
-    return git_hash(content, "sha1"), git_hash(content, "sha256")
+    blob = b"blob %d\0" % len(content) + content
+    return hashlib.sha1(blob, usedforsecurity=False).hexdigest(), hashlib.sha256(blob).hexdigest()
 
 
 @dataclass

@@ -1,20 +1,28 @@
 """The calls that change a repo, with the timeouts and retries that the Hub's client lacks."""
 
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import httpx2
+import huggingface_hub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_session, get_token
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from gbc_shards.errors import GbcError
 from gbc_shards.storage.hub import HubTree, NotOnHub, Token
+from gbc_shards.storage.hub_requests import HTTP_LOGGERS
+from gbc_shards.storage.patience import one_line
 from publish.upload.bundle import Bundle
 from publish.upload.commits import Commit
 
 _TRIES = 8
+_FILES_PER_QUESTION = 256
 _LONGEST_WAIT = 3600  # the Hub's limit on commits lifts by the hour
+# The first base is that of all errors of httpx or httpx2, whichever this version of the client uses.
+_FAILURES: tuple[type[Exception], ...] = (HfHubHTTPError.__bases__[0], OSError, RuntimeError, ValueError)
 
 
 @dataclass
@@ -23,12 +31,20 @@ class Client:
     token: Token
     timeout: float
     failures: int = 0  # since the last success
+    has_answered: bool = False
+
+    def __post_init__(self) -> None:
+        if huggingface_hub.__version__.startswith("0."):  # its uploads cannot be given a timeout
+            problem = f"`publish` needs huggingface-hub 1.31 or newer, and this is {huggingface_hub.__version__}"
+            raise GbcError(f"{problem}. Upgrade it, or publish from another environment.")
 
     def head(self, revision: str | None = None) -> HubTree | None:
         try:
-            return HubTree.pinned(self.repo_id, revision, "", self.token)
+            tree = HubTree.pinned(self.repo_id, revision, "", self.token, patient=self.has_answered)
         except NotOnHub:
-            return None
+            tree = None
+        self.has_answered = True
+        return tree
 
     def create(self, public: bool) -> None:
         with self._attempt("create") as api:
@@ -43,10 +59,9 @@ class Client:
         with self._attempt("upload to") as api:
             contents = {path: bundle.files[path].path for path in commit.uploads} | commit.contents
             additions = [CommitOperationAdd(path, content) for path, content in contents.items()]
+            if ".gitignore" in HubTree(self.repo_id, parent, "", self.token).listing:
+                self._refuse_ignored(api, contents)
             api.preupload_lfs_files(self.repo_id, additions, repo_type="dataset")
-            for addition in additions:
-                if addition._should_ignore:
-                    raise GbcError(f"{self.repo_id}: .gitignore drops {addition.path_in_repo}. Mend it.")
             if commit.is_last:
                 bundle.check_unchanged()
             api.create_commit(
@@ -59,19 +74,34 @@ class Client:
             return True
         return False
 
+    def _refuse_ignored(self, api: HfApi, paths: Iterable[str]) -> None:
+        """The client would leave them out of the commit without a word."""
+        url, headers = f"{api.endpoint}/api/datasets/{self.repo_id}/preupload/main", build_hf_headers(token=self.token)
+        files = [{"path": path, "size": 0, "sample": ""} for path in paths]
+        for start in range(0, len(files), _FILES_PER_QUESTION):
+            reply = get_session().post(url, headers=headers, json={"files": files[start:][:_FILES_PER_QUESTION]})
+            hf_raise_for_status(reply)
+            for file in reply.json()["files"]:
+                if file["shouldIgnore"]:
+                    raise GbcError(f"{self.repo_id}: .gitignore drops {file['path']}. Mend it.")
+
     @contextmanager
     def _attempt(self, action: str) -> Iterator[HfApi]:
         """Swallows a passing failure after a wait. The caller then looks again, since the call may have landed."""
         session = get_session()
-        before, session.timeout = session.timeout, httpx2.Timeout(self.timeout)
+        before, session.timeout = session.timeout, self.timeout
+        for logger in HTTP_LOGGERS:
+            logger.addFilter(_is_about_a_long_wait)
         try:
             yield HfApi(token=self.token)
             self.failures = 0
-        except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
+        except _FAILURES as error:
             self.failures += 1
             time.sleep(self._wait_or_raise(error, f"Cannot {action} {self.repo_id}"))
         finally:
             session.timeout = before
+            for logger in HTTP_LOGGERS:
+                logger.removeFilter(_is_about_a_long_wait)
 
     def _wait_or_raise(self, error: BaseException, failure: str) -> float:
         chain = [error]
@@ -79,8 +109,9 @@ class Client:
             chain.append(chain[-1].__cause__)
         response = next((r for cause in chain if (r := getattr(cause, "response", None)) is not None), None)
         status = response.status_code if response is not None else None
-        said = " ".join(str(getattr(error, "server_message", None) or chain[-1]).split())[:300]
-        said = said.replace(self.token if isinstance(self.token, str) else get_token() or "\0", "***")
+        # The client puts the reason for refusing a card in an outer ValueError.
+        said = str(getattr(error, "server_message", None) or (error if type(error) is ValueError else chain[-1]))
+        said = one_line(said.replace(self.token if isinstance(self.token, str) else get_token() or "\0", "***"))
         cause = f"{failure} (HTTP {status}: {said})." if status else f"{failure} ({said})."
         if remedy := self._remedy(error, status, said):
             raise GbcError(f"{cause} {remedy}") from None
@@ -91,7 +122,7 @@ class Client:
         """None if another try may help."""
         names_quota = "quota" in said.lower() or "storage limit" in said.lower()
         if status in (402, 413, 507) or (names_quota and status != 429):
-            return "Free storage on the Hub or raise your quota, then run this again."
+            return "Free storage on the Hub, where old commits count too, or raise your quota. Then run this again."
         if status in (401, 403) or (not status and ("401 Unauth" in said or "403 Forb" in said)):
             return "Run `hf auth login` with a token that may write to it."
         is_passing = (status in (408, 409, 412, 429) or status >= 500) if status else type(error) is not ValueError
@@ -100,3 +131,8 @@ class Client:
         if self.failures >= _TRIES:
             return f"Gave up after {_TRIES} tries; run this again later, and it goes on from here."
         return None
+
+
+def _is_about_a_long_wait(record: logging.LogRecord) -> bool:
+    """The client's other lines quote signed URLs, and a retry that fails gets our own message."""
+    return "Rate limited" in record.getMessage()

@@ -1,0 +1,90 @@
+"""Files that `hf download` has fetched are not fetched again, and serve alone when offline."""
+
+import os
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+
+import gbc_webmix
+from gbc_webmix import GbcError
+from publish.upload.run import publish
+from tests.support import data
+from tests.support.data import LARGE, SMALL, keys
+from tests.support.run import hashes, native_rows, refusal, succeeds
+
+
+@pytest.fixture
+def download(hub, repo, release):
+    hub.put_folder(repo, release)
+
+    def download(pattern=None, **options):
+        folder = snapshot_download(repo, repo_type="dataset", allow_patterns=pattern, **options)
+        hub.log = []
+        return folder
+
+    return download
+
+
+def large_reads(hub):
+    return sum(entry[0] == "cdn" for entry in hub.log)
+
+
+def test_cached_files_are_used_while_they_are_current(hub, repo, release, download):
+    download(f"{SMALL}/*")
+    assert native_rows(repo) == native_rows(release) and not large_reads(hub)
+    assert native_rows(repo, name=LARGE) == native_rows(release, name=LARGE) and large_reads(hub)
+
+    record = data.native.graph_record(data.simple_graph())
+    data.store_value(data.shard(release / SMALL / "val") / "graphs.db", keys("val")[0], record)
+    hub.put_folder(repo, release)
+    hub.log = []
+    assert native_rows(repo) == native_rows(release) and not large_reads(hub)
+    assert gbc_webmix.graph_of(native_rows(repo, "val")[0]) == data.simple_graph()
+
+
+def test_a_whole_download_can_be_shuffled(hub, repo, large, out):
+    hub.put_folder(repo, large)
+    snapshot_download(repo, repo_type="dataset")
+    assert gbc_webmix.convert(repo, out, shuffle=1, workers=1).rows_written == 6000
+
+
+@pytest.mark.parametrize("pattern", [None, f"{LARGE}/*", f"{LARGE}/val/*", [f"{LARGE}/val/*", "*.json"]])
+def test_offline(hub, repo, release, download, monkeypatch, pattern):
+    download(pattern)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    wanted = native_rows(release, "val", LARGE)
+    assert native_rows(repo, "val", LARGE) == native_rows(f"hf://datasets/{repo}/{LARGE}/val", "val") == wanted
+    assert native_rows(repo, "val", LARGE, streaming=False, revision=hub.commits(repo)[-1]) == wanted
+    if pattern:
+        with pytest.raises(GbcError, match=SMALL):
+            native_rows(repo, "val", SMALL)
+    assert not hub.log
+
+
+def test_the_commands_offline(hub, repo, release, download, tmp_path):
+    offline = {"env": os.environ | {"HF_HUB_OFFLINE": "1"}}
+    download("splits/*")
+    assert f"hf download {repo} --repo-type dataset" in refusal("info", repo, **offline)
+    snapshot = download(f"{SMALL}/*")
+    succeeds("convert", repo, tmp_path / "offline", **offline)
+    gbc_webmix.convert(release, tmp_path / "local", variant=SMALL)
+    assert hashes(tmp_path / "offline") == hashes(tmp_path / "local")
+    assert "--revision v2" in refusal("info", repo, "--revision", "v2", **offline)
+    assert "Hub's cache" in refusal("convert", repo, snapshot, **offline)
+    assert "HF_HUB_OFFLINE" in refusal("publish", tmp_path / "local", repo, **offline) and not hub.log
+
+
+def test_without_the_hub_the_cache_is_offered_but_not_taken(hub, repo, download):
+    download()
+    hub.repos.clear()
+    with pytest.raises(GbcError, match="set HF_HUB_OFFLINE=1"):
+        gbc_webmix.load(repo)
+
+
+def test_publish_sees_the_hub_and_not_the_cache(hub, repo, release, download, out):
+    hub.put(repo, {"README.md": b"From the Hub.\n"})
+    with open(f"{download()}/README.md", "r+b") as cached:
+        cached.write(b"From a cache.")
+    gbc_webmix.convert(release, out, split="val")
+    publish(out, repo)
+    assert b"From the Hub." in hub.files(repo)["README.md"]
