@@ -93,7 +93,7 @@ def test_workers_that_lack_the_token(cluster, hub, repo, release, out):
     address = cluster.scheduler_address
     message = refusal("convert", repo, out, "--scheduler", address, env=os.environ | {"HF_TOKEN": "hf_secret"})
     assert "A Dask worker" in message and "HTTP 401" in message and "set HF_TOKEN where they start" in message
-    assert convert(repo, out, scheduler=address, token="hf_secret").files_written == 3
+    assert convert(repo, out, scheduler=address, token="hf_secret").files_written == 6
 
 
 def test_a_workers_wait_reaches_the_user(cluster, hub, repo, release, out, caplog):

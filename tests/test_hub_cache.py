@@ -56,7 +56,7 @@ def test_offline(hub, repo, release, download, monkeypatch, pattern):
     assert native_rows(repo, "val", LARGE) == native_rows(f"hf://datasets/{repo}/{LARGE}/val", "val") == wanted
     assert native_rows(repo, "val", LARGE, streaming=False, revision=hub.commits(repo)[-1]) == wanted
     if pattern:
-        with pytest.raises(GbcError, match=SMALL):
+        with pytest.raises(GbcError, match=f"{SMALL}.*(hf download|Download them)"):
             native_rows(repo, "val", SMALL)
     assert not hub.log
 

@@ -21,7 +21,7 @@ from tests.support.data import SMALL
 from tests.support.run import COMMAND, hashes, native_rows, python, refusal
 from tests.test_hub_reading import RangeHandler
 
-QUARTER_HOUR = 15 * 60
+QUARTER_HOUR = 15 * 60 - 30  # less what the tries themselves take
 
 
 class Clock:
@@ -63,21 +63,21 @@ def test_a_quarter_of_an_hour_is_outlasted(hub, release, stream, clock, caplog, 
     def recover():
         hub.faults, hub.signature = {}, "secret1"  # the signed URLs have expired meanwhile
 
-    caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.DEBUG)  # at which HTTP libraries log every URL
     caplog.set_level(logging.DEBUG, "huggingface_hub")
     hub.faults[route] = [fault] * 1000
-    clock.alarm, clock.ring = QUARTER_HOUR - 10, recover
-    assert list(stream) == native_rows(release) and clock.slept > QUARTER_HOUR - 10
+    clock.alarm, clock.ring = QUARTER_HOUR, recover
+    assert list(stream) == native_rows(release) and clock.slept >= QUARTER_HOUR
     assert 5 <= len(lines(caplog)) <= 16 and "secret" not in caplog.text
 
 
 def test_convert_outlasts_it_too(hub, repo, release, tmp_path, clock):
     hub.put_folder(repo, release)
     hub.hooks["info"] = lambda: setattr(hub, "down_until", math.inf)
-    clock.alarm, clock.ring = QUARTER_HOUR - 10, lambda: setattr(hub, "down_until", 0)
+    clock.alarm, clock.ring = QUARTER_HOUR, lambda: setattr(hub, "down_until", 0)
     for source, name in ((repo, "a"), (release, "b")):
         gbc_webmix.convert(source, tmp_path / name, workers=1)
-    assert hashes(tmp_path / "a") == hashes(tmp_path / "b") and clock.slept > QUARTER_HOUR - 10
+    assert hashes(tmp_path / "a") == hashes(tmp_path / "b") and clock.slept >= QUARTER_HOUR
 
 
 def test_a_longer_outage_is_an_error(hub, stream, clock):
@@ -190,18 +190,22 @@ class Failing(RangeHandler):
     def is_down(self):
         return self.server.fault == 503
 
+    def send_header(self, name, value):
+        is_cut = self.server.fault == "cut" and name == "Content-Length" and self.command == "GET"
+        super().send_header(name, str(int(value) + 1) if is_cut else value)
 
-@pytest.mark.parametrize("fault", [503, "drop"])
+
+@pytest.mark.parametrize("fault", [503, "drop", "cut"])
 def test_a_url_gets_the_same_patience(release, clock, caplog, fault):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Failing, directory=release)) as server:
         server.fault = None
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         dataset = gbc_webmix.GbcDataset(f"http://127.0.0.1:{server.server_port}/{SMALL}/val", decode=False)
         server.fault = fault
-        clock.alarm, clock.ring = QUARTER_HOUR - 10, lambda: setattr(server, "fault", None)
+        clock.alarm, clock.ring = QUARTER_HOUR, lambda: setattr(server, "fault", None)
         row = dataset[0]
         server.shutdown()
-    assert row == native_rows(release, "val")[0] and clock.slept > QUARTER_HOUR - 10 and lines(caplog)
+    assert row == native_rows(release, "val")[0] and clock.slept >= QUARTER_HOUR and lines(caplog)
 
 
 def test_a_full_quota_is_explained(hub, repo, release, out):

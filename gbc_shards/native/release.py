@@ -9,7 +9,7 @@ from typing import Any
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.front_matter import Card
 from gbc_shards.native.dataset import INFO, MANIFEST, VARIANT_NAME, Dataset, DatasetInfo, dataset_at, read_info
-from gbc_shards.storage.location import Location
+from gbc_shards.storage.location import Location, is_in_hub_cache
 
 DEFAULT_SOURCE = "KBlueLeaf/GBC-1M-webmix"
 DEFAULT_VARIANT, DEFAULT_SPLIT = "default", "train"
@@ -65,7 +65,8 @@ def _match(name: str, names: Iterable[str], kind: str, where: object) -> str:
     names = list(names)
     matches = [name] if name in names else [n for n in names if n.lower() == name.strip().lower()]
     if len(matches) != 1:
-        raise GbcError(f"{where}: there is no {kind} {name!r}. Choose from: {', '.join(names)}.")
+        remedy = "Fetch it with `hf download`, or choose from" if is_in_hub_cache(where) else "Choose from"
+        raise GbcError(f"{where}: there is no {kind} {name!r}. {remedy}: {', '.join(names)}.")
     return matches[0]
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import mmap
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -148,6 +149,10 @@ class OpenFile:
 
 def missing(file: object, kind: type[DataError] = DataError) -> DataError:
     return kind("the file is missing", "Download or copy it again.", file)
+
+
+def is_in_hub_cache(place: object) -> bool:
+    return bool(re.search(r"/datasets--[^/]+/snapshots/", str(place).replace(os.sep, "/")))
 
 
 def file_sha256(path: Path) -> str:

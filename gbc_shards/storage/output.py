@@ -16,7 +16,7 @@ from typing import Any
 from gbc_shards.errors import GbcError, redacted
 from gbc_shards.limits import MIB
 from gbc_shards.storage.local import LocalTree
-from gbc_shards.storage.location import Location
+from gbc_shards.storage.location import Location, is_in_hub_cache
 from gbc_shards.storage.remote import RemoteTree
 from gbc_shards.storage.source import Source
 
@@ -85,7 +85,7 @@ class Output:
         """The operating system frees the lock when its process ends. An object store has no such lock."""
         import filelock  # slow to import, and readers do without it
 
-        if any(folder.match("datasets--*/snapshots") for folder in self._local("").parents):
+        if is_in_hub_cache(self.root):
             raise GbcError(f"{self.root}: this is in the Hub's cache, which is for downloads. Choose another output.")
         with ExitStack() as held:
             if not self._remote:

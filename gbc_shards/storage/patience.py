@@ -57,7 +57,8 @@ class Patience:
                 other_failures = 0 if failure.is_outage else other_failures + 1
                 wait = max(failure.asked_wait, backoff) + _jitter.uniform(0, backoff / 2)
                 is_silent = not self.has_answered and time.monotonic() - start + wait > _FIRST_CONTACT_SECONDS
-                if is_silent or waited > _OUTAGE_SECONDS or other_failures == _OTHER_TRIES:
+                is_spent = waited > _OUTAGE_SECONDS if failure.is_outage else other_failures == _OTHER_TRIES
+                if is_silent or is_spent:
                     how_long = f" for {waited / 60:.0f} minutes" if waited > 90 else ""
                     remedy = "Check the connection, any proxy or firewall, and the server, then try again."
                     raise Unreachable(f"Cannot reach {what}{how_long} ({failure}). {remedy}") from None

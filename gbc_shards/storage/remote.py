@@ -81,7 +81,7 @@ class RemoteTree:
             try:
                 return action(fs, f"{base}/{path}" if base and path else base or path)
             except Exception as error:
-                failure = _failure(error.__cause__ or error)
+                failure = _failure(error)
                 if _means_missing(error, failure):
                     return None
                 if isinstance(error, PermissionError) or failure.status in (401, 403):
@@ -91,15 +91,17 @@ class RemoteTree:
         return self._patience.call(attempt, what)
 
 
-def _failure(error: BaseException) -> Failure:
-    status, headers = getattr(error, "status", None) or getattr(error, "code", None), getattr(error, "headers", None)
-    if isinstance(reply := getattr(error, "response", None), dict):  # S3's
+def _failure(error: Exception) -> Failure:
+    cause = error.__cause__ or error
+    said = one_line(f"{type(cause).__name__}: {cause}")
+    if any(_LOST_CONNECTION.search(kind.__name__) for kind in (*type(error).__mro__, *type(cause).__mro__)):
+        return Failure(said, is_outage=True)
+    if isinstance(reply := getattr(cause, "response", None), dict):  # S3's
         about = reply.get("ResponseMetadata", {})
-        status, headers = about.get("HTTPStatusCode"), about.get("HTTPHeaders")
-    if isinstance(status, int) and status >= 400:
-        return Failure(f"HTTP {status}" + (f": {one_line(error)}" if reply else ""), status=status, headers=headers)
-    is_lost = any(_LOST_CONNECTION.search(kind.__name__) for kind in type(error).__mro__)
-    return Failure(one_line(f"{type(error).__name__}: {error}"), is_outage=is_lost)
+        return Failure(said, status=about.get("HTTPStatusCode"), headers=about.get("HTTPHeaders"))
+    if isinstance(status := getattr(cause, "status", None) or getattr(cause, "code", None), int) and status >= 400:
+        return Failure(f"HTTP {status}", status=status, headers=getattr(cause, "headers", None))
+    return Failure(said)
 
 
 def _means_missing(error: Exception, failure: Failure) -> bool:
