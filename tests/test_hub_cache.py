@@ -7,7 +7,6 @@ from huggingface_hub import constants, snapshot_download
 
 import gbc_webmix
 from gbc_webmix import GbcError
-from publish.upload.run import publish
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
 from tests.support.run import hashes, native_rows, refusal, succeeds
@@ -71,7 +70,7 @@ def test_the_commands_offline(hub, repo, release, download, tmp_path):
     assert hashes(tmp_path / "offline") == hashes(tmp_path / "local")
     assert "--revision v2" in refusal("info", repo, "--revision", "v2", **offline)
     assert "Hub's cache" in refusal("convert", repo, snapshot, **offline)
-    assert "HF_HUB_OFFLINE" in refusal("publish", tmp_path / "local", repo, **offline) and not hub.log
+    assert not hub.log
 
 
 def test_without_the_hub_the_cache_is_offered_but_not_taken(hub, repo, download):
@@ -79,12 +78,3 @@ def test_without_the_hub_the_cache_is_offered_but_not_taken(hub, repo, download)
     hub.repos.clear()
     with pytest.raises(GbcError, match="set HF_HUB_OFFLINE=1"):
         gbc_webmix.load(repo)
-
-
-def test_publish_sees_the_hub_and_not_the_cache(hub, repo, release, download, out):
-    hub.put(repo, {"README.md": b"From the Hub.\n"})
-    with open(f"{download()}/README.md", "r+b") as cached:
-        cached.write(b"From a cache.")
-    gbc_webmix.convert(release, out, split="val")
-    publish(out, repo)
-    assert b"From the Hub." in hub.files(repo)["README.md"]

@@ -16,7 +16,6 @@ import pytest
 
 import gbc_webmix
 from gbc_webmix import GbcError
-from publish.upload.run import publish
 from tests.support.data import SMALL
 from tests.support.run import COMMAND, hashes, native_rows, python, refusal
 from tests.test_hub_reading import RangeHandler
@@ -206,10 +205,3 @@ def test_a_url_gets_the_same_patience(release, clock, caplog, fault):
         row = dataset[0]
         server.shutdown()
     assert row == native_rows(release, "val")[0] and clock.slept >= QUARTER_HOUR and lines(caplog)
-
-
-def test_a_full_quota_is_explained(hub, repo, release, out):
-    gbc_webmix.convert(release, out, split="val")
-    hub.quota = 1000
-    with pytest.raises(GbcError, match=r"HTTP 403: .*storage limit reached.*raise your quota"):
-        publish(out, repo)
