@@ -194,6 +194,7 @@ def test_graphs_that_would_stay_in_the_repo(hub, repo, release, tmp_path, out, s
 def test_withdrawn_graphs_and_the_step_that_purges_them(hub, repo, tmp_path):
     lines = [graph_line(key=split, split=split) for split in ("train", "test")]
     first = publish(pack_lines(tmp_path / "open", lines), repo, tag="v1")
+    old_store = hub.files(repo)["original/test/shards/shard_00000/graphs.db"]
     assert "older commits" not in str(first.notes)
     printed = succeeds("publish", pack_lines(tmp_path / "held", lines, hold_out="test"), repo, "--replace")
     assert "older commits still serve" in printed
@@ -202,7 +203,7 @@ def test_withdrawn_graphs_and_the_step_that_purges_them(hub, repo, tmp_path):
     for revision in ("v1", first.commit):
         with pytest.raises(GbcError, match="404"):
             native_rows(repo, "test", revision=revision)
-    assert len(native_rows(repo, "train")) == 1
+    assert verify(repo, deep=True).ok and old_store not in hub.blobs.values()
 
 
 KILLED_PACK = """

@@ -3,15 +3,18 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import huggingface_hub
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_session, get_token
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_session, get_token
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
+from card.report import REPORT
 from gbc_shards.errors import GbcError
+from gbc_shards.front_matter import README
 from gbc_shards.storage.hub import HubTree, NotOnHub, Token
 from gbc_shards.storage.hub_requests import HTTP_LOGGERS
 from gbc_shards.storage.patience import one_line
@@ -19,6 +22,7 @@ from publish.upload.bundle import Bundle
 from publish.upload.commits import Commit
 
 _TRIES = 8
+_REQUEST_TITLE = "Publish with gbc-webmix, staged until it is whole"
 _FILES_PER_QUESTION = 256
 _LONGEST_WAIT = 3600  # the Hub's limit on commits lifts by the hour
 # The first base is that of all errors of httpx or httpx2, whichever this version of the client uses.
@@ -54,25 +58,64 @@ class Client:
         with self._attempt("tag") as api:
             api.create_tag(self.repo_id, tag=name, revision=commit, repo_type="dataset")
 
-    def commit(self, commit: Commit, bundle: Bundle, parent: str) -> bool:
-        """Whether it is known to have landed. Operations are built anew: the client drops reused ones."""
+    def is_private(self) -> bool:
+        while True:
+            with self._attempt("look at") as api:
+                return api.dataset_info(self.repo_id, expand=["private"]).private is not False
+
+    def check_card(self, text: str) -> None:
+        """The Hub would otherwise refuse it in the last commit, when all the data is up."""
+        while True:
+            with self._attempt("check the card of") as api:
+                question = {"content": text, "repoType": "dataset"}
+                headers = build_hf_headers(token=self.token)
+                reply = get_session().post(f"{api.endpoint}/api/validate-yaml", headers=headers, json=question)
+                if reply.status_code == 400 and (errors := reply.json().get("errors")):
+                    reasons = one_line("; ".join(str(error.get("message")) for error in errors))
+                    remedy = f"Mend the YAML in {README}, or the facts in {REPORT} that it comes from."
+                    raise GbcError(f"Nothing was published: the Hub refuses the card ({reasons}). {remedy}")
+                hf_raise_for_status(reply)
+            if not self.failures:
+                return
+
+    def commit(self, commit: Commit, bundle: Bundle, parent: str, revision: str | None = None) -> bool:
+        """Whether it is known to have landed."""
+        message = "Publish with gbc-webmix" if commit.is_last else "Upload files for a coming publish"
+        return self._commit(commit, bundle, parent, message, revision=revision) is not None
+
+    def open_request(self, commit: Commit, bundle: Bundle, parent: str) -> int | None:
+        """The number of a new pull request that begins with this commit, if that is known to have landed."""
+        landed = self._commit(commit, bundle, parent, _REQUEST_TITLE, create_pr=True)
+        return landed.pr_num if landed else None
+
+    def merge(self, number: int) -> bool:
+        with self._attempt("merge a pull request into") as api:
+            api.merge_pull_request(self.repo_id, number, repo_type="dataset")
+            return True
+        return False
+
+    def close_requests(self) -> None:
+        """Those of ours that are still open, which a stopped run or a lost reply leaves behind."""
+        with suppress(GbcError), self._attempt("close a pull request of") as api:  # they do no harm
+            for found in list(api.get_repo_discussions(self.repo_id, discussion_status="open", repo_type="dataset")):
+                if found.title == _REQUEST_TITLE and found.status == "open":
+                    api.change_discussion_status(self.repo_id, found.num, "closed", repo_type="dataset")
+
+    def _commit(self, commit: Commit, bundle: Bundle, parent: str, message: str, **where: Any) -> CommitInfo | None:
+        """Operations are built anew for each try: the client drops reused ones."""
         with self._attempt("upload to") as api:
             contents = {path: bundle.files[path].path for path in commit.uploads} | commit.contents
             additions = [CommitOperationAdd(path, content) for path, content in contents.items()]
             if ".gitignore" in HubTree(self.repo_id, parent, "", self.token).listing:
                 self._refuse_ignored(api, contents)
-            api.preupload_lfs_files(self.repo_id, additions, repo_type="dataset")
+            api.preupload_lfs_files(self.repo_id, additions, repo_type="dataset", **where)
             if commit.is_last:
                 bundle.check_unchanged()
-            api.create_commit(
-                self.repo_id,
-                [*additions, *(CommitOperationDelete(path, is_folder=False) for path in commit.deletions)],
-                commit_message="Publish with gbc-webmix" if commit.is_last else "Upload files for a coming publish",
-                repo_type="dataset",
-                parent_commit=parent,
+            operations: list[Any] = [*additions, *(CommitOperationDelete(path, is_folder=False) for path in commit.deletions)]
+            return api.create_commit(
+                self.repo_id, operations, commit_message=message, repo_type="dataset", parent_commit=parent, **where
             )
-            return True
-        return False
+        return None
 
     def _refuse_ignored(self, api: HfApi, paths: Iterable[str]) -> None:
         """The client would leave them out of the commit without a word."""

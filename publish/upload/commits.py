@@ -15,7 +15,7 @@ _GUARD_TEXT = (
     b"# Removed by the upload's last commit.\nconfigs:\n- config_name: default\n  data_files: upload-in-progress/*\n"
 )
 _ATTRIBUTES = ".gitattributes"
-_BATCH_FILES, _MOST_COMMITS = 100, 80
+MOST_FILES = 100  # in one commit, as the Hub advises
 
 
 @dataclass
@@ -31,15 +31,18 @@ class Commit:
 
 
 def next_commit(plan: Plan) -> Commit | None:
-    """A batch of files that no reader can see yet, or else the one commit that switches readers over."""
-    unseen = _unseen_uploads(plan)
-    batch = max(_BATCH_FILES, len(plan.bundle.files) // _MOST_COMMITS)
-    if not unseen or len(plan.uploads) <= batch:
-        return _last_commit(plan)
+    """A batch of files that no reader can see yet, or else the change that switches readers over.
+
+    Where files are replaced or deleted, that change can be too large for one commit.
+    """
+    last, unseen = _last_commit(plan), _unseen_uploads(plan)
+    if not last or len(last.paths) <= MOST_FILES or len(last.paths) - len(unseen) >= MOST_FILES:
+        return last
     contents = {JOURNAL: journal_text(plan.pending | set(unseen))}
     if not plan.old_card.entries("configs") and _GUARD not in plan.remote:
         contents[_GUARD] = _GUARD_TEXT
-    return Commit(is_last=False, uploads=unseen[:batch], contents=plan.changed(contents | _attributes(plan)))
+    contents = plan.changed(contents | _attributes(plan))
+    return Commit(is_last=False, uploads=unseen[: MOST_FILES - len(contents)], contents=contents)
 
 
 def _last_commit(plan: Plan) -> Commit | None:

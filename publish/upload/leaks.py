@@ -76,14 +76,17 @@ def _sent_splits(plan: Plan) -> list[_Split]:
 
 
 def _remote_splits(plan: Plan, exports: dict[str, Manifest]) -> list[_Split]:
-    splits = []
+    splits, unreadable = [], {}
     for dataset in (dataset for dataset in plan.remote_datasets if dataset.samples):
         stays = dataset.folder.path not in plan.bundle.datasets and (dataset.folder / INFO).path not in plan.deletions
         try:
             splits.append(_of_dataset(dataset, stays))
-        except DataError:
+        except DataError as error:
             if stays:  # otherwise this publish is what mends it
-                raise
+                unreadable[dataset.split] = error
+    for name, fault in unreadable.items():
+        if not any(split.name == name for split in splits):  # no other variant tells whether it is held out
+            raise fault
     for folder, manifest in exports.items():
         splits += _of_export(plan.head / folder, manifest, stays=folder not in plan.bundle.exports)
     return splits

@@ -8,19 +8,23 @@ import re
 import tempfile
 
 from gbc_shards.errors import GbcError
+from gbc_shards.front_matter import README
 from gbc_shards.native.release import dataset_folders, inner_releases, release_root
 from gbc_shards.storage.hub import HubTree, Token, trimmed
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
+from gbc_shards.storage.patience import LOG
 from gbc_shards.storage.source import REPO_ID, Source
 from gbc_shards.verify import verify
 from publish.upload.bundle import Bundle
 from publish.upload.client import Client
-from publish.upload.commits import next_commit
+from publish.upload.commits import MOST_FILES, next_commit
 from publish.upload.plan import Plan
 from publish.upload.safety import check_plan
+from publish.upload.staging import stage_and_merge
 from publish.upload.summary import Published, summary
 
+_FREE_PRIVATE_BYTES = 100e9
 _SPARE_COMMITS = 8  # past one for each file, something undoes our commits
 
 
@@ -51,7 +55,17 @@ def publish(
     check_plan(plan, replace or dry_run)
     if tag and head and (tagged := client.head(tag)) and (next_commit(plan) or tagged != head):
         raise GbcError(f"{repo_id}: the tag {tag} already marks another commit. Choose a new tag.")
-    result = summary(plan, is_new_repo=head is None, public=public)
+    if README in plan.documents:
+        client.check_card(plan.documents[README].decode())
+    result = summary(plan, head.commit if head else None, public)
+    stored = sum(file.size for file in plan.remote.values()) + sum(result.uploads.values())  # old commits count too
+    if result.uploads and stored > _FREE_PRIVATE_BYTES and (client.is_private() if head else not public):
+        result.notes.append(
+            f"{repo_id} would store {stored / 1e9:,.0f} GB as a private repo, and a free account has 100 GB for all "
+            "its private repos. Make it public, or check your plan: the Hub stops the upload at that limit."
+        )
+        if not dry_run:
+            LOG.warning(result.notes[-1])  # now, since the notes are seen only after the upload
     if not dry_run:
         head, result.commits = _send(client, plan, head or _create(client, public), replace)
         if tag:
@@ -99,7 +113,9 @@ def _send(client: Client, checked: Plan, head: HubTree, replace: bool) -> tuple[
         if sent_again or commits > len(bundle.files) + _SPARE_COMMITS:
             path = min(sent_again or commit.paths)
             raise GbcError(f"{repo_id}: {path} differs from what was just sent. Check who else writes to it.")
-        if client.commit(commit, bundle, head.commit):
+        if len(commit.paths) > MOST_FILES:
+            commits += stage_and_merge(client, commit, bundle, head)
+        elif client.commit(commit, bundle, head.commit):
             landed.update(commit.uploads)
             commits += 1
         head = HubTree.pinned(repo_id, None, "", client.token)

@@ -10,14 +10,19 @@ from gbc_shards.native.release import Release
 from publish.upload.plan import Plan
 
 _HISTORY_NOTE = """\
-The repo's older commits still serve every graph and sample that this replaces or withdraws. To purge them, which \
-cannot be undone, run the following. Then delete any other branch, and the refs of pull requests, on the repo's pages.
+The repo's older commits still serve every graph and sample that this replaces or withdraws. The following purges \
+them, and cannot be undone. Afterwards, delete any other branch and the refs of pull requests on the repo's pages.
 
 from huggingface_hub import HfApi
-api = HfApi()
-for tag in api.list_repo_refs("{repo}", repo_type="dataset").tags:
-    api.delete_tag("{repo}", tag=tag.name, repo_type="dataset")
-api.super_squash_history("{repo}", repo_type="dataset")
+api, repo = HfApi(), dict(repo_id="{repo}", repo_type="dataset")
+def hashes(revision):
+    files = api.list_repo_tree(revision=revision, recursive=True, **repo)
+    return {{file.lfs.sha256 if file.lfs else file.xet_hash for file in files if hasattr(file, "lfs")}}
+withdrawn = hashes("{commit}") - hashes("main")
+api.permanently_delete_lfs_files(lfs_files=[f for f in api.list_lfs_files(**repo) if f.file_oid in withdrawn], **repo)
+for tag in api.list_repo_refs(**repo).tags:
+    api.delete_tag(tag=tag.name, **repo)
+api.super_squash_history(**repo)
 """
 
 
@@ -35,7 +40,8 @@ class Published:
     commit: str | None = None
 
 
-def summary(plan: Plan, is_new_repo: bool, public: bool) -> Published:
+def summary(plan: Plan, old_commit: str | None, public: bool) -> Published:
+    is_new_repo = old_commit is None
     sizes = {path: plan.bundle.files[path].stat.size for path in plan.uploads}
     sizes |= {path: len(content) for path, content in plan.documents.items()}
     notes = [*plan.notes, *_changed_defaults(plan)]
@@ -46,7 +52,7 @@ def summary(plan: Plan, is_new_repo: bool, public: bool) -> Published:
         if chosen:
             notes.append(f"{folder or 'buckets'} is only a subset of {manifest.variant}, made with {chosen}.")
     if plan.replaced:
-        notes.append(_HISTORY_NOTE.format(repo=plan.repo_id))
+        notes.append(_HISTORY_NOTE.format(repo=plan.repo_id, commit=old_commit))
     return Published(
         uploads=sizes,
         deletions=plan.deletions,

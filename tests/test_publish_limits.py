@@ -1,0 +1,86 @@
+"""What the Hub would refuse: a card, a repo's size, and a commit that grows with the dataset."""
+
+import pytest
+
+from gbc_webmix import GbcError, convert, verify
+from publish.upload import run
+from publish.upload.run import publish
+from tests.support import data
+from tests.support.run import cli, hashes, refusal
+
+NOW = {"Retry-After": "0"}
+
+
+@pytest.mark.parametrize("options", [[], ["--dry-run"]])
+def test_the_hub_checks_the_card_before_any_upload(hub, repo, release, options):
+    (release / "README.md").write_text("---\nlicense: my-own\n---\n")
+    hub.faults["validate"] = [(503, NOW)]
+    assert '"license" must be one of' in refusal("publish", release, repo, *options)
+    assert hub.repos == hub.blobs == {}
+
+
+@pytest.mark.parametrize(("exists", "public"), [(False, False), (False, True), (True, False), (True, True)])
+def test_a_private_repo_past_the_free_storage(hub, repo, release, monkeypatch, caplog, exists, public):
+    monkeypatch.setattr(run, "_FREE_PRIVATE_BYTES", 100_000)
+    if exists:
+        hub.put(repo, {})
+        hub.repos[repo]["private"] = not public
+    said_in_time = []
+    hub.hooks["preupload"] = lambda: said_in_time.append("100 GB" in caplog.text)
+    assert ("100 GB" in str(publish(release, repo, public=public and not exists, dry_run=True).notes)) != public
+    publish(release, repo, public=public and not exists)
+    assert said_in_time[0] != public
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    """Two versions of an export with a file for each row. The new one replaces 110 files, and deletes 120."""
+    folder = tmp_path_factory.mktemp("made")
+    for name, count in (("old", 230), ("new", 110)):
+        source = data.write_graphs(folder / f"{name}-source", [None] * count, keys=[f"{name}{n}" for n in range(count)])
+        convert(source, folder / name, "webdataset", image="keep", shard_size="1B", workers=1)
+    return folder / "old", folder / "new"
+
+
+@pytest.fixture
+def replaced(hub, repo, exports):
+    """The new export, once the repo holds the old one. Afterwards, readers must have seen one or the other."""
+    old, new = exports
+    hub.put(repo, {name: (old / name).read_bytes() for name in hashes(old)})
+    yield new
+    versions = [{name: (folder / name).read_bytes() for name in hashes(folder)} for folder in exports]
+    seen = [{n: c for n, c in hub.files(repo, at).items() if n != "theirs.txt"} for at in hub.commits(repo)[1:]]
+    assert all(files in versions for files in seen) and seen[-1] == versions[1]
+    assert "open" not in [pull["status"] for pull in hub.repos[repo]["pulls"]]
+
+
+def test_no_commit_grows_with_the_dataset(hub, repo, replaced):
+    assert "older commits" in cli("publish", replaced, repo, "--replace").stdout
+    steps = [hub.files(repo, at) for at in hub.commits(repo, "refs/pr/1")[1:]]
+    changed = [sum(a.get(name) != b.get(name) for name in a | b) for a, b in zip(steps, steps[1:])]  # noqa: RUF007
+    assert changed == [100, 100, 34] and verify(repo).ok
+
+
+@pytest.mark.parametrize(
+    "faults", [{"commit": ["drop", None, "drop", (503, NOW)]}, {"merge": [(503, NOW), "drop"]}], ids=["commit", "merge"]
+)
+def test_lost_replies_while_staging(hub, repo, replaced, faults):
+    hub.faults = faults
+    publish(replaced, repo, replace=True)
+    assert not any(faults.values())
+
+
+def test_a_stopped_run_sends_nothing_twice(hub, repo, replaced):
+    hub.faults["merge"] = [(400, {})]
+    with pytest.raises(GbcError, match="Cannot merge"):
+        publish(replaced, repo, replace=True)
+    hub.log = []
+    publish(replaced, repo, replace=True)
+    assert "put" not in [entry[0] for entry in hub.log]
+
+
+def test_someone_commits_while_it_is_staged(hub, repo, replaced):
+    theirs = [{"theirs.txt": b"kept"}]
+    hub.hooks["commit"] = lambda: theirs and hub.put(repo, theirs.pop())
+    publish(replaced, repo, replace=True)
+    assert hub.files(repo)["theirs.txt"] == b"kept"
