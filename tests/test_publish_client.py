@@ -48,3 +48,10 @@ def test_an_old_client_is_refused(hub, repo, export, monkeypatch):
     with pytest.raises(GbcError, match=r"needs huggingface-hub 1\.31"):
         publish(export, repo)
     assert not hub.log
+
+
+def test_a_repo_that_is_too_new_for_the_client(hub, repo, export, monkeypatch):
+    files = [{"path": "x", "uploadMode": "newer", "shouldIgnore": False}]
+    monkeypatch.setattr(hub, "r_preupload", lambda *_, **__: (200, {"files": files}, {}))
+    with pytest.raises(GbcError, match="Upgrade it"):
+        publish(export, repo)

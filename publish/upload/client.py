@@ -125,6 +125,8 @@ class Client:
             return "Free storage on the Hub, where old commits count too, or raise your quota. Then run this again."
         if status in (401, 403) or (not status and ("401 Unauth" in said or "403 Forb" in said)):
             return "Run `hf auth login` with a token that may write to it."
+        if "preupload_info is improperly formatted" in said:  # as 1.31 says of a repo that has only Xet hashes
+            return "The repo stores files in a way that this huggingface-hub does not know. Upgrade it to 2.9 or newer."
         is_passing = (status in (408, 409, 412, 429) or status >= 500) if status else type(error) is not ValueError
         if not is_passing:
             return "Mend that, and run this again."
