@@ -7,7 +7,7 @@ from typing import Any
 from datasets import DatasetInfo, Features, Image, IterableDataset
 
 from gbc_shards.errors import GbcError
-from gbc_shards.training import datasets4
+from gbc_shards.training import older_datasets
 from gbc_shards.training.lossless import lossless
 from gbc_shards.training.resumable import ResumableStream
 from gbc_shards.training.steps import stream_being_built
@@ -44,8 +44,8 @@ class NativeStream(ResumableStream):
         stream._share_with_workers()
         if stream.features:
             stream.info.features = lossless(stream.features)
-        if datasets4.NEEDED:
-            datasets4.mend_new_stream(stream)
+        if older_datasets.NEEDED:
+            older_datasets.mend_new_stream(stream)
 
     def map(self, *arguments: Any, **options: Any) -> IterableDataset:
         return self._stock(rows_only=True).map(*arguments, **options)

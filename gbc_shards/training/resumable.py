@@ -15,7 +15,7 @@ from datasets.iterable_dataset import _maybe_share_with_torch_persistent_workers
 from msgspec.structs import replace
 
 from gbc_shards.errors import GbcError
-from gbc_shards.training import datasets4
+from gbc_shards.training import older_datasets
 from gbc_shards.training.state import State, check_fit, read_state
 from gbc_shards.training.steps import copied, described, has_exact_position, sources
 from gbc_shards.training.stream import NativeRows
@@ -115,7 +115,8 @@ class ResumableStream(IterableDataset):
         self._tell(start.epoch if start.workers else _NOTHING)
         this.rows = start.rows
         if not start.finished:
-            stream, exact = self._copy_at(start), self._has_exact_position()
+            stream = self._copy_at(start)
+            exact = self._has_exact_position() and not (start.position and older_datasets.STATE_STALLS)
             is_bare = self._is_bare and batch_size is None
             stock: Any = super(ResumableStream, stream)
             rows = stock.__iter__() if batch_size is None else stock.iter(batch_size, drop_last_batch)
@@ -167,8 +168,8 @@ class ResumableStream(IterableDataset):
         if self._is_bare:  # only now is it certain that no step follows
             stream._ex_iterable.last = True
             stream._ex_iterable.direct = not self._distributed
-        if datasets4.NEEDED:
-            datasets4.mend_pass(stream)
+        if older_datasets.NEEDED:
+            older_datasets.mend_pass(stream)
         return stream
 
     def _start(self) -> State:

@@ -1,4 +1,4 @@
-"""Our own forms of the steps that give wrong rows under `datasets` 4.8. Nothing here is used from 5.1 on."""
+"""Our own forms of the steps that give wrong rows under `datasets` 4.8 or 5.0. Nothing here is used from 5.1 on."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,11 +6,13 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
+from datasets import iterable_dataset as stock
 from datasets.iterable_dataset import FormattedExamplesIterable, SkipExamplesIterable, StepExamplesIterable
 
 from gbc_shards.training.steps import Step, copied, sources
 
 NEEDED = tuple(map(int, datasets.__version__.split(".")[:2])) < (5, 1)
+STATE_STALLS = datasets.__version__ == "5.0.0"  # once a state was loaded, it no longer follows the pass
 
 
 class _OwnClass:
@@ -68,6 +70,11 @@ def mend_new_stream(stream: datasets.IterableDataset) -> None:
 def mend_pass(stream: datasets.IterableDataset) -> None:
     """Add the last steps to a stream that is about to be iterated, so that `datasets` does not."""
     last, ranks = stream._ex_iterable, stream._distributed
+    if stream.epoch and hasattr(stock, "DataSourcesShufflingDisallowed"):
+        try:
+            last.shuffle_data_sources(np.random.default_rng(stream.epoch))
+        except stock.DataSourcesShufflingDisallowed:  # after `take` or `skip`, only a shuffle's buffer may change
+            last, stream._epoch = stock.shift_ex_examples_rngs(last, stream.epoch), 0
     if ranks and stream.num_shards == last.num_shards and ranks.world_size > 1:
         last, stream._distributed = _EveryNth(last, ranks.world_size, ranks.rank), None
     if stream.features and not last.iter_arrow:  # or rows would pass through Arrow, and come out undecoded
