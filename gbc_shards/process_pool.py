@@ -19,11 +19,12 @@ _in_task = threading.Event()
 
 
 @contextmanager
-def process_pool(workers: int) -> Iterator[Executor]:
+def process_pool(workers: int, first_task: object) -> Iterator[Executor]:
+    """Spawned workers can be given shared memory only as they start: `first_task` brings that of its source."""
     # Forked workers start at once, and do not run the caller's script again.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     lifeline, held = context.Pipe(duplex=False)
-    with lifeline, held, ProcessPoolExecutor(workers, context, _start_worker, (lifeline, held)) as pool:
+    with lifeline, held, ProcessPoolExecutor(workers, context, _start_worker, (lifeline, held, first_task)) as pool:
         try:
             with _interrupts_deferred():
                 pool.submit(int)  # forks all the workers, before the progress bar starts its thread
@@ -46,7 +47,7 @@ def _interrupts_deferred() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _start_worker(lifeline: Connection, held: Connection) -> None:
+def _start_worker(lifeline: Connection, held: Connection, _first_task: object) -> None:
     """A worker lives while the parent holds its end of the lifeline, so even `kill -9` takes it along."""
 
     def exit_with_parent() -> None:

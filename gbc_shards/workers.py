@@ -98,7 +98,7 @@ def _results(
     if isinstance(workers, str):
         pool, ahead = cluster_executor(workers) if first else nullcontext(None), _CLUSTER_AHEAD
     else:
-        pool, ahead = process_pool(len(first)) if len(first) > 1 else nullcontext(None), 2 * len(first)
+        pool, ahead = process_pool(len(first), first[0]) if len(first) > 1 else nullcontext(None), 2 * len(first)
     keep_freed_memory()
     with pool as executor, _progress_bar(total, unit, progress) as bar:
         for number, task, result in _completed(executor, chain(first, later), ahead, in_order):

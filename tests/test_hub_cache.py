@@ -69,6 +69,7 @@ def test_the_commands_offline(hub, repo, release, download, tmp_path):
     gbc_webmix.convert(release, tmp_path / "local", variant=SMALL)
     assert hashes(tmp_path / "offline") == hashes(tmp_path / "local")
     assert "--revision v2" in refusal("info", repo, "--revision", "v2", **offline)
+    assert "Give --out" in refusal("variant", repo, "8-webp-q80", cwd=tmp_path, **offline)
     assert "Hub's cache" in refusal("convert", repo, snapshot, **offline)
     assert not hub.log
 

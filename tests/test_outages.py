@@ -79,6 +79,13 @@ def test_convert_outlasts_it_too(hub, repo, release, tmp_path, clock):
     assert hashes(tmp_path / "a") == hashes(tmp_path / "b") and clock.slept >= QUARTER_HOUR
 
 
+def test_verify_does_not_blame_the_data(hub, repo, release, clock):
+    hub.put_folder(repo, release)
+    hub.faults["cdn"] = [(503, {})] * 10_000
+    with pytest.raises(GbcError, match="HTTP 503"):
+        gbc_webmix.verify(repo, workers=1)
+
+
 def test_a_longer_outage_is_an_error(hub, stream, clock):
     hub.down_until = math.inf
     with pytest.raises(GbcError, match=r"for 1\d minutes \(HTTP 503: Service unavailable\)"):

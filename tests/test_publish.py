@@ -79,7 +79,7 @@ def test_the_one_liner_comes_true_and_nothing_of_the_owners_is_lost(hub, owned, 
     assert len(datasets.load_dataset(owned, LARGE, split="test")) == 4 and verify(owned, deep=True).faults == []
     commits, hub.log = hub.commits(owned), []
     assert publish(out, owned, tag="v1").commits == 0
-    assert hub.commits(owned) == commits and not [entry for entry in hub.log if entry[1] != "GET"]
+    assert hub.commits(owned) == commits and not [entry for entry in hub.log if entry[1] not in ("GET", "HEAD")]
 
 
 @pytest.mark.parametrize("public", [False, True])
@@ -107,7 +107,8 @@ def test_a_dry_run_changes_nothing(hub, owned, repo, release, out):
         and "Would send 5 files" in printed
     )
     assert "Would create owner/new as a private repo" in succeeds("publish", out, "owner/new", "--dry-run")
-    assert {entry[1] for entry in hub.log} == {"GET"} and hashes(out, hidden=True) == local
+    assert {entry[0] for entry in hub.log if entry[1] not in ("GET", "HEAD")} == {"validate"}
+    assert hashes(out, hidden=True) == local
 
 
 @pytest.mark.parametrize(("to", "counts"), [("webdataset", (105, 215, 102)), ("parquet", (103, 101))])
@@ -122,7 +123,7 @@ def test_after_every_commit_readers_get_the_old_rows_or_the_new(hub, repo, tmp_p
         publish(folder, repo, replace=True)
         *before, last = hub.commits(repo)[known:]
         assert [stock_keys(repo, commit) for commit in before] == [old] * len(before) and stock_keys(repo, last) == new
-        assert bool(before) == (not old or to == "parquet")  # new tars match the live glob, so they must wait
+        assert bool(before) == (not old)  # so many replacements wait on a pull request
         assert hub.files(repo).keys() == {".gitattributes", *hashes(folder)}
         old = new
 
@@ -159,7 +160,7 @@ def test_a_silent_hub_times_out(hub, repo, release, out):
     convert(release, out, variant=SMALL, split="val")
     hub.faults = {"validate": ["hang"], "commit": [(409, NOW)]}
     publish(out, repo, timeout=0.5)
-    assert sum(entry[0] == "validate" for entry in hub.log) == 3 and verify(repo).ok
+    assert sum(entry[0] == "validate" for entry in hub.log) == 4 and verify(repo).ok
 
 
 def test_a_concurrent_commit_is_merged_and_not_overwritten(hub, owned, release, out):
@@ -213,8 +214,9 @@ def test_after_kill_9_only_what_is_missing_is_sent(hub, repo, tmp_path, then):
         folder, wanted = many_files(tmp_path, "b", 30)
     publish(folder, repo)
     assert (
-        sent(hub) == 30 and stock_keys(repo) == wanted and hub.files(repo).keys() == {".gitattributes", *hashes(folder)}
+        sent(hub) == (30 if then == "fewer" else 130 - 98)  # two of the first commit's files were our own
     )
+    assert stock_keys(repo) == wanted and hub.files(repo).keys() == {".gitattributes", *hashes(folder)}
 
 
 def test_two_thousand_files(hub, repo, tmp_path):
@@ -311,7 +313,7 @@ def test_held_out_graphs_are_refused(hub, owned, release, tmp_path):
     shutil.copy(data.shard(release / SMALL / "val") / "graphs.db", data.shard(release / SMALL / "test"))
     with pytest.raises(GbcError, match="held-out graph is stored"):
         publish(release, owned, replace=True)
-    assert {entry[1] for entry in hub.log} == {"GET"}
+    assert {entry[1] for entry in hub.log} <= {"GET", "HEAD"}
 
 
 def test_data_that_does_not_belong_in_the_repo_is_refused(hub, owned, tmp_path):

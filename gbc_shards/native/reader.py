@@ -6,7 +6,6 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from typing import TypeVar
 
 import numpy as np
 
@@ -22,7 +21,6 @@ _USUAL_GRAPH_BYTES = 4096
 # Remote reads start small, for a quick first row, and grow to what is worth a request.
 _FIRST_WINDOW_BYTES, _WINDOW_BYTES, _WINDOWS_AHEAD = MIB, 24 * MIB, 3
 _SHUFFLED_WINDOW_BYTES = 256 * MIB  # each shard is visited once for many batches
-_T = TypeVar("_T")
 
 
 class Reader:
@@ -60,34 +58,31 @@ class Reader:
         return Samples.joined(pieces)
 
     def batches(self, dataset: Dataset, rows: Rows, parts: Part, most_rows: int = BATCH_ROWS) -> Iterator[Samples]:
-        return (samples for _, samples in self.labelled_batches(dataset, [(None, rows)], parts, most_rows))
+        return self.batches_of_runs(dataset, [rows], parts, most_rows)
 
-    def labelled_batches(
-        self, dataset: Dataset, runs: Iterable[tuple[_T, Rows]], parts: Part, most_rows: int = BATCH_ROWS
-    ) -> Iterator[tuple[_T, Samples]]:
-        """The batches of each run of rows, with the run's label. A remote source is fetched ahead, across runs."""
+    def batches_of_runs(
+        self, dataset: Dataset, runs: Iterable[Rows], parts: Part, most_rows: int = BATCH_ROWS
+    ) -> Iterator[Samples]:
+        """The batches of each run of rows in turn. A remote source is fetched ahead, across runs."""
         is_local = dataset.folder.tree.is_local
         stored = max(shard.bytes // shard.samples for shard in dataset.shards)
         row_bytes = (stored if Part.IMAGE in parts else min(stored, _USUAL_GRAPH_BYTES)) + 1024
         batch = 1 << (min(BATCH_ROWS, _BATCH_BYTES // row_bytes + 1).bit_length() - 1)
 
-        def windows() -> Iterator[tuple[_T, Rows]]:
+        def windows() -> Iterator[Rows]:
             """What is read in one go: whole batches, so that they are the same however a read resumes."""
             size = 0 if is_local else _FIRST_WINDOW_BYTES
-            for label, rows in runs:
+            for rows in runs:
                 ascends = _ascends(rows)
                 while len(rows):
                     count = batch * max(1, (size if ascends else _SHUFFLED_WINDOW_BYTES) // row_bytes // batch)
-                    yield label, rows[:count]
+                    yield rows[:count]
                     rows, size = rows[count:], min(2 * size, _WINDOW_BYTES)
 
-        def read(window: tuple[_T, Rows]) -> tuple[_T, Samples]:
-            return window[0], self.read(dataset, window[1], parts)
-
         threads, step = 0 if is_local else _WINDOWS_AHEAD, min(batch, most_rows)
-        for label, samples in map_ahead(read, windows(), threads, threads):
+        for samples in map_ahead(lambda rows: self.read(dataset, rows, parts), windows(), threads, threads):
             for at in range(0, len(samples), step):
-                yield label, samples.slice(at, at + step)
+                yield samples.slice(at, at + step)
 
     def _shard(self, shard: Shard) -> OpenShard:
         if self._process != os.getpid():

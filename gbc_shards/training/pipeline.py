@@ -7,7 +7,7 @@ from typing import Any
 from datasets import DatasetInfo, Features, Image, IterableDataset
 
 from gbc_shards.errors import GbcError
-from gbc_shards.training import datasets4
+from gbc_shards.training import older_datasets
 from gbc_shards.training.lossless import lossless
 from gbc_shards.training.resumable import ResumableStream
 from gbc_shards.training.steps import sources, stream_being_built
@@ -45,8 +45,8 @@ class NativeStream(ResumableStream):
         if stream.features:
             stored = [rows.image_name for rows in sources(stream._ex_iterable)]
             stream.info.features = lossless(stream.features, stored)
-        if datasets4.NEEDED:
-            datasets4.mend_new_stream(stream)
+        if older_datasets.NEEDED:
+            older_datasets.mend_new_stream(stream)
 
     def map(self, *arguments: Any, **options: Any) -> IterableDataset:
         return self._stock(rows_only=True).map(*arguments, **options)

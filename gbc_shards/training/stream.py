@@ -92,8 +92,8 @@ class NativeRows(_BaseExamplesIterable):
     def batches(self, most_rows: int = BATCH_ROWS) -> Iterator[Batch]:
         """From where the state stands. Nothing that is skipped is read."""
         done = self._state_dict["done"] if self._state_dict else 0
-        labelled = ((None, rows) for rows in runs(self.shards, self.seed, done))
-        for _, samples in self.reader.labelled_batches(self.dataset, labelled, self.columns.parts, most_rows):
+        left = runs(self.shards, self.seed, done)
+        for samples in self.reader.batches_of_runs(self.dataset, left, self.columns.parts, most_rows):
             yield Batch(samples, self.columns)
 
     def _count(self, rows: int) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import msgspec
 
 from gbc_shards.errors import DataError, GbcError
+from gbc_shards.storage.patience import Unreachable
 
 FORMAT, VERSION = "gbc-webmix-verification", 1
 
@@ -38,6 +39,8 @@ class Faults(list[Fault]):
         """Turn an error into a fault, and go on after the block."""
         try:
             yield
+        except Unreachable:  # no fault of the data, and every further read would wait as long
+            raise
         except DataError as error:
             self.add(check, error.file or file, error.problem, key if error.key is None else error.key)
         except GbcError as error:

@@ -13,6 +13,7 @@ from gbc_shards.native.dataset import INFO, Dataset, Made
 from gbc_shards.native.manifest import read_manifest
 from gbc_shards.native.release import Release, dataset_folders, open_dataset, open_release, release_root
 from gbc_shards.rows.survey import survey
+from gbc_shards.storage.location import is_in_hub_cache
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.verify.joining import disagreement
@@ -53,9 +54,8 @@ def variant(
         from_variant = None
     else:
         release = open_release(locate(source, revision, token, storage_options))
-        if out is None and not (
-            release.root.tree.is_local and release.datasets[0].folder.levels_below(release.root) == 2
-        ):
+        is_own = release.root.tree.is_local and not is_in_hub_cache(release.root)
+        if out is None and not (is_own and release.datasets[0].folder.levels_below(release.root) == 2):
             raise GbcError(f"{release.root} is not a local release. Give --out, the folder to make {encoding} in.")
     output = Output.at(source if out is None else out, storage_options)
     if out is None or output.root == release.top:

@@ -111,7 +111,10 @@ class Client:
             api.preupload_lfs_files(self.repo_id, additions, repo_type="dataset", **where)
             if commit.is_last:
                 bundle.check_unchanged()
-            operations: list[Any] = [*additions, *(CommitOperationDelete(path, is_folder=False) for path in commit.deletions)]
+            operations: list[Any] = [
+                *additions,
+                *(CommitOperationDelete(path, is_folder=False) for path in commit.deletions),
+            ]
             return api.create_commit(
                 self.repo_id, operations, commit_message=message, repo_type="dataset", parent_commit=parent, **where
             )

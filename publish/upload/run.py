@@ -45,10 +45,10 @@ def publish(
     if not re.fullmatch(REPO_ID, repo_id) or (tag is not None and not re.fullmatch(r"\w[\w.-]*", tag)):
         raise GbcError("Give the repo as owner/name, and a tag of letters, digits, dots and hyphens.")
     root, token = Output.existing(folder).root, trimmed(token)
+    client = Client(repo_id, token, timeout)
     if faults := verify(root.local_path or folder, workers=workers, progress=progress).faults:
         first = next((fault for fault in faults if fault.check == "held-out"), faults[0])
         raise GbcError(f"Nothing was published: {first}. `gbc-webmix verify` lists all {len(faults):,} faults.")
-    client = Client(repo_id, token, timeout)
     head = client.head()
     bundle = Bundle.of(root, _release_folder(root, head))
     plan = _plan(bundle, head, repo_id)
