@@ -98,7 +98,7 @@ class Card:
             values += isinstance(event, yaml.NodeEvent)
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > NESTING:
-                raise self._fault(f"is nested deeper than the limit of {NESTING} levels")
+                raise self._fault(f"is not valid: it is nested deeper than the limit of {NESTING} levels")
             if values > _YAML_NODES:
                 raise self._fault(f"has more than the limit of {_YAML_NODES:,} values")
 

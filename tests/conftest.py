@@ -26,6 +26,7 @@ os.environ |= {
 }
 
 import datasets  # noqa: E402
+import huggingface_hub  # noqa: E402
 
 from tests.support import data  # noqa: E402
 
@@ -35,6 +36,8 @@ datasets.config.USE_PARQUET_EXPORT = False
 def pytest_runtest_setup(item):
     if item.get_closest_marker("shared") and not data.SHARED.is_dir():
         pytest.skip("../shared/data is absent")
+    if item.get_closest_marker("publishes") and huggingface_hub.__version__.startswith("0."):
+        pytest.skip("`publish` needs a newer Hub client")
 
 
 @pytest.fixture(scope="session")

@@ -30,7 +30,7 @@ PUBLISHED = {
 
 
 def source_of(folder, sizes):
-    record = native.graph_record(data.simple_graph())
+    record = native.graph_record(data.simple_graph() | {"img_size": None})
     samples = [
         native.Sample(f"k.{n}", data.picture(*size, "jpeg"), *size, "jpeg", record, {"n": n})
         for n, size in enumerate(sizes)

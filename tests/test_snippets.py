@@ -5,7 +5,6 @@ import subprocess
 
 import fsspec
 import pytest
-from moto.server import ThreadedMotoServer
 
 from gbc_webmix import convert, verify
 from publish.upload.run import publish
@@ -41,6 +40,7 @@ def test_any_local_folder_from_any_other(source, tmp_path, monkeypatch, to, name
     assert len(list(dataset["train"] if isinstance(dataset, dict) else dataset)) == 3
 
 
+@pytest.mark.publishes
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_release_that_is_named_like_a_format(hub, repo, release, tmp_path, name):
     release = release.rename(tmp_path / name)
@@ -51,7 +51,7 @@ def test_a_release_that_is_named_like_a_format(hub, repo, release, tmp_path, nam
 
 
 def test_an_object_store(source):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
     login = {"key": "test", "secret": "test", "endpoint_url": url}
@@ -69,6 +69,7 @@ def test_an_object_store(source):
         server.stop()
 
 
+@pytest.mark.publishes
 def test_what_publish_prints_for_shards_and_for_files(hub, repo, source, out):
     assert len(list(run_snippet(publish(source, repo).snippet)["train"])) == 3
     convert(source, out, "jsonl")

@@ -34,6 +34,7 @@ def test_the_report_and_the_selection_open_whole(stored):
     assert again.facts.license == "cc0-1.0" and [(step.name, step.kept) for step in again.selection] == steps
 
 
+@pytest.mark.publishes
 def test_exports_publish(hub, repo, stored):
     publish(stored / "release", repo)
     assert verify(repo).faults == [] and len(stock_rows(repo)) == 2

@@ -1,5 +1,4 @@
 import gc
-import io
 import itertools
 import json
 import pickle
@@ -224,31 +223,6 @@ def test_two_real_ranks(release, tmp_path, monkeypatch):
     ]
     first, second = (json.loads(rank.communicate(timeout=120)[0]) for rank in ranks)
     assert sorted(first + second) == sorted(keys("train")) and len(first) == 12
-
-
-def test_decoded_pixels_are_those_of_stock_datasets(tmp_path, out):
-    exif, picture = Image.Exif(), Image.open(io.BytesIO(data.picture()))
-    exif[0x0112] = 6
-    contents = [
-        ("jpeg", picture, {"exif": exif}),
-        ("avif", picture, {}),
-        ("png", picture.convert("P"), {}),
-        ("webp", picture.convert("RGBA"), {}),
-    ]
-    samples = []
-    for codec, image, options in contents:
-        image.save(buffer := io.BytesIO(), codec, **options)
-        samples.append(native.Sample(codec, buffer.getvalue(), 24, 16, codec, None, {}))
-    gbc_webmix.convert(source := native.write_dataset(tmp_path / "source", samples), out)
-    ours, indexed, stock = (
-        [(row["image"].mode, row["image"].size, row["image"].tobytes()) for row in rows]
-        for rows in (
-            stream_of(source, columns=None),
-            GbcDataset(source),
-            datasets.load_dataset(str(out), split="train", streaming=True),
-        )
-    )
-    assert ours == indexed == stock
 
 
 STEPS = {

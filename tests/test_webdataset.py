@@ -117,6 +117,8 @@ def test_stock_datasets_keeps_free_form_members_whole(tmp_path, out, streaming):
     graphs = [data.simple_graph() for _ in range(7)]
     graphs[6]["vertices"][1]["tags"] = {"smile": 0.5}
     metas = [{"score": 0}] * 6 + [{"score": 0.5, "width": "wide", "deep": [1, "two"]}]
+    if streaming and datasets.__version__ < "5":
+        metas[6]["deep"] = [1, 2]  # it cannot stream a list of mixed types
     convert(data.write_graphs(tmp_path / "source", graphs, metas), out, "webdataset", image="keep")
     *_, last = datasets.load_dataset(str(out), split="train", streaming=streaming)
     assert (last["png"].size, last["graph.json"]["vertices"][1]["tags"]) == ((24, 16), {"smile": 0.5})

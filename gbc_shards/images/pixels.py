@@ -32,6 +32,8 @@ SIDEWAYS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# What would turn or recolour the decoded pixels, or go on into a re-encoded file.
+_SPENT_INFO = ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif", "icc_profile", "transparency", "comment")
 _SHAPE_TOLERANCE = 1.1  # between two aspect ratios, beyond what rounding to pixels explains
 
 Size = tuple[int, int]
@@ -156,7 +158,9 @@ def _on_white(image: Image.Image) -> Image.Image:
         image = image.convert("RGB")
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-    image.info = {"icc_profile": kept} if kept else {}
+    image.info = {name: value for name, value in image.info.items() if name not in _SPENT_INFO}
+    if kept:
+        image.info["icc_profile"] = kept
     image.getexif().clear()  # Pillow may have parsed it already, and a later step would turn the image by it
     return image
 

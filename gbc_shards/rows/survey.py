@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from gbc_shards.ahead import map_ahead
 from gbc_shards.errors import DataError, GbcError
-from gbc_shards.native.dataset import Dataset, Shard
+from gbc_shards.native.dataset import GRAPHS, Dataset, Shard
 from gbc_shards.native.held_out import is_held_out
 from gbc_shards.native.manifest import read_columns, summarize_manifest
 from gbc_shards.native.release import Release
@@ -70,6 +70,8 @@ def _check_not_held_out(release: Release, dataset: Dataset) -> None:
     """Graphs that another variant holds out were left in this one by mistake."""
     for other in release.datasets:
         if other.split == dataset.split and other.variant != dataset.variant and other.downloaded:
+            if not other.folder.tree.is_local and _store_sizes(other) == _store_sizes(dataset):
+                continue  # spares every remote reader the manifests of the other variants
             try:
                 leaks = is_held_out(other) and dataset.samples and not is_held_out(dataset)
             except DataError:  # reported to those who read that variant
@@ -77,6 +79,11 @@ def _check_not_held_out(release: Release, dataset: Dataset) -> None:
             if leaks:
                 problem = f"it has graphs that {other.folder} holds out"
                 raise DataError(problem, "Remove them, or read this split's folder on its own.", dataset.folder)
+
+
+def _store_sizes(dataset: Dataset) -> list[int | None]:
+    stores = (shard.folder / GRAPHS for shard in dataset.shards)
+    return [store.stat().size if store.exists() else None for store in stores]
 
 
 def _survey_split(dataset: Dataset) -> SplitSurvey:
