@@ -62,7 +62,7 @@ def test_the_published_buckets(tmp_path, out):
         assert (meta["proto_w_1024"], meta["proto_h_1024"], meta["gbc_graph"]) == (
             2 * meta["w"],
             2 * meta["h"],
-            data.simple_graph(),
+            data.simple_graph() | {"img_size": None},
         )
     assert len(list(run_snippet(summary.exports[0].snippet))) == 10
     assert verify(out, against=source, deep=True).faults == []
