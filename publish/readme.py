@@ -29,6 +29,8 @@ def card(release: Source, report: Source | None = None) -> dict[str, str]:
     output = Output.existing(release)
     root = release_root(output.root)
     file = root / REPORT if report is None else Output.at(Path(report).parent).root / Path(report).name
+    if not str(file).startswith(str(root)):  # a report from elsewhere need not be about a release in a folder here
+        root = output.root
     stated = ReportFile(file).report
     if not stated or not stated.splits:
         raise GbcError(f"{file}: there is no report of ours in it. Run `gbc-webmix report` on the release first.")

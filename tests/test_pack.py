@@ -199,7 +199,6 @@ BAD = {
     "same id": line("b.jpg", vertices=[vertex("x"), vertex("x")]),
     "no slash": line("b.jpg", key="../x"),
     "HEIC": line("d.jpg"),
-    "img_size is 16x24, but the image is 24x16": line("b.jpg", img_size=[16, 24]),
     "limit of 100 levels": line("b.jpg", deep=json.loads("[" * 200 + "]" * 200)),
 }
 

@@ -14,8 +14,8 @@ import gbc_webmix
 from gbc_webmix import GbcDataset, convert, verify
 from tests.support import data
 from tests.support import reference_writer as native
-from tests.support.packing import encoded, graph_line, pack_lines
-from tests.support.run import native_rows
+from tests.support.packing import encoded, graph_line, pack_lines, write_inputs
+from tests.support.run import native_rows, succeeds
 
 WIDE = (48, 32)
 
@@ -143,6 +143,11 @@ def test_boxes_that_were_drawn_on_the_turned_photo(tmp_path, image):
         check([row["image"]], [name], ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
         assert (row["width"], row["height"]) == (32, 48) and "canvas=32x48" in row["prompt"]
     assert verify(release, deep=True).faults == []
+
+
+def test_pack_names_a_shape_that_no_turn_explains(tmp_path, out):
+    graphs, images = write_inputs(tmp_path, [graph_line(key="fits"), graph_line(key="across", img_size=[16, 24])])
+    assert "contradicts img_size in 1 picture, such as 'across'" in succeeds("pack", graphs, out, "--images", images)
 
 
 def test_a_writer_that_listed_the_turned_size(tmp_path):

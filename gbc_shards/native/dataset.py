@@ -3,6 +3,7 @@
 import hashlib
 import re
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -83,7 +84,8 @@ class Shard:
     bytes: int
     graphs_table: str
     meta_table: str
-    withheld: bool = False  # its graphs were taken away, whatever sizes the manifest still lists
+    # Whether its graphs were taken away, whatever sizes the manifest still lists. Asking may cost reads.
+    is_withheld: Callable[[], bool] = field(default=bool, compare=False)
 
     def stamp(self) -> str:
         """Changes whenever a file of the shard does. It never repeats where the storage cannot tell."""

@@ -8,14 +8,15 @@ A split is held out when its manifests give no graph more than a null record's b
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 
-from gbc_shards.errors import DataError, GbcError
+from gbc_shards.errors import DataError
 from gbc_shards.graph.counts import COUNT_NAMES
 from gbc_shards.graph.traces import is_trace, without_traces
 from gbc_shards.keys import joined
-from gbc_shards.native.dataset import GRAPHS, INFO, Dataset, dataset_at, read_info
+from gbc_shards.native.dataset import GRAPHS, Dataset, dataset_at, read_info
 from gbc_shards.native.manifest import FORMAT_COLUMNS, count_columns, read_columns, read_manifest
 from gbc_shards.native.metadata import decode_meta, encode_meta
 from gbc_shards.values import check_nesting
@@ -33,12 +34,15 @@ def keys_by_graph(datasets: Iterable[Dataset], with_graph: bool) -> pa.ChunkedAr
 
 
 def noting_withheld_stores(split: Dataset) -> Dataset:
-    """The split, with its shards marked if their stores of graphs were taken away on purpose."""
-    if not split.downloaded or any((shard.folder / GRAPHS).exists() for shard in split.shards):
+    """The split, with shards that can tell whether their stores of graphs were taken away on purpose."""
+    if any((shard.folder / GRAPHS).exists() for shard in split.shards):
         return split
-    if _lists_counts(split) is not False or not any(map(_lists_counts, _siblings(split))):
-        return split
-    return replace(split, shards=tuple(replace(shard, withheld=True) for shard in split.shards))
+    is_withheld = partial(_alone_lacks_counts, split)
+    return replace(split, shards=tuple(replace(shard, is_withheld=is_withheld) for shard in split.shards))
+
+
+def _alone_lacks_counts(split: Dataset) -> bool:
+    return _lists_counts(split) is False and any(map(_lists_counts, _siblings(split)))
 
 
 def _lists_counts(dataset: Dataset) -> bool | None:
@@ -51,11 +55,9 @@ def _lists_counts(dataset: Dataset) -> bool | None:
 
 def _siblings(split: Dataset) -> list[Dataset]:
     siblings = []
-    with suppress(GbcError):
-        for folder in split.folder.parent.folders():
-            with suppress(DataError):
-                if (folder / INFO).exists():
-                    siblings.append(dataset_at(folder, read_info(folder), split.variant, folder.name))
+    for folder in split.folder.parent.folders():
+        with suppress(DataError):
+            siblings.append(dataset_at(folder, read_info(folder), split.variant, folder.name))
     return siblings
 
 

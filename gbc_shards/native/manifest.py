@@ -54,7 +54,7 @@ def listed_bytes(shard: Shard) -> int:
 
 def _without_held_out(shard: Shard, table: pa.Table) -> pa.Table:
     sizes = table["graph_bytes"].to_numpy()
-    if not shard.withheld and sizes.max() > NULL_RECORD_BYTES:
+    if sizes.max() > NULL_RECORD_BYTES and not shard.is_withheld():
         return table
     return table.set_column(table.column_names.index("graph_bytes"), "graph_bytes", pa.array(np.zeros_like(sizes)))
 

@@ -12,17 +12,7 @@ from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.images.embedded import START_OF_SCAN, jpeg_segments
 from gbc_shards.images.encoding import Encoding
-from gbc_shards.images.pixels import (
-    SIDEWAYS,
-    Size,
-    as_rgb,
-    explained,
-    has_shape,
-    is_size,
-    load_image,
-    open_image,
-    orientation,
-)
+from gbc_shards.images.pixels import SIDEWAYS, Size, as_rgb, explained, is_size, load_image, open_image, orientation
 from gbc_shards.images.plain import is_plain, plain_file, plain_without_encoding
 from gbc_shards.keys import folded
 
@@ -108,14 +98,8 @@ def prepared(data: bytes, encoding: Encoding | None, stated_size: Any) -> Prepar
 
 def _size_of_boxes(stored: Size, turn: int | None, stated: Any) -> Size:
     """The stored size, or the turned one where that is what the graph states."""
-    if not is_size(stated) or (stated[0] - stated[1]) * (stored[0] - stored[1]) >= 0:
-        return stored
-    if turn in SIDEWAYS:
-        return stored[::-1]
-    if has_shape(stored[::-1], stated) and not has_shape(stored, stated):
-        sizes = f"its img_size is {stated[0]}x{stated[1]}, but the image is {stored[0]}x{stored[1]}"
-        raise ValueError(f"{sizes} and has no EXIF turn, so the boxes would miss their objects")
-    return stored
+    is_across = is_size(stated) and (stated[0] - stated[1]) * (stored[0] - stored[1]) < 0
+    return stored[::-1] if is_across and turn in SIDEWAYS else stored
 
 
 def _kept_jpeg(data: bytes, stated_size: Any) -> Prepared | None:

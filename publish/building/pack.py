@@ -46,6 +46,7 @@ class Packed:
     report: Report
     unselected: int  # graphs that the selection does not list
     is_new: bool = True
+    misshapen: Sequence[str] = ()  # the keys whose picture has another shape than their graph's `img_size`
     withheld: Sequence[str] = ()  # the metadata fields that were left out of held-out samples
 
 
@@ -108,7 +109,9 @@ def pack(
         report = write_report(release, output, selection, skipped=skipped)
         workshop.finish()
     withheld = sorted({name for outline in outlines for name in outline.withheld})
-    return Packed(workshop.variant, report, sum(outline.unselected for outline in outlines), withheld=withheld)
+    misshapen = [key for outline in outlines for key in outline.misshapen]
+    unselected = sum(outline.unselected for outline in outlines)
+    return Packed(workshop.variant, report, unselected, misshapen=misshapen, withheld=withheld)
 
 
 def _recipe(images: Source, image: str, hold_out: str | Sequence[str], selection: Source | None) -> Recipe:

@@ -22,6 +22,7 @@ from gbc_shards.graph.record import encode_record
 from gbc_shards.graph.repair import repair
 from gbc_shards.graph.traces import captions_of, without_traces
 from gbc_shards.images.encoding import Encoding
+from gbc_shards.images.pixels import has_shape
 from gbc_shards.native.metadata import encode_meta
 from gbc_shards.native.release import DEFAULT_SPLIT, split_name
 from gbc_shards.native.writer import StoredSample
@@ -80,6 +81,7 @@ class Outline(msgspec.Struct):
     entries: list[Entry] = []
     bad: list[Skipped] = []
     unselected: int = 0
+    misshapen: list[str] = []  # the keys whose picture has another shape than their graph states
     withheld: set[str] = set()  # the metadata fields that gave held-out graphs away
 
 
@@ -121,7 +123,7 @@ class PackChunk:
                     raise bad_line(self.file, bad) from None
                 piece.bad.append(bad)
         self.workshop.save(name, piece)
-        return Outline(name, piece.entries, piece.bad, piece.unselected, piece.withheld)
+        return Outline(name, piece.entries, piece.bad, piece.unselected, piece.misshapen, piece.withheld)
 
     def _add(self, piece: _Piece, number: int, line: Line) -> None:
         key, split, meta, graph = line
@@ -136,6 +138,8 @@ class PackChunk:
         file = find_image(self.recipe.images, graph.get("img_path"), key)
         data = read_image(file)
         image = prepared(data, self.recipe.encoding, graph.get("img_size"))
+        if not has_shape(image.source_size, graph.get("img_size")):
+            piece.misshapen.append(key)
         meta = {name: value for name, value in meta.items() if name != "graph"}
         ours = {"key": key, "split": split, "captioned_size": list(image.source_size)}
         record, counts = None, []

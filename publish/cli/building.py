@@ -47,6 +47,9 @@ def pack(
     say_table(("repair", "count", "graphs"), repairs)
     if done.unselected:
         say(f"Left out {counted(done.unselected, 'graph')} that the selection does not list.")
+    if done.misshapen:
+        which = f"{counted(len(done.misshapen), 'picture')}, such as {done.misshapen[0]!r}"
+        say(f"The shape contradicts img_size in {which}, so check their boxes. `verify --deep` lists them.")
     if done.withheld:
         say(f"Kept out of the held-out samples' metadata, since they give graphs away: {', '.join(done.withheld)}.")
     if done.report.skipped:
