@@ -56,7 +56,11 @@ def test_one_file_given_to_select_and_to_pack(tmp_path, out, wrapped):
     [
         SECRET,
         f"Caption:  {SECRET.upper()} (checked)",
-        SECRET[:15],
+        SECRET[:15] + "...",
+        f"Said: {SECRET[:-1]}",
+        [{"name": "zebra", "bbox": GRAPH["vertices"][1]["bbox"]}],
+        {"zebra": [0.1, 0.2, 0.6, 0.9]},
+        GRAPH["vertices"][0]["out_edges"],
         ["other", SECRET],
         json.dumps([SECRET]),
         {SECRET: 1},
@@ -66,7 +70,7 @@ def test_one_file_given_to_select_and_to_pack(tmp_path, out, wrapped):
         repr(GRAPH["vertices"]),
         "# [image]\n- [zebra] [1,2,3,4]\n",
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_a_lines_own_metadata(tmp_path, value):
     meta = {"author": "A. Painter", "notes": {"mine": value, "stars": 3}}
@@ -109,6 +113,13 @@ def test_a_leak_in_a_manifest_column(release, out):
     assert holders(out) == []
 
 
+def test_what_only_shares_words_with_a_caption_stays(tmp_path):
+    meta = {"set": "wikimedia commons", "tags": ["black and white", "living room"], "wd": {"graph": 0.01}}
+    caption = "A black and white cat sleeps in the living room, from Wikimedia Commons."
+    release = pack_lines(tmp_path, [graph_line(split="test", meta=meta, detail_caption=caption)], hold_out="test")
+    assert meta.items() <= metas(release)[0].items() and verify(release).ok
+
+
 def test_a_prompt_of_the_source_is_no_leak(tmp_path):
     meta = {"prompt": "a cat, oil on canvas", "caption": "Alt text.", "graph": {"vertices": 0, "depth": -1}}
     source = data.write_graphs(tmp_path / "source", [None], [meta])
@@ -143,6 +154,7 @@ def test_every_command_knows_a_held_out_split(hub, repo, release, tmp_path, out,
     assert verify(release, deep=True).faults == [] and gbc_webmix.info(release).variants[SMALL]["test"].graphs == 0
     assert convert(release, out, variant=SMALL, workers=1).exports[0].manifest.splits["test"].held_out
     hub.put_folder(repo, release)
+    assert publish(release, repo).commits == 0
     for source in (release, release / SMALL / "test", f"hf://datasets/{repo}/{SMALL}/test"):
         assert [row["vertices"] for row in native_rows(source, "test")] == [None] * 4
     for split, says in (("test", "the graphs of split test"), ("train", f"the graph of '{keys('test')[0]}'")):
@@ -183,11 +195,13 @@ def test_a_repo_with_only_an_export(hub, repo, release, tmp_path, out, to):
     assert [(fault.check, fault.key) for fault in verify(out).faults] == [("held-out", keys("test")[3])]
 
 
-@pytest.mark.parametrize("split", ["test", "val"])
-def test_graphs_that_would_stay_in_the_repo(hub, repo, release, tmp_path, out, split):
-    convert(data.write_graphs(tmp_path / "9-png-q1" / split, [GRAPH] * 4, keys=keys("test")), out, workers=1)
+@pytest.mark.parametrize(
+    ("split", "to"), [("test", "arrow"), ("val", "parquet"), ("val", "webdataset"), ("val", "jsonl")]
+)
+def test_graphs_that_would_stay_in_the_repo(hub, repo, release, tmp_path, out, split, to):
+    convert(data.write_graphs(tmp_path / "9-png-q1" / split, [GRAPH] * 4, keys=keys("test")), out, to, workers=1)
     publish(out, repo)
-    with pytest.raises(GbcError, match="parquet/9-png-q1 would go on serving it"):
+    with pytest.raises(GbcError, match=f"/{to}.* would go on serving it"):
         publish(release, repo, replace=True)
 
 
@@ -196,14 +210,17 @@ def test_withdrawn_graphs_and_the_step_that_purges_them(hub, repo, tmp_path):
     first = publish(pack_lines(tmp_path / "open", lines), repo, tag="v1")
     old_store = hub.files(repo)["original/test/shards/shard_00000/graphs.db"]
     assert "older commits" not in str(first.notes)
-    printed = succeeds("publish", pack_lines(tmp_path / "held", lines, hold_out="test"), repo, "--replace")
+    mended = [line | {"short_caption": "Mended."} for line in lines]
+    publish(pack_lines(tmp_path / "mended", mended), repo, replace=True)
+    held = pack_lines(tmp_path / "held", lines, hold_out="test")
+    printed = succeeds("publish", held, repo, "--replace", "--tag", "v3")
     assert "older commits still serve" in printed
     assert [native_rows(repo, "test", revision=at)[0]["n_edges"] for at in ("main", "v1")] == [None, 1]
     python(printed.split("\n\n")[1])
     for revision in ("v1", first.commit):
         with pytest.raises(GbcError, match="404"):
             native_rows(repo, "test", revision=revision)
-    assert verify(repo, deep=True).ok and old_store not in hub.blobs.values()
+    assert verify(repo, deep=True, revision="v3").ok and old_store not in hub.blobs.values()
 
 
 KILLED_PACK = """

@@ -79,3 +79,10 @@ def test_without_the_hub_the_cache_is_offered_but_not_taken(hub, repo, download)
     hub.repos.clear()
     with pytest.raises(GbcError, match="set HF_HUB_OFFLINE=1"):
         gbc_webmix.load(repo)
+
+
+def test_offline_after_only_the_card_was_downloaded_again(hub, repo, download):
+    download(f"{SMALL}/*")
+    hub.put(repo, {"README.md": b"# Newer"})
+    download("README.md")
+    assert SMALL in succeeds("info", repo, env=os.environ | {"HF_HUB_OFFLINE": "1"})

@@ -65,6 +65,9 @@ def test_what_stays_ambiguous(tmp_path):
         pack_lines(tmp_path, [graph_line("Ab.png")], files)
     with pytest.raises(GbcError, match="line 2: key '1': line 1 has the same key, and without a `key` field"):
         pack_lines(tmp_path, [graph_line("cats/1.png"), graph_line("dogs/1.png")], files)
+    lines = [graph_line(f"/data/{kind}/1.png", key=kind) for kind in ("cats", "dogs")]
+    with pytest.raises(GbcError, match="line 2: key 'dogs': its img_path and that of line 1 lead to one file"):
+        pack_lines(tmp_path / "deep", lines, {"1.png": RIGHT})
 
 
 @pytest.mark.parametrize(

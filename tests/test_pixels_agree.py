@@ -73,6 +73,7 @@ FILES = {
     "bad-text.png": with_chunk(b"tEXt", b"a\0b", crc=1),
 }
 OTHER_KINDS = {f"other.{kind}": encoded(marked(), kind) for kind in ("gif", "bmp", "tiff")}
+OTHER_KINDS["float.tiff"] = encoded(marked("F", 1.0, 0.0), "tiff")
 
 
 def check(images, names, wanted=None):

@@ -84,3 +84,15 @@ def test_someone_commits_while_it_is_staged(hub, repo, replaced):
     hub.hooks["commit"] = lambda: theirs and hub.put(repo, theirs.pop())
     publish(replaced, repo, replace=True)
     assert hub.files(repo)["theirs.txt"] == b"kept"
+
+
+def test_someone_commits_before_the_request_is_opened(hub, repo, replaced):
+    theirs = [{"theirs.txt": b"kept"}]
+    hub.hooks["preupload"] = lambda: theirs and hub.put(repo, theirs.pop())
+    publish(replaced, repo, replace=True)
+    assert [entry[3] for entry in hub.log if entry[0] == "commit"].count(412) == 1
+
+
+def test_a_repo_that_takes_no_pull_requests(hub, repo, replaced, caplog):
+    hub.faults["commit"] = [(403, {}, "Discussions are disabled for this repo")]
+    assert publish(replaced, repo, replace=True).commits == 1 and "in one commit" in caplog.text

@@ -131,3 +131,21 @@ def test_a_number_of_another_type_is_kept_where_nothing_is_lost(tmp_path):
     assert repr(found) == "[(7, [640, 480], 6.0, 0.0, 1), (None, [None], None, None, None)]"
     assert json.dumps(list(map(gbc_webmix.meta_of, rows)), sort_keys=True) == json.dumps(stored, sort_keys=True)
     assert [row["key"] for row in native_rows(source, where="meta.selection.aesthetic > 5")] == ["k0"]
+
+
+def test_an_unreadable_split_in_the_repo_blocks_only_its_own_graphs(hub, repo, release, out, tmp_path):
+    convert(release, out, variant=SMALL, split="train", workers=1)
+    for name in (SMALL, LARGE):
+        edit_info(release / name / "test", version=7)
+    hub.put_folder(repo, release)
+    assert "test cannot be read" in str(publish(out, repo).notes) and len(stock_rows(repo)) == 24
+    leaky = data.write_graphs(tmp_path / "9-png-q1" / "extra", [data.simple_graph()], keys=keys("test"))
+    with pytest.raises(GbcError, match="holds out the graph of"):
+        publish(leaky, repo, replace=True)
+
+
+def test_an_export_inside_the_folder_is_not_copied_to_the_top(hub, repo, top):
+    convert(top, top / INNER, variant=SMALL, split="val", workers=1)
+    hub.put_folder(repo, top)
+    with pytest.raises(GbcError, match=f"has this export at {INNER}/parquet/{SMALL}"):
+        publish(top, repo)

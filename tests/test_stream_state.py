@@ -286,3 +286,14 @@ def test_torchdatas_stateful_loader(source, workers, persistent, world, step):
     assert [keys_of(resumed), keys_of(resumed)] == [first[3:], first]
     assert keys_of(make(ended)) == first
     assert keys_of(make(ended, epoch=2)) == keys_of(make(epoch=2)) != first
+    if workers:  # an epoch that was ended by a count of steps
+        assert keys_of(make(loader.state_dict(), epoch=2)) == keys_of(make(epoch=2))
+
+
+def test_a_look_at_the_first_row_does_not_move_the_state(source):
+    stream = load(source)
+    rows = iter(stream)
+    given = keys_of(islice(rows, 10))
+    next(iter(stream))
+    given += keys_of(islice(rows, 5))
+    assert given + keys_of(loaded(load(source), stream.state_dict())) == keys_of(load(source))

@@ -91,6 +91,7 @@ A, B, C = keys("train")[1], keys("train")[6], keys("train")[20]
         f"My picks\n;Score;Key\r\n0;0,5;{A}\r\n1;;{B}\r\n;;\r\n2;1;{C}\r\n",
         f"{A}\ta good one\n{B}\t0.5\n{C}\tno\n",
         f"{A},0.9\n{B},0.5\n{C},0.1\n",
+        f"{A};0,9\n{B};0,5\n{C};0,1\n",
         f"key score\n{A} 1\n{B}  2\n{C} 3\n",
     ],
 )
@@ -123,6 +124,14 @@ def test_odd_keys_match_exactly_first(tmp_path, out):
     assert chosen(source, out, keys=["AB", " x, y ", "#1"]) == ["AB", "x, y", "#1"]
     with pytest.raises(GbcError, match="several keys"):
         chosen(source, tmp_path / "other", keys=["Ab"])
+
+
+def test_a_second_column_is_not_guessed_among_odd_keys(tmp_path, out):
+    odd = ["0", "1", "2", "my", "my cat", "my dog"]
+    source = data.write_graphs(tmp_path / "source", [data.simple_graph()] * 6, keys=odd)
+    assert chosen(source, out, keys=["my cat ", "My dog "]) == ["my cat", "my dog"]
+    with pytest.raises(GbcError, match="header with a column `key`"):
+        chosen(source, tmp_path / "other", keys=["1,0", "2,0"])
 
 
 def test_shuffle_mixes_shards_and_keeps_rows_whole(release, tmp_path):

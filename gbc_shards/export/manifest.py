@@ -80,6 +80,11 @@ class Manifest(_Version, omit_defaults=True):
     def image_types(self) -> list[str]:
         return sorted({ending for file in self.data_files() for ending in file.image_types})
 
+    def of_file(self, entry: IndexEntry) -> "Manifest":
+        """With that file alone, for a task: handing each the whole list would take time by its square."""
+        own = {"": SplitEntry("", False, entry.rows, [entry])} if isinstance(entry, FileEntry) else {}
+        return msgspec.structs.replace(self, splits=own, indexes=[], buckets=None)
+
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
 

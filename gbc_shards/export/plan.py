@@ -19,6 +19,7 @@ from gbc_shards.subset import Subset
 from gbc_shards.workers import Workers
 
 _SHUFFLED_REMOTE_ROWS = 1000
+_SCREENED_SINCE = 2  # the export version from which held-out metadata has no trace of a graph
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ class Planner:
         if not isinstance(rows, range):
             source = _sha256(source.encode() + rows.astype("<i8").tobytes())
         columns = {name: str(kind) for name, kind in format.columns.types.items()}
-        origin = Origin(format.version, format.variant, self.settings, columns, dataset.split, source)
+        version = max(format.version, _SCREENED_SINCE) if split.held_out else format.version
+        origin = Origin(version, format.variant, self.settings, columns, dataset.split, source)
         stamps = [shard.stamp() for shard in dataset.shards]
         files = format.files(split, rows) if len(rows) else {}
         tasks = [

@@ -1,92 +1,112 @@
 """What in a sample's metadata would give away its held-out graph."""
 
 import json
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from gbc_shards.graph.counts import COUNT_NAMES
+from gbc_shards.graph.model import BOX_FIELDS
 from gbc_shards.graph.plain import Plain
 
-_GRAPH_NAMES = frozenset(
-    ["graph", "graph_json", "gbc_graph", "gbc_prompt", "vertices", "short_caption", "detail_caption"]
-    + [f"n_{name}" for name in COUNT_NAMES]
-)
+_COUNT_NAMES = frozenset(["vertices", *(f"n_{name}" for name in COUNT_NAMES)])
+_GRAPH_NAMES = _COUNT_NAMES | {"graph", "graph_json", "gbc_graph", "gbc_prompt", "short_caption", "detail_caption"}
 _VERTEX_NAMES = frozenset(["vertex_id", "descs", "out_edges", "in_edges"])
+_EDGE_NAMES = frozenset(["source", "text", "target"])
 _GRAPH_TEXTS = ("<gbc ", "# [image]", '"vertex_id"', "'vertex_id'")  # in a prompt, or in a graph as text
-_SHORTEST_QUOTE = 12  # characters that a text must share with a caption, unless the two are equal
 _COMPRESSED_RECORD = b"\x28\xb5\x2f\xfd"
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese have no spaces
+# A text quotes a caption if they share a run of words. Tags and names share shorter ones by chance.
+_RUN_WORDS, _OPENING_WORDS = 5, 3
+
+_Words = tuple[str, ...]
 
 
-def captions_of(graph: Plain) -> set[str]:
-    """Every caption of a graph, in the form that `without_traces` compares."""
-    texts = [graph.get(name) for name in ("short_caption", "detail_caption", "original_caption")]
-    texts += [desc.get("text") for vertex in graph["vertices"] for desc in vertex["descs"]]
-    return {_folded(text) for text in texts if isinstance(text, str)} - {""}
+class Traces:
+    """Knows a graph's parts by their names and shapes; and, where `graph` is at hand, its captions and boxes too."""
+
+    def __init__(self, graph: Plain | None = None) -> None:
+        vertices = graph["vertices"] if graph else []
+        texts = [graph.get(f"{kind}_caption") for kind in ("short", "detail", "original")] if graph else []
+        texts += [desc.get("text") for vertex in vertices for desc in vertex["descs"]]
+        self._captions = {_words(text) for text in texts if isinstance(text, str)} - {()}
+        self._runs = {
+            run
+            for caption in self._captions
+            if len(caption) >= _OPENING_WORDS
+            for run in _runs(caption, min(len(caption), _RUN_WORDS))
+        }
+        boxes = (vertex["bbox"] for vertex in vertices if vertex["bbox"] and vertex["label"] != "image")
+        self._boxes = [[box[side] for side in BOX_FIELDS[:4]] for box in boxes]
+
+    def removed_from(self, meta: Any) -> tuple[Any, list[str]]:
+        """The metadata without the fields that give the graph away, and those fields' names."""
+        if not isinstance(meta, dict) or self._is_part(meta):
+            return ({}, ["meta"]) if self.found_in(meta) else (meta, [])
+        kept, removed = {}, []
+        for name, value in meta.items():
+            if isinstance(value, dict) and not self._is_telling_name(name, value) and not self._is_part(value):
+                kept[name], inner = self.removed_from(value)
+                removed += [f"{name}.{path}" for path in inner]
+            elif self.found_in({name: value}):
+                removed.append(str(name))
+            else:
+                kept[name] = value
+        return kept, removed
+
+    def found_in(self, value: Any) -> bool:
+        if isinstance(value, dict):
+            telling = (self._is_telling_name(name, item) or self.found_in(item) for name, item in value.items())
+            return self._is_part(value) or any(telling)
+        if isinstance(value, list | tuple):
+            return list(value[:4]) in self._boxes or any(map(self.found_in, value))
+        if isinstance(value, bytes):
+            return value.startswith(_COMPRESSED_RECORD) or self._is_telling_text(value.decode(errors="replace"))
+        return isinstance(value, str) and self._is_telling_text(value)
+
+    def _is_part(self, value: dict[Any, Any]) -> bool:
+        """A vertex, an edge or a box."""
+        is_box = bool(self._boxes) and [value.get(side) for side in BOX_FIELDS[:4]] in self._boxes
+        return is_box or not _VERTEX_NAMES.isdisjoint(value) or value.keys() == _EDGE_NAMES
+
+    def _is_telling_name(self, name: object, value: Any) -> bool:
+        """Also under a prefix, as in `graph.vertices`, which is how tables flatten a struct."""
+        names = _COUNT_NAMES if isinstance(value, int | float) else _GRAPH_NAMES  # a tag `graph` can have a score
+        if not names.isdisjoint(str(name).strip().lower().split(".")) and not _is_blank(value):
+            return True
+        return bool(self._runs) and self._quotes(_words(str(name)))
+
+    def _is_telling_text(self, text: str) -> bool:
+        if any(mark in text for mark in _GRAPH_TEXTS):
+            return True
+        if self._captions and (_words(text) in self._captions or self._quotes(_words(text))):
+            return True
+        try:
+            return text.lstrip().startswith(("{", "[")) and self.found_in(json.loads(text))
+        except (ValueError, RecursionError):
+            return False
+
+    def _quotes(self, words: _Words) -> bool:
+        """Whether the words hold a run of a caption, or are how one begins."""
+        lengths = range(_OPENING_WORDS, _RUN_WORDS + 1)
+        if any(run in self._runs for length in lengths for run in _runs(words, length)):
+            return True
+        return len(words) >= _OPENING_WORDS and any(caption[: len(words)] == words for caption in self._captions)
 
 
-def without_traces(meta: Any, captions: Collection[str] = ()) -> tuple[Any, list[str]]:
-    """The metadata without the fields that hold a graph, a part of one or one of `captions`; and those fields' names.
-
-    Without `captions`, as when the graph is not at hand, only names and shapes can tell.
-    """
-    if not isinstance(meta, dict) or not _VERTEX_NAMES.isdisjoint(meta):
-        return ({}, ["meta"]) if is_trace("", meta, captions) else (meta, [])
-    kept, removed = {}, []
-    for name, value in meta.items():
-        if isinstance(value, dict) and not _is_graph_field(name, value) and _VERTEX_NAMES.isdisjoint(value):
-            kept[name], inner = without_traces(value, captions)
-            removed += [f"{name}.{path}" for path in inner]
-        elif is_trace(name, value, captions):
-            removed.append(str(name))
-        else:
-            kept[name] = value
-    return kept, removed
-
-
-def is_trace(name: object, value: Any, captions: Collection[str] = ()) -> bool:
-    """Whether a field, or anything inside it, gives a graph away."""
-    if _is_graph_field(name, value) or (isinstance(name, str) and _quotes_at_length(_folded(name), captions)):
-        return True
-    if isinstance(value, Mapping):
-        has_vertex = not _VERTEX_NAMES.isdisjoint(value)
-        return has_vertex or any(is_trace(inner, item, captions) for inner, item in value.items())
-    if isinstance(value, list | tuple):
-        return any(is_trace("", item, captions) for item in value)
-    if isinstance(value, bytes):
-        return value.startswith(_COMPRESSED_RECORD) or _is_telling_text(value.decode(errors="replace"), captions)
-    return isinstance(value, str) and _is_telling_text(value, captions)
-
-
-def _is_graph_field(name: object, value: Any) -> bool:
-    """Also under a prefix, as in `graph.vertices`, which is how tables flatten a struct."""
-    return not _GRAPH_NAMES.isdisjoint(str(name).strip().lower().split(".")) and not _is_blank(value)
+ANY_GRAPH = Traces()
 
 
 def _is_blank(value: Any) -> bool:
     """The counts of a null graph are zero, and its depth is below that."""
     if isinstance(value, dict):
         return all(map(_is_blank, value.values()))
-    return value <= 0 if isinstance(value, int | float) else not value
+    return value < 1 if isinstance(value, int | float) else not value
 
 
-def _is_telling_text(text: str, captions: Collection[str]) -> bool:
-    if any(mark in text for mark in _GRAPH_TEXTS):
-        return True
-    folded = _folded(text)
-    if folded in captions or _quotes_at_length(folded, captions):
-        return True
-    try:
-        return text.lstrip().startswith(("{", "[")) and is_trace("", json.loads(text), captions)
-    except (ValueError, RecursionError):
-        return False
+def _words(text: str) -> _Words:
+    return tuple(_WORD.findall(text.casefold()))
 
 
-def _quotes_at_length(text: str, captions: Collection[str]) -> bool:
-    """Whether the text holds a caption, or is a piece of one."""
-    if len(text) < _SHORTEST_QUOTE:
-        return False
-    return any(text in caption or (len(caption) >= _SHORTEST_QUOTE and caption in text) for caption in captions)
-
-
-def _folded(text: str) -> str:
-    return " ".join(text.casefold().split())
+def _runs(words: _Words, length: int) -> Iterator[_Words]:
+    return (words[at : at + length] for at in range(len(words) - length + 1))

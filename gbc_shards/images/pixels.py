@@ -146,6 +146,8 @@ def _on_white(image: Image.Image) -> Image.Image:
         if "transparency" in image.info:
             grey.putalpha(Image.fromarray(levels != image.info["transparency"]).convert("L"))
         image = grey
+    if image.mode == "F" and np.asarray(image).max() <= 1:  # which `convert` would round to black
+        image = image.point(lambda level: level * 255)
     alpha = None
     if image.has_transparency_data:
         image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from gbc_shards.errors import DataError
 from gbc_shards.graph.counts import COUNT_NAMES
-from gbc_shards.graph.traces import is_trace, without_traces
+from gbc_shards.graph.traces import ANY_GRAPH
 from gbc_shards.keys import joined
 from gbc_shards.native.dataset import GRAPHS, Dataset, dataset_at, read_info
 from gbc_shards.native.manifest import FORMAT_COLUMNS, count_columns, read_columns, read_manifest
@@ -65,8 +65,8 @@ def telling_columns(manifest: pa.Table | pa.RecordBatch) -> list[str]:
     """The columns of a held-out shard's manifest that give its graphs away."""
 
     def tells(name: str) -> bool:
-        read_as = "graph" if name in COUNT_NAMES and pa.types.is_integer(manifest[name].type) else name
-        return any(is_trace(read_as, value) for value in manifest[name].to_pylist())
+        read_as = "vertices" if name in COUNT_NAMES and pa.types.is_integer(manifest[name].type) else name
+        return any(ANY_GRAPH.found_in({read_as: value}) for value in manifest[name].to_pylist())
 
     return [name for name in manifest.column_names if name not in FORMAT_COLUMNS.names and tells(name)]
 
@@ -78,5 +78,5 @@ def screened_meta(stored: bytes) -> bytes:
         check_nesting(meta)
     except DataError:
         return stored  # refused, with its key, by whoever decodes it
-    meta, removed = without_traces(meta)
+    meta, removed = ANY_GRAPH.removed_from(meta)
     return encode_meta(meta) if removed else stored

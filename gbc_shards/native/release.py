@@ -77,7 +77,7 @@ def _match(name: str, names: Iterable[str], kind: str, where: object) -> str:
 def open_release(top: Location) -> Release:
     """A split whose description cannot be read raises its fault only when it is selected."""
     root = release_root(top)
-    datasets = [_dataset_or_fault(root, folder) for folder in dataset_folders(root)]
+    datasets = [dataset_or_fault(root, folder) for folder in dataset_folders(root)]
     if not datasets:
         if several := ", ".join(folder.name for folder in inner_releases(top)):
             raise GbcError(f"{top} holds several releases ({several}). Give the folder of one.")
@@ -135,7 +135,7 @@ def open_dataset(root: Location, folder: Location) -> Dataset:
     return noting_withheld_stores(dataset) if split else dataset
 
 
-def _dataset_or_fault(root: Location, folder: Location) -> Dataset:
+def dataset_or_fault(root: Location, folder: Location) -> Dataset:
     try:
         return open_dataset(root, folder)
     except DataError as error:

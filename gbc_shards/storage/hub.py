@@ -12,7 +12,7 @@ from huggingface_hub import constants, hf_hub_url
 from gbc_shards.errors import GbcError
 from gbc_shards.limits import MIB
 from gbc_shards.storage import hub_cache
-from gbc_shards.storage.hub_requests import TIMEOUT_SECONDS, NotOnHub, SignatureRefused, Token, is_on_hub, request
+from gbc_shards.storage.hub_requests import TIMEOUT_SECONDS, NotOnHub, SignatureRefused, Token, is_signed, request
 from gbc_shards.storage.local import LocalTree
 from gbc_shards.storage.location import ReadRange, Stat, Tree, missing
 from gbc_shards.storage.patience import Failure, Patience, Unreachable
@@ -38,6 +38,9 @@ def tree_for_reading(repo: str, revision: str | None, folder: str, token: Token)
     """Takes from the Hub's cache what is there. Offline, the cache is read like any folder of partial downloads."""
     downloaded = hub_cache.snapshot(repo, revision) / folder
     if constants.HF_HUB_OFFLINE:
+        if not revision and not hub_cache.holds_data(downloaded):  # as when only the card was downloaded since
+            earlier = [snapshot / folder for snapshot in hub_cache.snapshots(repo)]
+            downloaded = next(filter(hub_cache.holds_data, earlier), downloaded)
         if not hub_cache.holds_data(downloaded):
             command = f"hf download {repo} --repo-type dataset" + (f" --revision {revision}" if revision else "")
             remedy = f"Run `{command}` where there is a network, or unset HF_HUB_OFFLINE."
@@ -140,7 +143,7 @@ def _resolved(url: str, token: Token, what: str) -> str:
         if not 300 <= response.status_code < 400:
             break
         url = urljoin(url, response.headers.get("location"))
-        if not is_on_hub(url):
+        if is_signed(url):
             break
     return url
 

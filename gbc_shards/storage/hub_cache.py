@@ -15,6 +15,11 @@ def snapshot(repo: str, revision: str | None) -> Path:
     return _folder(repo) / "snapshots" / commit
 
 
+def snapshots(repo: str) -> list[Path]:
+    """The latest download first."""
+    return sorted(_folder(repo).glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True)
+
+
 def holds_data(folder: Path) -> bool:
     """A snapshot with only a card is common, since `load_dataset` leaves one."""
     return any(folder.rglob("dataset.json")) or any(folder.rglob("manifest.json"))

@@ -39,6 +39,12 @@ def is_on_hub(url: str) -> bool:
     return urlsplit(url)[:2] == urlsplit(constants.ENDPOINT)[:2]
 
 
+def is_signed(url: str) -> bool:
+    """Whether it leads to a server of large files, which on a mirror can have the Hub's own host."""
+    hub = constants.ENDPOINT.rstrip("/")
+    return not url.startswith((f"{hub}/api/", f"{hub}/datasets/"))
+
+
 def request(
     method: str, url: str, token: Token, what: str, headers: dict[str, str] | None = None, **options: Any
 ) -> Any:
@@ -87,10 +93,10 @@ def _refusal(response: Any, url: str, what: str, reason: str) -> Exception:
     if status == 402:
         remedy = (
             "The download allowance is spent. Wait until it renews, or use an account with a larger one; "
-            "after `hf download`, later passes read the cache and spend nothing."
+            "after `hf download`, passes under HF_HUB_OFFLINE=1 spend nothing."
         )
         return Unreachable(f"Cannot read {what} ({cause}). {remedy}")
-    if not is_on_hub(url):
+    if is_signed(url):
         return SignatureRefused(f"{urlsplit(url).hostname}: {cause}")
     if status in (401, 403, 404) and IS_WORKER.is_set():  # the process that sent the task was let in
         return Unreachable(f"A Dask worker cannot read {what} ({cause}). {_log_in()}")

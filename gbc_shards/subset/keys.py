@@ -22,6 +22,7 @@ from gbc_shards.storage.source import Source
 
 _HEADERS = ("key", "keys", "__key__")
 _SEPARATORS = "\t,;| "
+_REMEDY = "Write one key on each line, or give the table a header with a column `key`."
 _HEADER_LINES = 20  # a title or comments may stand above it
 _CELL = re.compile(r""""((?:[^"]|"")*)"|'([^']*)'|([^,;|\s"']+)""")
 
@@ -72,15 +73,26 @@ def _key_column(lines: list[str], known: pa.ChunkedArray, where: str) -> list[st
                 is_header = column is not None and len(names) > 1 and not line.startswith("#")
                 if is_header and (separator != " " or column == 0) and not _any_known([line], known):
                     return [""] * (number + 1) + _cells(lines[number + 1 :], separator, column or 0)
-        # Without a header, a second column is one that every line has, and that holds no key.
-        filled = [line for line in lines if line.strip() and not line.startswith("#")]
-        for separator in _SEPARATORS if len(filled) > 1 and not _any_known(filled[:1], known) else "":
-            if all(separator in line.strip() for line in filled):
-                others = [cell.strip() for row in _rows(filled, separator) for cell in row[1:]]
-                if not _any_known([cell for text in others for cell in _split(text)], known):
-                    return _cells(lines, separator, 0)
+        return _first_column(lines, known)
     except csv.Error as error:
-        raise GbcError(f"{where}: this is no list or table of keys ({error}). Write one key on each line.") from None
+        raise GbcError(f"{where}: this is no list or table of keys ({error}). {_REMEDY}") from None
+
+
+def _first_column(lines: list[str], known: pa.ChunkedArray) -> list[str]:
+    """Without a header, a second column is one that every line has and that holds no key."""
+    filled = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
+    if len(filled) < 2 or _any_known(filled, known):
+        return lines
+    for separator in (separator for separator in _SEPARATORS if all(separator in line for line in filled)):
+        rows = list(_rows(filled, separator))
+        if not _any_known([row[0].strip() for row in rows], known):
+            continue
+        others = [cell for row in rows for text in row[1:] for cell in _split(text)]
+        if not _any_known(others, known):
+            return _cells(lines, separator, 0)
+        cells = others + [row[0].strip() for row in rows]
+        if len(set(map(len, rows))) == 1 and len(set(cells)) < len(cells):  # as labels do, among numbered keys
+            raise csv.Error("its second column repeats values that are keys too")
     return lines
 
 

@@ -122,6 +122,7 @@ class ResumableStream(IterableDataset):
             rows = stock.__iter__() if batch_size is None else stock.iter(batch_size, drop_last_batch)
             for row in islice(rows, 0 if start.position else start.rows, None):
                 this.stream, this.rows, this.exact = stream, this.rows + 1, exact
+                self._pass = this  # another may have begun meanwhile, only to look at a row
                 yield row
                 # If the next row fails or is interrupted, steps are left beyond it. Our own rows never are.
                 this.exact = exact and is_bare
@@ -134,14 +135,13 @@ class ResumableStream(IterableDataset):
                 "A state that is loaded into the stream cannot be shared out among DataLoader workers. "
                 "Resume with num_workers=0, or save and load the state of torchdata's StatefulDataLoader."
             )
-        if saved is None or saved.ended_before(start.epoch):
+        # torchdata hands a worker its state only after the `set_epoch` that would have dropped it.
+        if saved is None or saved.ended_before(start.epoch) or (start.workers and saved.epoch < start.epoch):
             return start
         try:
             check_fit(saved, start)
         except GbcError:
-            # A second try must not begin afresh, except where torchdata drops the pass of an epoch that has ended.
-            if not (start.workers and saved.epoch < start.epoch):
-                self._hold(saved)
+            self._hold(saved)  # a second try must not begin afresh
             raise
         if not saved.rows:
             return start

@@ -13,7 +13,7 @@ Step = Any
 _SETTINGS = ("n", "num_times", "batched", "batch_size", "buffer_size", "probabilities", "stopping_strategy")
 # The steps whose own state is exact. Others lose what they hold, as the buffer of `shuffle` does.
 _EXACT_ON_ANY_RANK = ("Formatted", "Mapped", "Rebatched", "SelectColumns", "Take")
-_EXACT = (*_EXACT_ON_ANY_RANK, "Filtered", "Repeat", "Skip", "VerticallyConcatenated")
+_EXACT = (*_EXACT_ON_ANY_RANK, "Filtered", "Repeat", "Skip")
 
 
 def all_steps(last: Step) -> Iterator[Step]:

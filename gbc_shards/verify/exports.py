@@ -40,7 +40,7 @@ class ExportsCheck:
     def check(self) -> None:
         context = self.context
         checks = [
-            FileCheck(folder / entry.path, entry, manifest)
+            FileCheck(folder / entry.path, entry, manifest.of_file(entry))
             for folder, manifest in self.exports.items()
             for entry in manifest.all_files()
         ]
@@ -74,7 +74,7 @@ class ExportsCheck:
         self, folder: Location, manifest: Manifest, split: str, keys: dict[Location, pa.ChunkedArray | None]
     ) -> list[SamplesCheck]:
         context, settings = self.context, manifest.settings
-        files = [folder / entry.path for entry in manifest.splits[split].files]
+        files = {folder / entry.path: entry for entry in manifest.splits[split].files}
         readable = {file: found for file in files if (found := keys[file]) is not None}
         name, whole = f"{folder / MANIFEST} ({split})", joined(readable.values())
         selection: Hashable = None
@@ -89,6 +89,7 @@ class ExportsCheck:
         held_out, tasks, at = split in context.held_out, [], 0
         for file, found in readable.items() if held_out or context.deep or original else ():
             rows = None if source_rows is None else source_rows[at : at + len(found)]
-            tasks.append(SamplesCheck(file, manifest, len(found), held_out, context.deep, original, rows))
+            own = manifest.of_file(files[file])
+            tasks.append(SamplesCheck(file, own, len(found), held_out, context.deep, original, rows))
             at += len(found)
         return tasks

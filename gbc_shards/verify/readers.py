@@ -18,7 +18,7 @@ from gbc_shards.export.buckets import SIDECAR_FIELDS
 from gbc_shards.export.manifest import Manifest
 from gbc_shards.export.samples import STORED_META
 from gbc_shards.graph.model import GRAPH_FIELDS
-from gbc_shards.graph.traces import is_trace
+from gbc_shards.graph.traces import ANY_GRAPH
 from gbc_shards.native.reader import BATCH_ROWS
 from gbc_shards.rows.restore import graph_of, meta_of
 from gbc_shards.rows.schema import COUNT_COLUMNS
@@ -88,7 +88,7 @@ def holds_graph(sample: Found) -> bool:
     if any(value and value is not ABSENT for value in derived):
         return True
     copied = {name.removeprefix("manifest_"): value for name, value in columns.items() if name != "image"}
-    return is_trace("", copied) or (sample.meta is not ABSENT and is_trace("", sample.meta))
+    return ANY_GRAPH.found_in([copied, sample.meta])
 
 
 class _Keyed(msgspec.Struct):

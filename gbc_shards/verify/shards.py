@@ -6,7 +6,7 @@ from itertools import compress
 
 import pyarrow as pa
 
-from gbc_shards.graph.traces import without_traces
+from gbc_shards.graph.traces import ANY_GRAPH
 from gbc_shards.native.dataset import GRAPHS, IMAGES, INFO, MANIFEST, META, Shard
 from gbc_shards.native.held_out import telling_columns
 from gbc_shards.native.manifest import NULL_RECORD_BYTES, listed_bytes, read_manifest
@@ -78,7 +78,7 @@ class ShardCheck:
             for key, stored in zip(keys[part], opened.store(META).read(numbers[part], keys[part]), strict=True):
                 with faults.noting("sample", folder / META, key):
                     check_nesting(meta := decode_meta(stored))
-                    if fields := without_traces(meta)[1]:
+                    if fields := ANY_GRAPH.removed_from(meta)[1]:
                         problem = f"the metadata gives away a held-out graph, in {', '.join(fields)[:200]}"
                         faults.add("held-out", folder / META, problem, key)
 

@@ -1,5 +1,6 @@
 """`pack`: graphs and image files to a repaired native release."""
 
+import operator
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -29,7 +30,7 @@ from publish.building.pack_release import (
     write_graph_files,
     write_split_lists,
 )
-from publish.building.pack_tasks import Member, Outline, PackChunk, Recipe, bad_line, fingerprint
+from publish.building.pack_tasks import Entry, Member, Outline, PackChunk, Recipe, bad_line, fingerprint
 from publish.building.selected import load_selected
 from publish.building.workshop import Workshop
 from publish.report import write_report
@@ -148,16 +149,28 @@ def _members(outlines: list[Outline], unit: str) -> tuple[Members, list[Skipped]
     members: Members = defaultdict(list)
     skipped = [bad for outline in outlines for bad in outline.bad]
     first_lines: dict[str, int] = {}
+    first_users: dict[bytes, Entry] = {}  # of each image file
     for outline in outlines:
         for position, entry in enumerate(outline.entries):
-            first = first_lines.setdefault(entry.key, entry.line)
-            if first == entry.line:
-                members[entry.split].append(Member(outline.name, position, entry))
-            else:
+            first, other = first_lines.setdefault(entry.key, entry.line), first_users.setdefault(entry.file_id, entry)
+            if first != entry.line:
                 problem = f"{unit} {first} has the same key, and without a `key` field that is the stem of img_path"
                 skipped.append(Skipped(entry.line, entry.key, problem))
+            elif _are_neighbours(entry.stated_folder, other.stated_folder):
+                problem = f"its img_path and that of {unit} {other.line} lead to one file: give --images a folder above"
+                skipped.append(Skipped(entry.line, entry.key, problem))
+            else:
+                members[entry.split].append(Member(outline.name, position, entry))
     skipped.sort(key=lambda bad: bad.line)
     return {split: members[split] for split in sorted(members, key=split_order)}, skipped
+
+
+def _are_neighbours(folder: str, other: str) -> bool:
+    """As `data/train` and `data/val` are. Paths that differ more may well be one folder on two machines."""
+    if not folder or not other or folder == other:
+        return False
+    parts, other_parts = folder.split("/"), other.split("/")
+    return len(parts) == len(other_parts) and sum(map(operator.ne, parts, other_parts)) == 1
 
 
 def _missing_keys(recipe: Recipe, members: Members, skipped: list[Skipped]) -> list[Skipped]:

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,9 +21,10 @@ from gbc_shards.errors import DataError, GbcError
 from gbc_shards.graph.counts import COUNT_NAMES, graph_counts, named_counts
 from gbc_shards.graph.record import encode_record
 from gbc_shards.graph.repair import repair
-from gbc_shards.graph.traces import captions_of, without_traces
+from gbc_shards.graph.traces import Traces
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import has_shape
+from gbc_shards.keys import folded
 from gbc_shards.native.metadata import encode_meta
 from gbc_shards.native.release import DEFAULT_SPLIT, split_name
 from gbc_shards.native.writer import StoredSample
@@ -56,6 +58,8 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     set: str | None
     source_size: tuple[int, int]
     counts: list[int]  # those of the manifest, then the repairs; none if the graph is held out
+    stated_folder: str  # of `img_path`
+    file_id: bytes  # the same for lines that lead to one image file
 
 
 class Member(NamedTuple):
@@ -144,7 +148,8 @@ class PackChunk:
         ours = {"key": key, "split": split, "captioned_size": list(image.source_size)}
         record, counts = None, []
         if split in self.recipe.hold_out:
-            meta, withheld = without_traces(meta, captions_of(graph))
+            ours |= {"set": meta["set"]} if isinstance(meta.get("set"), str) else {}  # which a caption may well name
+            meta, withheld = Traces(graph).removed_from(meta)
             piece.withheld.update(name for name in withheld if name not in ours)
             meta |= ours
         else:
@@ -154,7 +159,9 @@ class PackChunk:
             counts = [*named_counts(meta["graph"]).values(), *repairs.values()]
         stored_meta = encode_meta(meta)
         source_set = meta["set"] if isinstance(meta.get("set"), str) else None
-        piece.entries.append(Entry(number, key, split, source_set, image.source_size, counts))
+        stated_folder = sys.intern(folded(graph.get("img_path") or "").replace("\\", "/").rpartition("/")[0])
+        file_id = hashlib.sha256(os.fsencode(file)).digest()[:12]
+        piece.entries.append(Entry(number, key, split, source_set, image.source_size, counts, stated_folder, file_id))
         piece.contents.append(
             _Content(image.data, os.fsencode(file), crc32(data), image.size, image.codec, record, stored_meta)
         )

@@ -31,6 +31,8 @@ def verify(
         verdict = counted(len(result.faults), "fault") if result.faults else "no faults"
         samples, folders = counted(sum(result.checked.values()), "sample"), counted(len(result.checked), "folder")
         say(f"Checked {samples} in {folders}: {verdict}.")
-        if result.faults:
+        if any(fault.check == "held-out" for fault in result.faults):
+            say("Pack a release that gives held-out graphs away into a new folder. Repeat the convert of an export.")
+        elif result.faults:
             say("To mend an export, repeat its convert command. Download or copy a native file again.")
     raise Exit(0 if result.ok else 1)

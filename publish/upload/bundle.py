@@ -83,6 +83,7 @@ class Bundle:
     root: Location
     release_folder: str = ""  # where the repo keeps its native data and its report; the card and exports are on top
     files: dict[str, LocalFile] = field(default_factory=dict)  # by path in the repo
+    never_sent: dict[str, LocalFile] = field(default_factory=dict)  # the stores of held-out splits
     exports: dict[str, Manifest] = field(default_factory=dict)  # by folder in the repo
     datasets: dict[str, Dataset] = field(default_factory=dict)  # likewise
     release: Release | None = None
@@ -157,13 +158,15 @@ class Bundle:
         folder = self.in_release("/".join(Path(str(dataset.folder)).parts[-levels:]) if levels else "")
         self.datasets[folder] = dataset
         self._add(f"{folder}/{INFO}", dataset.folder / INFO, Role.LAST_DATA)
-        # A store that was emptied still has its old values in its free pages.
-        names = [name for name in SHARD_FILES if name != GRAPHS] if is_held_out(dataset) else SHARD_FILES
         for shard in dataset.shards:
-            for name in names:
+            for name in SHARD_FILES:
                 # A first manifest without its dataset.json reads as a broken dataset.
                 role = Role.LAST_DATA if (shard.folder.name, name) == ("shard_00000", SHARD_MANIFEST) else Role.DATA
                 self._add(f"{folder}/shards/{shard.folder.name}/{name}", shard.folder / name, role)
+        if is_held_out(dataset):  # a store that was emptied still has its old values in its free pages
+            stores = {shard.folder / GRAPHS for shard in dataset.shards}
+            for path in [path for path, file in self.files.items() if file.source in stores]:
+                self.never_sent[path] = self.files.pop(path)
 
     def _add_export(self, folder: Location) -> None:
         manifest = read_manifest(folder / MANIFEST)

@@ -29,6 +29,10 @@ _LONGEST_WAIT = 3600  # the Hub's limit on commits lifts by the hour
 _FAILURES: tuple[type[Exception], ...] = (HfHubHTTPError.__bases__[0], OSError, RuntimeError, ValueError)
 
 
+class NotAllowed(GbcError):
+    """The repo, or the mirror that serves it, does not offer us that call."""
+
+
 @dataclass
 class Client:
     repo_id: str
@@ -94,11 +98,12 @@ class Client:
             return True
         return False
 
-    def close_requests(self) -> None:
-        """Those of ours that are still open, which a stopped run or a lost reply leaves behind."""
+    def close_requests(self, ours: int) -> None:
+        """Those that are still open and like that one of ours, which a stopped run or a lost reply leaves behind."""
         with suppress(GbcError), self._attempt("close a pull request of") as api:  # they do no harm
+            author = api.get_discussion_details(self.repo_id, ours, repo_type="dataset").author
             for found in list(api.get_repo_discussions(self.repo_id, discussion_status="open", repo_type="dataset")):
-                if found.title == _REQUEST_TITLE and found.status == "open":
+                if (found.title, found.author, found.status) == (_REQUEST_TITLE, author, "open"):
                     api.change_discussion_status(self.repo_id, found.num, "closed", repo_type="dataset")
 
     def _commit(self, commit: Commit, bundle: Bundle, parent: str, message: str, **where: Any) -> CommitInfo | None:
@@ -160,7 +165,7 @@ class Client:
         said = one_line(said.replace(self.token if isinstance(self.token, str) else get_token() or "\0", "***"))
         cause = f"{failure} (HTTP {status}: {said})." if status else f"{failure} ({said})."
         if remedy := self._remedy(error, status, said):
-            raise GbcError(f"{cause} {remedy}") from None
+            raise (NotAllowed if status in (403, 404, 405) else GbcError)(f"{cause} {remedy}") from None
         asked = response.headers.get("Retry-After", "") if response is not None else ""
         return min(int(asked), _LONGEST_WAIT) if asked.isdigit() else 0.25 * 2**self.failures
 

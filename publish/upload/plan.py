@@ -1,15 +1,16 @@
 """What still separates one commit of a repo from a bundle."""
 
 import json
+from contextlib import suppress
 
 import msgspec
 
 from gbc_shards import limits
-from gbc_shards.errors import GbcError
+from gbc_shards.errors import DataError, GbcError
 from gbc_shards.export.manifest import MANIFEST, read_manifest
 from gbc_shards.front_matter import Card
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, Dataset, read_info
-from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, open_dataset
+from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, dataset_or_fault
 from gbc_shards.storage.hub import HubFile
 from gbc_shards.storage.location import Location
 from publish.upload.bundle import Bundle, Role, git_oids
@@ -32,13 +33,16 @@ class Plan:
         self.bundle, self.head, self.remote, self.repo_id = bundle, head, remote, repo_id
         self.notes: list[str] = []
         self.old_card = Card.read(head)
-        self.remote_datasets = self._remote_datasets()
+        present = self._remote_datasets()
+        self.remote_datasets = [dataset for dataset in present if not dataset.fault]
+        self.unreadable_datasets = [dataset for dataset in present if dataset.fault]
         self.card, documents = merged_documents(bundle, head, self.remote_datasets, repo_id, self.notes)
         self.documents = self.changed(documents)
         self.pending = self._read_journal()
         self.uploads = [path for path, file in bundle.files.items() if not file.matches(remote.get(path))]
         self._published = self._listed_by_remote() | self._vanished()
         ours = self._published | set(filter(bundle.owns, self.pending))
+        ours -= {path for path, file in bundle.never_sent.items() if file.matches(remote.get(path))}
         self.deletions = sorted(path for path in ours if path in remote and path not in bundle.files)
 
     @property
@@ -76,7 +80,7 @@ class Plan:
         root = self.head / self.bundle.release_folder
         infos = (path for path in root.files(depth=2) if path.rpartition("/")[2] == INFO)
         folders = (root / path.removesuffix(INFO) for path in infos)
-        return [open_dataset(root, folder) for folder in folders if (folder / "shards").files()]
+        return [dataset_or_fault(root, folder) for folder in folders if (folder / "shards").files()]
 
     def _listed_by_remote(self) -> set[str]:
         """What the repo's own manifests name, in the folders that the bundle has too."""
@@ -85,7 +89,7 @@ class Plan:
             if manifest := read_manifest(folder / MANIFEST):
                 listed += [folder / file.path for file in manifest.all_files()]
         for folder in (self.head / path for path in self.bundle.datasets):
-            if (folder / INFO).exists():
+            with suppress(DataError):  # it is not there, or this publish is what mends it
                 listed += [folder / "shards" / s.name / name for s in read_info(folder).shards for name in SHARD_FILES]
         return {file.path for file in listed}
 

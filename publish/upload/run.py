@@ -57,7 +57,7 @@ def publish(
         raise GbcError(f"{repo_id}: the tag {tag} already marks another commit. Choose a new tag.")
     if README in plan.documents:
         client.check_card(plan.documents[README].decode())
-    result = summary(plan, head.commit if head else None, public)
+    result = summary(plan, head is None, public, tag)
     stored = sum(file.size for file in plan.remote.values()) + sum(result.uploads.values())  # old commits count too
     if result.uploads and stored > _FREE_PRIVATE_BYTES and (client.is_private() if head else not public):
         result.notes.append(

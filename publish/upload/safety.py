@@ -25,6 +25,10 @@ def check_plan(plan: Plan, may_replace: bool) -> None:
             f"This would change or delete {len(replaced):,} published files in {plan.repo_id}, "
             f"such as {replaced[0]}. See them with --dry-run, and add --replace if that is meant."
         )
+    for folder in plan.bundle.exports:
+        if (inner := plan.bundle.in_release(folder)) != folder and inner in exports:
+            remedy = "Exports belong at the top, beside the card: delete it there first."
+            raise GbcError(f"{plan.repo_id} has this export at {inner}, and would get a second copy. {remedy}")
     _check_globs(plan)
     if problem := _stale_export(plan, exports) or _native_conflict(plan):
         raise GbcError(

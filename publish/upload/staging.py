@@ -2,20 +2,28 @@
 
 from gbc_shards.errors import GbcError
 from gbc_shards.storage.hub import HubTree
+from gbc_shards.storage.patience import LOG
 from publish.upload.bundle import Bundle, git_oids
-from publish.upload.client import Client
+from publish.upload.client import Client, NotAllowed
 from publish.upload.commits import MOST_FILES, Commit
 
 
 def stage_and_merge(client: Client, change: Commit, bundle: Bundle, head: HubTree) -> int:
-    """Returns the number of commits made. The caller looks at the repo again, since the merge may not have landed.
+    """Returns the number of commits made. The caller looks at the repo again, since the merge may not have landed."""
+    try:
+        return _through_request(client, change, bundle, head)
+    except NotAllowed:
+        LOG.warning(
+            f"{client.repo_id} takes no pull request from us, so its {len(change.paths):,} files go in one commit."
+        )
+        return int(client.commit(change, bundle, head.commit))
 
-    Each call opens its own request: one that was left open could hold someone else's commits. Files that an earlier
-    run uploaded are not sent again.
-    """
-    number = None
-    while number is None:
-        number = client.open_request(_next_part(change, bundle, head), bundle, head.commit)
+
+def _through_request(client: Client, change: Commit, bundle: Bundle, head: HubTree) -> int:
+    """Always a new one, since an open request could hold someone else's commits. No file's bytes are sent twice."""
+    number = client.open_request(_next_part(change, bundle, head), bundle, head.commit)
+    if number is None:
+        return 0
     revision, commits = f"refs/pr/{number}", 1
     while True:
         staged = HubTree.pinned(client.repo_id, revision, "", client.token)
@@ -28,7 +36,7 @@ def stage_and_merge(client: Client, change: Commit, bundle: Bundle, head: HubTre
     bundle.check_unchanged()
     while client.head() == head and not client.merge(number):  # a merge takes no parent, so look just before it
         pass
-    client.close_requests()
+    client.close_requests(number)
     return commits
 
 

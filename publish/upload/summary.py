@@ -18,7 +18,7 @@ api, repo = HfApi(), dict(repo_id="{repo}", repo_type="dataset")
 def hashes(revision):
     files = api.list_repo_tree(revision=revision, recursive=True, **repo)
     return {{file.lfs.sha256 if file.lfs else file.xet_hash for file in files if hasattr(file, "lfs")}}
-withdrawn = hashes("{commit}") - hashes("main")
+withdrawn = set().union(*(hashes(commit.commit_id) for commit in api.list_repo_commits(**repo))) - hashes("main")
 api.permanently_delete_lfs_files(lfs_files=[f for f in api.list_lfs_files(**repo) if f.file_oid in withdrawn], **repo)
 for tag in api.list_repo_refs(**repo).tags:
     api.delete_tag(tag=tag.name, **repo)
@@ -40,8 +40,7 @@ class Published:
     commit: str | None = None
 
 
-def summary(plan: Plan, old_commit: str | None, public: bool) -> Published:
-    is_new_repo = old_commit is None
+def summary(plan: Plan, is_new_repo: bool, public: bool, tag: str | None) -> Published:
     sizes = {path: plan.bundle.files[path].stat.size for path in plan.uploads}
     sizes |= {path: len(content) for path, content in plan.documents.items()}
     notes = [*plan.notes, *_changed_defaults(plan)]
@@ -52,7 +51,8 @@ def summary(plan: Plan, old_commit: str | None, public: bool) -> Published:
         if chosen:
             notes.append(f"{folder or 'buckets'} is only a subset of {manifest.variant}, made with {chosen}.")
     if plan.replaced:
-        notes.append(_HISTORY_NOTE.format(repo=plan.repo_id, commit=old_commit))
+        tag_again = f'api.create_tag(tag="{tag}", **repo)\n' if tag else ""
+        notes.append(_HISTORY_NOTE.format(repo=plan.repo_id) + tag_again)
     return Published(
         uploads=sizes,
         deletions=plan.deletions,
