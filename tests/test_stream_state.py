@@ -286,8 +286,8 @@ def test_torchdatas_stateful_loader(source, workers, persistent, world, step):
     assert [keys_of(resumed), keys_of(resumed)] == [first[3:], first]
     assert keys_of(make(ended)) == first
     assert keys_of(make(ended, epoch=2)) == keys_of(make(epoch=2)) != first
-    if workers:  # an epoch that was ended by a count of steps
-        assert keys_of(make(loader.state_dict(), epoch=2)) == keys_of(make(epoch=2))
+    if workers:  # an epoch that was ended by a count of steps; torchdata goes on with the next worker
+        assert sorted(keys_of(make(loader.state_dict(), epoch=2))) == sorted(keys_of(make(epoch=2)))
 
 
 def test_a_look_at_the_first_row_does_not_move_the_state(source):

@@ -59,7 +59,7 @@ def test_repairs(tmp_path):
 
 
 def test_the_captioners_own_graphs(tmp_path):
-    graphs = [json.loads(vector["graph"]) | {"img_path": "a.png"} for vector in vectors("nest")]
+    graphs = [json.loads(vector["graph"]) | {"img_path": "a.png", "img_size": [24, 16]} for vector in vectors("nest")]
     for given, made, counts in zip(graphs, *repaired(tmp_path, graphs), strict=True):
         assert reference_repair(copy.deepcopy(given)) == (made, counts)
         for options in ({}, {"placement": "last"}, {"captions": ["short"], "rounding": "nearest"}):
