@@ -136,3 +136,14 @@ def test_the_main_job_on_the_shared_files(hub, repo, tmp_path, out, name):
     assert stock_rows(repo) == native_rows(out) and count >= 4
     for row in datasets.load_dataset(repo, split="train", streaming=True):
         assert (row["image"].mode, row["image"].size) == ("RGB", (row["width"], row["height"]))
+
+
+@pytest.mark.shared
+@pytest.mark.parametrize("name", ["wiki-release", *(f"odd/{n}" for n in ("codecs", "free-meta", "keys", "records"))])
+def test_the_shared_datasets_reach_a_stock_reader(hub, repo, out, name):
+    convert(data.SHARED / name, out, workers=1)
+    publish(out, repo, workers=1)
+    ours = gbc_webmix.load(data.SHARED / name, split="train", streaming=True)
+    stock = datasets.load_dataset(repo, split="train", streaming=True)
+    wanted = [(row["key"], row["image"].tobytes(), row["prompt"]) for row in ours]
+    assert [(row["key"], row["image"].tobytes(), row["prompt"]) for row in stock] == wanted != []

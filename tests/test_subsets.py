@@ -92,6 +92,7 @@ A, B, C = keys("train")[1], keys("train")[6], keys("train")[20]
         f"{A}\ta good one\n{B}\t0.5\n{C}\tno\n",
         f"{A},0.9\n{B},0.5\n{C},0.1\n",
         f"{A};0,9\n{B};0,5\n{C};0,1\n",
+        f"{A},door\n{B},key\n{C},lock\n",
         f"key score\n{A} 1\n{B}  2\n{C} 3\n",
     ],
 )

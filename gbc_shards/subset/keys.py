@@ -67,11 +67,13 @@ def _key_column(lines: list[str], known: pa.ChunkedArray, where: str) -> list[st
     """Of a table with several columns, only the keys, each still on its line. Any other list stays as it is."""
     try:
         for number, line in enumerate(lines[:_HEADER_LINES]):
+            if _any_known([line, *_split(line)], known):  # a header stands above the first key
+                break
             for separator in _SEPARATORS:
                 names = [cell.strip().lower() for cell in next(_rows([line], separator))]
                 column = next((names.index(name) for name in _HEADERS if name in names), None)
                 is_header = column is not None and len(names) > 1 and not line.startswith("#")
-                if is_header and (separator != " " or column == 0) and not _any_known([line], known):
+                if is_header and (separator != " " or column == 0):
                     return [""] * (number + 1) + _cells(lines[number + 1 :], separator, column or 0)
         return _first_column(lines, known)
     except csv.Error as error:
