@@ -29,10 +29,6 @@ class DataError(GbcError):
         return ": ".join([*place, f"{self.problem}. {self.remedy}"])
 
 
-class NotDownloaded(DataError):
-    """A file is missing, or only a pointer to it is here."""
-
-
 def redacted(text: object) -> str:
     """Without the passwords and queries of its URLs, and without tokens."""
     text = re.sub(r"(?<=://)[^/\n]*@", "", str(text))

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Protocol
 
 from gbc_shards import limits
-from gbc_shards.errors import DataError, NotDownloaded
+from gbc_shards.errors import DataError
 
 Span = tuple[int, int]
 ReadRange = Callable[[int, int], bytes]
@@ -88,7 +88,7 @@ class Location:
 
     def stat(self) -> Stat:
         if (stat := self.tree.stat(self.path)) is None:
-            raise missing(self, NotDownloaded)
+            raise missing(self)
         return stat
 
     def data_size(self) -> int:
@@ -96,7 +96,7 @@ class Location:
         size = self.stat().size
         if size < 1024 and self.read(0, size).startswith(_LFS_POINTER):
             remedy = "Run `git lfs pull` in the clone, or download the dataset with `hf download`."
-            raise NotDownloaded("this is a Git LFS pointer, not the data", remedy, self)
+            raise DataError("this is a Git LFS pointer, not the data", remedy, self)
         return size
 
     def read(self, start: int, stop: int) -> bytes:
@@ -181,8 +181,8 @@ class SeekableFile(io.RawIOBase):
         return len(content)
 
 
-def missing(file: object, kind: type[DataError] = DataError) -> DataError:
-    return kind("the file is missing", "Download or copy it again.", file)
+def missing(file: object) -> DataError:
+    return DataError("the file is missing", "Download or copy it again.", file)
 
 
 def is_in_hub_cache(place: object) -> bool:
