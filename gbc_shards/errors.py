@@ -1,7 +1,13 @@
-"""The exceptions that callers see. Each message names a cause and a remedy."""
+"""The exceptions that callers see. Each message names a cause and a remedy.
 
+A message names a function's arguments in backticks, as `limit` or `to="buckets"`. The command line shows those of the
+running command as its options.
+"""
+
+import logging
 import re
 
+LOG = logging.getLogger("gbc_webmix")  # with no handler set up, Python prints its warnings
 DOWNLOAD_AGAIN = "Download or copy the file again; if it stays the same, tell the dataset's maintainer."
 UPGRADE = "Upgrade gbc-webmix."
 OVER_LIMIT = "Real data is far below this limit: check where the file came from."

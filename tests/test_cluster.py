@@ -13,7 +13,7 @@ import pytest
 from distributed import LocalCluster
 from moto.server import ThreadedMotoServer
 
-from gbc_shards.workers import run_tasks
+from gbc_shards.jobs.tasks import run_tasks
 from gbc_webmix import GbcError, convert, verify
 from publish.building.variant import variant
 from tests.support import data

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gbc_shards.workers import capacity
+from gbc_shards.jobs.executors import capacity
 from gbc_webmix import convert
 from tests.support import data
 from tests.support.run import native_rows, python, run_snippet

@@ -15,12 +15,13 @@ from gbc_shards.export.run import make_files
 from gbc_shards.export.settings import listed_names
 from gbc_shards.export.task import RECEIPTS, StillIntact
 from gbc_shards.front_matter import README, Card
+from gbc_shards.jobs.executors import Workers
+from gbc_shards.jobs.tasks import run_tasks
 from gbc_shards.native.release import open_release
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.subset import Subset
 from gbc_shards.subset.keys import KeyList
-from gbc_shards.workers import Workers, run_tasks
 
 _JPEG_NOTE = (
     "Images are JPEG at quality 95, since trainers drop AVIF; those that were JPEG already are untouched. "

@@ -10,13 +10,13 @@ from gbc_shards.export.format import Format
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.settings import Settings
 from gbc_shards.export.task import FileTask, Origin
+from gbc_shards.jobs.executors import Workers
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.release import Release
 from gbc_shards.native.samples import Rows
 from gbc_shards.rows.survey import SplitSurvey, survey
 from gbc_shards.storage.output import Output
 from gbc_shards.subset import Subset
-from gbc_shards.workers import Workers
 
 _SHUFFLED_REMOTE_ROWS = 1000
 _SCREENED_SINCE = 2  # the export version from which held-out metadata has no trace of a graph

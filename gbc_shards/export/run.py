@@ -9,9 +9,10 @@ from itertools import chain
 from gbc_shards.export.format import Writable
 from gbc_shards.export.manifest import FileEntry
 from gbc_shards.export.task import FileTask
+from gbc_shards.jobs.executors import Workers, capacity
+from gbc_shards.jobs.tasks import results_in_order, run_tasks
 from gbc_shards.rows.sharding import cut
 from gbc_shards.storage.output import Output
-from gbc_shards.workers import Workers, capacity, results_in_order, run_tasks
 
 _PIECE_ROWS = 512
 

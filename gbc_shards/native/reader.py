@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from gbc_shards.ahead import map_ahead
+from gbc_shards.jobs.threads import map_ahead
 from gbc_shards.limits import MIB
 from gbc_shards.native.dataset import Dataset, Shard
 from gbc_shards.native.samples import Part, Rows, Samples, as_array

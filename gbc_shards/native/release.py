@@ -8,6 +8,7 @@ from typing import Any
 
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.front_matter import Card
+from gbc_shards.jobs.journal import UNFINISHED
 from gbc_shards.native.dataset import INFO, MANIFEST, VARIANT_NAME, Dataset, dataset_at, read_info
 from gbc_shards.native.held_out import noting_withheld_stores
 from gbc_shards.storage.location import Location, is_in_hub_cache
@@ -15,7 +16,6 @@ from gbc_shards.storage.location import Location, is_in_hub_cache
 DEFAULT_SOURCE = "KBlueLeaf/GBC-1M-webmix"
 DEFAULT_VARIANT, DEFAULT_SPLIT = "default", "train"
 SPLITS, ALL_GRAPHS, GRAPH_TABLE = "splits", "graphs/graphs.kvault", "graphs/graphs.parquet"
-UNFINISHED = ".unfinished.json"  # marks a variant that is being written, which is not data yet
 _USUAL_SPLITS = ("train", "val", "validation", "test")
 
 

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from gbc_shards.ahead import map_ahead
 from gbc_shards.errors import DataError, GbcError
+from gbc_shards.jobs.threads import map_ahead
 from gbc_shards.native.dataset import GRAPHS, Dataset, Shard
 from gbc_shards.native.held_out import is_held_out
 from gbc_shards.native.manifest import read_columns, summarize_manifest

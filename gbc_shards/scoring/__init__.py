@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from gbc_shards.errors import GbcError
+from gbc_shards.jobs.tasks import run_tasks
 from gbc_shards.scoring.inputs import read_lines, read_split
 from gbc_shards.scoring.outline import Outline
 from gbc_shards.scoring.report import (
@@ -28,7 +29,6 @@ from gbc_shards.scoring.tracks import PUBLISHED_TAUS
 from gbc_shards.scoring.warnings import departures, likely_mistakes
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
-from gbc_shards.workers import run_tasks
 
 _TASK_IMAGES = 64
 _MAX_TAUS = 100

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers
 
-from gbc_shards.cluster import IS_WORKER
 from gbc_shards.errors import GbcError
+from gbc_shards.jobs.executors import IS_CLUSTER_WORKER
 from gbc_shards.storage.patience import Failure, Unreachable, means_outage, one_line
 
 Token = str | bool | None
@@ -98,7 +98,7 @@ def _refusal(response: Any, url: str, what: str, reason: str) -> Exception:
         return Unreachable(f"Cannot read {what} ({cause}). {remedy}")
     if is_signed(url):
         return SignatureRefused(f"{urlsplit(url).hostname}: {cause}")
-    if status in (401, 403, 404) and IS_WORKER.is_set():  # the process that sent the task was let in
+    if status in (401, 403, 404) and IS_CLUSTER_WORKER.is_set():  # the process that sent the task was let in
         return Unreachable(f"A Dask worker cannot read {what} ({cause}). {_log_in()}")
     if response.headers.get("x-error-code") == "GatedRepo":
         remedy = "The dataset is gated: ask for access on its page on the Hub, then run `hf auth login` as that user."
@@ -110,6 +110,6 @@ def _refusal(response: Any, url: str, what: str, reason: str) -> Exception:
 
 
 def _log_in() -> str:
-    if IS_WORKER.is_set():
+    if IS_CLUSTER_WORKER.is_set():
         return "Workers are not sent your saved token: set HF_TOKEN where they start, or run `hf auth login` there."
     return "Run `hf auth login`, or set HF_TOKEN."

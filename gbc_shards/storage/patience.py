@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
-from gbc_shards.ahead import stop_if_unwanted
-from gbc_shards.errors import GbcError, redacted
+from gbc_shards.errors import LOG, GbcError, redacted
+from gbc_shards.jobs.threads import stop_if_unwanted
 
 _T = TypeVar("_T")
-LOG = logging.getLogger("gbc_webmix")  # with no handler set up, Python prints its warnings
 _OUTAGE_SECONDS, _FIRST_CONTACT_SECONDS = 15 * 60, 5
 _OTHER_TRIES = 4
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.25, 20, 3600

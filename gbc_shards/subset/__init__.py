@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from gbc_shards.errors import GbcError
+from gbc_shards.jobs.executors import Workers
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.schema import Columns
 from gbc_shards.subset.keys import KeyList
-from gbc_shards.workers import Workers
 
 
 @dataclass(frozen=True)

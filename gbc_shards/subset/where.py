@@ -9,13 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from gbc_shards.errors import GbcError
+from gbc_shards.jobs.executors import Workers
+from gbc_shards.jobs.tasks import run_tasks
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import Reader
 from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.sandbox import POSITION, check_expression, enclosed, mentions, nan_as_null, quoted, sandboxed_duckdb
-from gbc_shards.workers import Workers, run_tasks
 
 _TASK_ROWS = 25_000
 

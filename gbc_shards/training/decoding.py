@@ -11,9 +11,9 @@ from PIL import Image
 from gbc_shards.errors import DataError
 from gbc_shards.images.pixels import Size, decode_rgb
 from gbc_shards.images.plain import opened, plain_file
+from gbc_shards.jobs.executors import usable_cores
 from gbc_shards.native.dataset import IMAGES
 from gbc_shards.rows.batch import Batch
-from gbc_shards.workers import keep_freed_memory, usable_cores
 
 _MOST_THREADS = 8  # past this, the Python that builds the rows is the limit
 
@@ -31,7 +31,6 @@ def decoding_threads() -> int:
 
 
 def decoded(batch: Batch, position: int, mode: str | None = None) -> Image.Image:
-    keep_freed_memory()
     size = batch.sizes[0][position], batch.sizes[1][position]
     try:
         image = decode_rgb(batch.samples.images[position], batch.codecs[position], size)

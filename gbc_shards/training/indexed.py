@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gbc_shards.ahead import map_ahead
 from gbc_shards.errors import GbcError
+from gbc_shards.jobs.threads import map_ahead
 from gbc_shards.keys import KeyIndex
 from gbc_shards.native.dataset import GRAPHS
 from gbc_shards.native.manifest import FORMAT_COLUMNS, read_keys, read_manifest

@@ -12,7 +12,7 @@ import pyarrow as pa
 from datasets.iterable_dataset import _BaseExamplesIterable
 from PIL import AvifImagePlugin
 
-from gbc_shards.ahead import map_ahead
+from gbc_shards.jobs.threads import map_ahead
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import BATCH_ROWS, Reader
 from gbc_shards.native.samples import Part, Rows, as_array

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import Manifest
+from gbc_shards.jobs.executors import Workers
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_keys
 from gbc_shards.native.release import DEFAULT_VARIANT, Release
@@ -19,7 +20,6 @@ from gbc_shards.subset import Subset
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import difference
 from gbc_shards.verify.original import Original
-from gbc_shards.workers import Workers
 
 _Match = tuple[Original, np.ndarray] | tuple[None, None]
 

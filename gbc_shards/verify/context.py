@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from gbc_shards.jobs.executors import Workers
+from gbc_shards.jobs.tasks import Task, run_tasks
 from gbc_shards.verify.against import SourceRelease
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import SplitKeys
-from gbc_shards.workers import Task, Workers, run_tasks
 
 _R = TypeVar("_R")
 

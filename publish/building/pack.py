@@ -13,13 +13,13 @@ from card.report import Report, Skipped
 from gbc_shards.errors import GbcError
 from gbc_shards.export.settings import listed_names, parse_image
 from gbc_shards.images.encoding import Encoding
+from gbc_shards.jobs.tasks import run_tasks
 from gbc_shards.keys import not_among
 from gbc_shards.native import release as layout
 from gbc_shards.native.release import Release, dataset_folders, open_dataset, open_release, split_name, split_order
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
-from gbc_shards.workers import run_tasks
 from publish.building.graph_file import GraphFile
 from publish.building.pack_release import (
     COMMAND,

@@ -10,9 +10,10 @@ import msgspec
 import numpy as np
 
 from gbc_shards.images.encoding import Encoding
+from gbc_shards.jobs.executors import Workers, capacity
+from gbc_shards.jobs.tasks import run_tasks
 from gbc_shards.native.dataset import HEADER_KEY, Dataset, Made, Psnr, read_info
 from gbc_shards.rows.survey import Survey
-from gbc_shards.workers import Workers, capacity, run_tasks
 from publish.building.variant_tasks import Encode, SourceShard, VariantShard, measured_psnr, saved_pieces
 from publish.building.workshop import Mark, Workshop
 

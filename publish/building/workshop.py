@@ -10,12 +10,13 @@ import pyarrow as pa
 import zstandard
 
 from gbc_shards.errors import DataError, GbcError
+from gbc_shards.jobs.executors import Workers
+from gbc_shards.jobs.tasks import run_tasks
 from gbc_shards.native.dataset import SHARD_FILES, Psnr, ShardInfo
 from gbc_shards.native.release import UNFINISHED
 from gbc_shards.native.writer import StoredSample, write_info, write_shard
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import STATE, Output
-from gbc_shards.workers import Workers, run_tasks
 
 _T = TypeVar("_T")
 _PIECES = f"{STATE}/pieces"

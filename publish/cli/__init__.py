@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -53,6 +54,22 @@ class _WithoutPandas:
             raise ModuleNotFoundError(name, name=name)
 
 
+def with_options(message: str) -> str:
+    """The library names arguments as Python has them. Here those of the running command become its options."""
+    command = typer.main.get_group(app).commands.get(next(iter(sys.argv[1:]), ""))
+    spelt = (
+        {p.name: p.opts[0] if p.opts[0].startswith("--") else p.name.upper() for p in command.params} if command else {}
+    )
+
+    def option(found: re.Match[str]) -> str:
+        name, value = found[1], (found[2] or "True").strip('"')
+        if name not in spelt:
+            return found[0]
+        return spelt[name] if value == "True" else f"{spelt[name]} {value}"
+
+    return re.sub(r"`(\w+)(?:=([^`]+))?`", option, message)
+
+
 def main() -> None:
     gc.set_threshold(100_000)  # imports make many objects and little garbage
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin at start-up, and we use processes
@@ -65,7 +82,7 @@ def main() -> None:
     try:
         app(prog_name="gbc-webmix")
     except GbcError as error:
-        say(f"Error: {error}", error=True)
+        say(f"Error: {with_options(str(error))}", error=True)
         sys.exit(1)
     finally:
         gc.freeze()  # the process is ending, so a last collection would be wasted

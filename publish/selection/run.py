@@ -9,9 +9,9 @@ import numpy as np
 from tqdm import tqdm
 
 from gbc_shards.errors import GbcError
+from gbc_shards.jobs.executors import local_count
 from gbc_shards.storage.output import STATE, Output
 from gbc_shards.storage.source import Source
-from gbc_shards.workers import local_count
 from publish.selection.candidates import as_parquet, find_files, open_candidates
 from publish.selection.pool import Pool, Rows
 from publish.selection.recipe import Recipe, read_recipe
