@@ -9,7 +9,8 @@ for row in gbc_webmix.load(split="train", streaming=True):
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 import datasets
 import pyarrow as pa
@@ -34,7 +35,33 @@ from gbc_shards.training.pipeline import native_stream
 from gbc_shards.training.stream import NativeRows
 from gbc_shards.verify import verify
 
+if TYPE_CHECKING:
+    from gbc_shards.scoring import score
+    from publish.building.pack import pack
+    from publish.building.variant import variant
+    from publish.demo import demo
+    from publish.readme import card
+    from publish.report import report
+    from publish.selection import read_selection, select
+    from publish.show import show
+    from publish.upload.run import publish
+
+# Imported on first use: they take time, and a reader's own script may well be called `publish.py` or `card.py`.
+_LAZY = {
+    "card": "publish.readme",
+    "demo": "publish.demo",
+    "pack": "publish.building.pack",
+    "publish": "publish.upload.run",
+    "read_selection": "publish.selection",
+    "report": "publish.report",
+    "score": "gbc_shards.scoring",
+    "select": "publish.selection",
+    "show": "publish.show",
+    "variant": "publish.building.variant",
+}
+
 __all__ = [
+    "card", "demo", "pack", "publish", "read_selection", "report", "score", "select", "show", "variant",
     "DEFAULT_SOURCE",
     "GbcDataset",
     "GbcError",
@@ -51,6 +78,16 @@ __all__ = [
     "prompt",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
 
 
 class GbcWebmix(datasets.ArrowBasedBuilder):

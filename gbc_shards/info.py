@@ -20,6 +20,8 @@ class SplitInfo(msgspec.Struct, omit_defaults=True):
 
 
 class Info(msgspec.Struct):
+    """`variants` has each variant's splits by name, and `columns` are those of the default variant."""
+
     source: str
     default_variant: str
     variants: dict[str, dict[str, SplitInfo]]
@@ -33,7 +35,14 @@ def info(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Info:
-    """The variants, splits, counts and sizes of a source. No image or graph is read."""
+    """The variants, splits, counts and sizes of a source. No image or graph is read.
+
+        found = gbc_webmix.info("KBlueLeaf/GBC-1M-webmix")
+        print(found.variants[found.default_variant]["train"].samples)
+
+    `source` is a folder, a Hub id or an fsspec URL. `revision` and `token` are for the Hub, and `storage_options`
+    for fsspec.
+    """
     release = open_release(locate(source, revision, token, storage_options))
     readable = {name: [d.split for d in release.of(name) if d.downloaded and not d.fault] for name in release.variants}
     surveys = {variant: survey(release, variant, splits) for variant, splits in readable.items() if splits}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gbc_shards.errors import GbcError
-from gbc_shards.export.convert import Summary, convert
+from gbc_shards.export.convert import Conversion, convert
 from gbc_shards.native.release import SPLITS
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
@@ -22,7 +22,7 @@ _PICTURE = "sample.png"
 
 @dataclass
 class Demo:
-    converted: Summary
+    converted: Conversion
     rows_streamed: dict[str, int]
     key: str
     prompt: str

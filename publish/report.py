@@ -112,7 +112,7 @@ def variant_figures(datasets: list[Dataset]) -> Variant:
     variant = Variant(sum(dataset.samples for dataset in datasets), image_bytes, sorted(codecs))
     if encoding := datasets[0].encoding:
         variant.quality, variant.short_edge = encoding.quality, encoding.short_edge
-    if made := datasets[0].made:
+    if made := datasets[0].provenance:
         variant.made_from, variant.psnr = made.made_from, made.psnr
     return variant
 

@@ -2,12 +2,13 @@
 
 import glob
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from gbc_shards.export.manifest import BucketEntry, FileEntry, Manifest
-from gbc_shards.export.samples import TarFiles, encoded_sidecars, sidecars
+from gbc_shards.export.tar import TarFiles, encoded_sidecars, sidecars
 from gbc_shards.export.webdataset import webdataset_snippet
 from gbc_shards.images.buckets import BUCKETS, DEFAULT_BASE, assign
 from gbc_shards.native.manifest import read_manifest
@@ -15,23 +16,29 @@ from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.sharding import cut
 from gbc_shards.rows.survey import SplitSurvey
+from gbc_shards.storage.location import Location
 
 LAYOUT = "bucketed_shards_v1"
-SIDECAR_FIELDS = ("w", "h", "bucket_id", "proto_w_1024", "proto_h_1024", "caption_variant", "gbc_graph", "gbc_prompt")
+_FIELDS = ("w", "h", "bucket_id", "proto_w_1024", "proto_h_1024", "caption_variant", "gbc_graph", "gbc_prompt")
 _TAR_SAMPLES = 1024
 
 
 class Buckets(TarFiles):
+    """The manifest is at the top of the output, and each bucket's tars are in `buckets/<id>/`."""
+
+    name = data_folder = "buckets"
     options = ("shard_size", "caption", "base")
-    one_variant, in_card = True, False
+    in_card, one_split, drops_rows = False, True, True
+    endings = ("txt", "json")  # the layout's recipe takes every `.txt` for a caption
+    added_fields = (*TarFiles.added_fields, *_FIELDS)
+
+    @classmethod
+    def takes_image(cls, image: str) -> bool:
+        return image != "none"
 
     @property
     def folder(self) -> str:
         return ""
-
-    @property
-    def own_folder(self) -> str:
-        return "buckets"
 
     @property
     def _base(self) -> int:
@@ -42,36 +49,54 @@ class Buckets(TarFiles):
         return f"buckets/{bucket}/shard-{self.variant}-{split}-{bucket}-{number:06d}.tar"
 
     def files(self, split: SplitSurvey, rows: Rows) -> dict[str, Rows]:
-        rows, numbers = as_array(rows), []
+        rows, encoding, numbers = as_array(rows), self.settings.encoding, []
         for manifest in map(read_manifest, split.dataset.shards):
             widths, heights = manifest["w"].to_numpy(), manifest["h"].to_numpy()
-            if encoding := self.settings.encoding:
+            if encoding:
                 widths, heights = np.array(list(map(encoding.size_of, widths.tolist(), heights.tolist()))).T
             numbers.append(assign(widths, heights, self._base).astype(np.int8))
         chosen = np.concatenate(numbers)[rows]
         files: dict[str, Rows] = {}
         for number, bucket in enumerate(BUCKETS):
-            if len(members := rows[chosen == number]):
+            members = rows[chosen == number]
+            if len(members):
                 count = max(-(-len(members) // _TAR_SAMPLES), min(self.fewest_files(split, len(members)), len(members)))
                 for n, part in enumerate(cut(members, count)):
                     files[self.file_name(split.dataset.split, n, count, bucket.id)] = part
         return files
 
-    def members(self, batch: Batch, entry: FileEntry) -> dict[str, Sequence[bytes]]:
-        """The layout has three members, and its recipe takes every `.txt` for a caption."""
+    def why_left_out(self) -> str:
+        return f"every image is too small for `base={self._base}`"
+
+    def members(self, batch: Batch, entry: FileEntry) -> list[Sequence[bytes]]:
         widths, heights = batch.sizes
         bucket = BUCKETS[assign(widths[:1], heights[:1], self._base)[0]]
         width, height = bucket.target(self._base)
         shared = (width, height, bucket.id, *bucket, f"caption_{self.settings.caption}")
         graphs = zip(map(msgspec.Raw, batch.graph_texts), batch.prompts, strict=True)
-        more = (dict(zip(SIDECAR_FIELDS, (*shared, *graph), strict=True)) for graph in graphs)
-        return {"json": encoded_sidecars(batch, sidecars(batch, more))}
+        more = (dict(zip(_FIELDS, (*shared, *graph), strict=True)) for graph in graphs)
+        return [encoded_sidecars(batch, sidecars(batch, more))]
+
+    @staticmethod
+    def graph_and_prompt(members: dict[str, bytes], sidecar: dict[str, Any]) -> tuple[Any, str | None]:
+        return sidecar["gbc_graph"], sidecar["gbc_prompt"]
+
+    @classmethod
+    def exports_in(cls, out: Location) -> list[Location]:
+        return [out] if (out / cls.data_folder).holds(cls.suffix) else []
+
+    def notes(self, out: Location, manifest: Manifest, listed: bool) -> list[str]:
+        notes = [f"Buckets hold one variant and split: {self.variant}, {next(iter(manifest.splits))}."]
+        if manifest.too_small:
+            notes.append(f"Left out as too small for a bucket at `base={self._base}`: {manifest.too_small:,}.")
+        return notes
 
     def finish(self, manifest: Manifest) -> dict[str, bytes]:
         (split,) = manifest.splits.values()
         manifest.layout, manifest.too_small, manifest.buckets = LAYOUT, split.left_out, []
         for bucket in BUCKETS:
-            if files := [file for file in split.files if file.path.split("/")[1] == bucket.id]:
+            files = [file for file in split.files if file.path.split("/")[1] == bucket.id]
+            if files:
                 samples, paths = sum(file.rows for file in files), [file.path for file in files]
                 manifest.buckets.append(BucketEntry(bucket.id, *bucket.target(self._base), samples, paths))
         return {}

@@ -6,11 +6,12 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from gbc_shards.export.format import GRAPHS_ONLY, Format
+from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import Manifest
 from gbc_shards.front_matter import Card, Entry
 from gbc_shards.storage.location import Location
 
-_EXPORT_PATH = re.compile(r"((?:parquet|arrow|webdataset)/[^/]+)/.+")
+_EXPORT_PATH = re.compile(f"((?:{'|'.join(name for name, format in FORMATS.items() if format.in_card)})/[^/]+)/.+")
 _CONTENT_MARK = re.compile(r"Content [0-9a-f]{16}\.")
 
 
@@ -44,16 +45,23 @@ def obstacle(card: Card, root: Location, name: str, folder: str, suffix: str) ->
     configs = card.entries("configs")
     if name in configs and export_folder(configs[name]) is None:
         return f"its config {name} lists other files"
-    # `datasets` reads every config in the format of the first.
-    for first, config in list(configs.items())[:1]:
-        ours = export_folder(config)
-        paths = _paths(config.get("data_files"))
-        if not ours and (open_ended := [path for path in paths if not PurePosixPath(path).suffix]):
-            paths += [file for file in root.files() if any(matches(file, pattern) for pattern in open_ended)]
-        other_suffix = any(PurePosixPath(path).suffix not in ("", suffix) for path in paths)
-        if ours.partition("/")[0] != folder.partition("/")[0] if ours else other_suffix:
-            return f"a card lists one format, and its config {first} has another"
-    return None
+    if not configs:
+        return None
+    first = next(iter(configs))  # `datasets` reads every config in the format of this one
+    ours = export_folder(configs[first])
+    if ours:
+        is_same_format = ours.partition("/")[0] == folder.partition("/")[0]
+    else:
+        is_same_format = _suffixes(configs[first], root) <= {"", suffix}
+    return None if is_same_format else f"a card lists one format, and its config {first} has another"
+
+
+def _suffixes(config: Entry, root: Location) -> set[str]:
+    paths = _paths(config.get("data_files"))
+    open_ended = [path for path in paths if not PurePosixPath(path).suffix]
+    if open_ended:
+        paths += [file for file in root.files() if any(matches(file, pattern) for pattern in open_ended)]
+    return {PurePosixPath(path).suffix for path in paths}
 
 
 def with_export(card: Card, format: Format, manifest: Manifest) -> Card:

@@ -11,13 +11,12 @@ from gbc_shards.export.folder import ExportFolder
 from gbc_shards.export.formats import settings_for
 from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.export.plan import Planner
-from gbc_shards.export.run import make_files
-from gbc_shards.export.settings import listed_names
-from gbc_shards.export.task import RECEIPTS, StillIntact
+from gbc_shards.export.files import intact_files, make_files
+from gbc_shards.jobs.journal import Journal
 from gbc_shards.front_matter import README, Card
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.jobs.tasks import run_tasks
-from gbc_shards.native.release import open_release
+from gbc_shards.native.release import listed_names, open_release
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.subset import Subset
@@ -25,28 +24,28 @@ from gbc_shards.subset.keys import KeyList
 
 _JPEG_NOTE = (
     "Images are JPEG at quality 95, since trainers drop AVIF; those that were JPEG already are untouched. "
-    "--image keep keeps the stored bytes."
-)
-_UNTYPED_NOTE = (
-    "Some .json or .graph.json members are free-form, so the card declares them as plain JSON. "
-    "`load_dataset` rounds the floats in those to ten decimals; other readers, and Parquet, keep them exact."
+    '`image="keep"` keeps the stored bytes.'
 )
 
 
 @dataclass
 class Exported:
-    folder: str
+    """One variant in one format."""
+
+    folder: str  # relative to the output
     manifest: Manifest
     snippet: str  # Python that reads it into `dataset`
 
 
 @dataclass
-class Summary:
+class Conversion:
+    """What `convert` did."""
+
     exports: list[Exported] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     rows_written: int = 0
     files_written: int = 0
-    files_kept: int = 0
+    files_kept: int = 0  # from an earlier run
     seconds: float = 0
 
 
@@ -71,9 +70,29 @@ def convert(
     revision: str | None = None,
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
-) -> Summary:
-    """Export native shards to the folder `out`. A second call finishes what the first left undone."""
-    started, summary = time.monotonic(), Summary()
+) -> Conversion:
+    """Export native shards to the folder `out`. A second call finishes what the first left undone.
+
+        done = gbc_webmix.convert("KBlueLeaf/GBC-1M-webmix", "tars", "webdataset", variant="512-avif-q60")
+        print(done.exports[0].snippet)  # Python that reads it
+
+    Args:
+        source: A folder, a Hub id such as "owner/name", or an fsspec URL.
+        out: A folder, which may be the release itself, or the URL of one in an object store.
+        to: "parquet", "arrow", "webdataset", "buckets" or "jsonl".
+        variant, split: One name or several. By default, all that are there.
+        where: A SQL condition over the scalar columns and `meta`, such as "n_relations >= 5".
+        keys: The keys to export, or a file of them.
+        shuffle, limit: A seed for the order of each split's rows, and how many of them to take.
+        image: "keep", "none", or an encoding such as "256-jpeg-q90". Tars get "jpeg-q95" by default.
+        caption: What a tar's `.txt` holds: "short", "detail" or "prompt".
+        base: The base resolution of buckets, by default 512.
+        shard_size: The largest file before compression, by default "200MB".
+        workers, scheduler: How many processes to use, or the address of a Dask scheduler.
+        progress: Whether to show a progress bar.
+        revision, token, storage_options: For a Hub source, and for fsspec.
+    """
+    started, summary = time.monotonic(), Conversion()
     release = open_release(locate(source, revision, token, storage_options))
     output, variants = Output.at(out, storage_options), listed_names(variant)
     pool = scheduler or workers
@@ -85,47 +104,44 @@ def convert(
     settings = settings_for(to, image, subset, shard_size=shard_size, caption=caption, base=base)
     if settings.encoding and not image:
         summary.notes.append(_JPEG_NOTE)
-    if output.root.local_path and "::" in str(output.root) and settings.to in ("parquet", "arrow"):
-        summary.notes.append("`datasets` cannot open a path that has `::` in it. Rename that folder first.")
     planner = Planner(release, output, settings, subset, pool, summary.notes)
     folders = [ExportFolder(output, *planner.plan(name, listed_names(split))) for name in planner.variants(variants)]
     with output.locked():
         if folders[0].format.in_card:
             Card.read(output.root)  # a card that cannot be edited should stop the run now, not at its end
         for folder in folders:
-            folder.begin(summary.notes)
+            folder.inspect(summary.notes)
         files = _keep_or_make(folders, pool, progress, summary)
         manifests = [folder.complete(files) for folder in folders]
         listed = _update_card(output, folders, manifests, summary.notes) if folders[0].format.in_card else set()
-        for folder, manifest in zip(folders, manifests, strict=True):
-            folder.end()
-            place = str(output.root).replace(os.sep, "/")
-            snippet = folder.format.snippet(place, manifest, folder.format.folder in listed)
-            summary.exports.append(Exported(folder.format.own_folder, manifest, snippet))
+        for folder in folders:
+            folder.finish()
+    place = str(output.root).replace(os.sep, "/")
+    for folder, manifest in zip(folders, manifests, strict=True):
+        format, is_listed = folder.format, folder.format.folder in listed
+        summary.exports.append(Exported(format.own_folder, manifest, format.snippet(place, manifest, is_listed)))
+        summary.notes += [note for note in format.notes(output.root, manifest, is_listed) if note not in summary.notes]
     summary.seconds = time.monotonic() - started
     return summary
 
 
 def _keep_or_make(
-    folders: list[ExportFolder], workers: Workers, progress: bool, summary: Summary
+    folders: list[ExportFolder], workers: Workers, progress: bool, summary: Conversion
 ) -> dict[str, FileEntry]:
-    output, tasks = folders[0].output, [task for folder in folders for task in folder.tasks]
-    checks = [StillIntact(task, entry) for task in tasks if (entry := task.finished())]
-    intact = run_tasks(checks, workers, progress)
-    files = {check.task.path: check.entry for check, kept in zip(checks, intact, strict=True) if kept}
-    missing = [task for task in tasks if task.path not in files]
-    summary.files_kept, summary.files_written = len(files), len(missing)
-    summary.rows_written = sum(task.size for task in missing)
+    planned = [file for folder in folders for file in folder.files]
+    kept = intact_files(planned, workers, progress)
+    missing = [file for file in planned if file.path not in kept]
+    summary.files_kept, summary.files_written = len(kept), len(missing)
+    summary.rows_written = sum(len(file.rows) for file in missing)
     for folder in folders:
-        folder.withdraw({task.origin.split for task in folder.tasks if task.path not in files})
-        output.remove_unfinished(folder.format.own_folder)
+        folder.begin(kept)
     try:
         entries = make_files(missing, workers, progress)
     finally:
         for folder in folders:
-            output.remove_unfinished(folder.format.own_folder)
-    output.sync(task.path for task in missing)
-    return files | {task.path: entry for task, entry in zip(missing, entries, strict=True)}
+            folder.journal.remove_temporary_files()
+    folders[0].output.sync(file.path for file in missing)
+    return kept | {file.path: entry for file, entry in zip(missing, entries, strict=True)}
 
 
 def _update_card(output: Output, folders: list[ExportFolder], manifests: list[Manifest], notes: list[str]) -> set[str]:
@@ -134,15 +150,14 @@ def _update_card(output: Output, folders: list[ExportFolder], manifests: list[Ma
     for name, config in card.entries("configs").items():
         # A config whose export was deleted would stop `datasets` from loading any other.
         ours = configs.export_folder(config)
-        if ours and (output.root / RECEIPTS / ours).files() and not (output.root / ours).files():
+        if ours and Journal(output, ours).receipted() and not (output.root / ours).files():
             card = configs.without_config(card, name)
     for format, manifest in zip((folder.format for folder in folders), manifests, strict=True):
-        if obstacle := configs.obstacle(card, output.root, format.config_name, format.folder, format.suffix):
+        obstacle = configs.obstacle(card, output.root, format.config_name, format.folder, format.suffix)
+        if obstacle:
             notes.append(f"{README} does not list {format.folder}: {obstacle}.")
         else:
             card = configs.with_export(card, format, manifest)
-            if _UNTYPED_NOTE not in notes and any(file.untyped_members for file in manifest.data_files()):
-                notes.append(_UNTYPED_NOTE)
             listed.add(format.folder)
     output.write(README, configs.with_default(card).text.encode(), durable=True)
     return listed

@@ -6,13 +6,41 @@ import re
 import msgspec
 
 from gbc_shards import limits
-from gbc_shards.errors import UPGRADE, DataError
-from gbc_shards.export.settings import Settings
+from gbc_shards.errors import DataError
+from gbc_shards.images.encoding import Encoding
+from gbc_shards.versions import Versioned, decode_versioned
 from gbc_shards.storage.location import Location
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "gbc-webmix-export", 2
 _PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
+CAPTIONS = {"short": "short_caption", "detail": "detail_caption", "prompt": "prompt"}  # and their columns
+
+
+class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The arguments that decide an export's bytes."""
+
+    to: str
+    image: str
+    shard_size: int | None = None
+    caption: str | None = None
+    base: int | None = None
+    where: str | None = None
+    keys: str | None = None  # the sha256 of the sorted keys
+    shuffle: int | None = None
+    limit: int | None = None
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return None if self.image in ("keep", "none") else Encoding.parse(self.image, "`image`")
+
+    def difference(self, asked: "Settings") -> str:
+        """Such as "`limit` 10, not unset"."""
+        old, new = self._shown(), asked._shown()
+        return "; ".join(f"`{name}` {old[name]}, not {new[name]}" for name in old if old[name] != new[name])
+
+    def _shown(self) -> dict[str, object]:
+        return {name: "unset" if value is None else value for name, value in msgspec.structs.asdict(self).items()}
 
 
 class IndexEntry(msgspec.Struct):
@@ -28,6 +56,13 @@ class FileEntry(IndexEntry, omit_defaults=True):
     uncompressed_bytes: int
     image_types: list[str] = []  # in a tar, the endings of its images
     untyped_members: list[str] = []  # in a tar, the JSON members that do not fit the published types
+
+    def add(self, share: "FileEntry") -> None:
+        """Take in what was learnt from some of the file's rows."""
+        self.graphs += share.graphs
+        self.graphs_without_prompt += share.graphs_without_prompt
+        self.image_types = sorted({*self.image_types, *share.image_types})
+        self.untyped_members = sorted({*self.untyped_members, *share.untyped_members})
 
 
 class BucketEntry(msgspec.Struct):
@@ -50,12 +85,9 @@ class SplitEntry(msgspec.Struct, omit_defaults=True):
         return sum(getattr(file, field) for file in self.files)
 
 
-class _Version(msgspec.Struct):
-    format: str
-    version: int
+class Manifest(Versioned, omit_defaults=True):
+    """An export: its settings, and each split's files with their counts and hashes."""
 
-
-class Manifest(_Version, omit_defaults=True):
     variant: str
     settings: Settings
     columns: dict[str, str]
@@ -65,6 +97,21 @@ class Manifest(_Version, omit_defaults=True):
     layout: str | None = None
     too_small: int | None = None
     buckets: list[BucketEntry] | None = None
+
+    @classmethod
+    def read(cls, file: Location) -> "Manifest | None":
+        """None if there is no such file."""
+        if not file.exists():
+            return None
+        try:
+            manifest = decode_versioned(file.read_all(limits.VALUE_BYTES), cls, FORMAT, VERSION, file)
+            for entry in manifest.all_files():
+                if not _PLAIN_PATH.fullmatch(entry.path):
+                    raise ValueError(f"the path {entry.path!r} leaves its folder")
+        except ValueError as error:
+            remedy = "Move it away, or choose another folder."
+            raise DataError(f"this is not the manifest of a gbc-webmix export ({error})", remedy, file) from None
+        return manifest
 
     def data_files(self) -> list[FileEntry]:
         return [file for split in self.splits.values() for file in split.files]
@@ -87,23 +134,3 @@ class Manifest(_Version, omit_defaults=True):
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self), indent=1) + b"\n"
-
-
-def read_manifest(file: Location) -> Manifest | None:
-    if not file.exists():
-        return None
-    text = file.read_all(limits.VALUE_BYTES)
-    try:
-        found = msgspec.json.decode(text, type=_Version)
-        if found.format != FORMAT:
-            raise ValueError(f"its format is {found.format!r}")
-        if found.version > VERSION:
-            raise DataError(f"the export has version {found.version}, and we read {VERSION}", UPGRADE, file)
-        manifest = msgspec.json.decode(text, type=Manifest)
-        for entry in manifest.all_files():
-            if not _PLAIN_PATH.fullmatch(entry.path):
-                raise ValueError(f"the path {entry.path!r} leaves its folder")
-        return manifest
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        remedy = "Move it away, or choose another folder."
-        raise DataError(f"this is not the manifest of a gbc-webmix export ({error})", remedy, file) from None

@@ -8,8 +8,9 @@ import numpy as np
 from gbc_shards.errors import GbcError
 from gbc_shards.export.format import Format
 from gbc_shards.export.formats import FORMATS
-from gbc_shards.export.settings import Settings
-from gbc_shards.export.task import FileTask, Origin
+from gbc_shards.export.manifest import Settings
+from gbc_shards.export.files import Origin, PlannedFile
+from gbc_shards.jobs.journal import Journal
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.release import Release
@@ -27,11 +28,13 @@ class SplitPlan:
     origin: Origin
     held_out: bool
     left_out: int  # rows that were chosen but that the format cannot take
-    tasks: list[FileTask]
+    files: list[PlannedFile]
 
 
 @dataclass
 class Planner:
+    """Plans each variant's export, and adds to `notes` what it leaves out."""
+
     release: Release
     output: Output
     settings: Settings
@@ -40,12 +43,13 @@ class Planner:
     notes: list[str]
 
     def variants(self, names: list[str]) -> list[str]:
-        release, to = self.release, self.settings.to
+        """Those that were named, or else all that the format takes."""
+        release, one_split = self.release, FORMATS[self.settings.to].one_split
         variants = list(dict.fromkeys(map(release.variant_named, names)))
-        if self.settings.image == "none" or FORMATS[to].one_variant:
+        if self.settings.image == "none" or one_split:
             if len(variants) > 1:
-                cause = "--to buckets" if FORMATS[to].one_variant else "An export without images"
-                raise GbcError(f"{cause} takes one --variant. Choose one of {', '.join(variants)}.")
+                cause = f'`to="{self.settings.to}"`' if one_split else "An export without images"
+                raise GbcError(f"{cause} takes one `variant`. Choose one of {', '.join(variants)}.")
             return variants or [release.default_variant]
         if not variants:
             absent = sorted({dataset.variant for dataset in release.datasets} - set(release.variants))
@@ -53,28 +57,26 @@ class Planner:
         return variants or release.variants
 
     def plan(self, variant: str, splits: list[str]) -> tuple[Format, list[SplitPlan]]:
-        if self.settings.to == "buckets":
+        kind = FORMATS[self.settings.to]
+        if kind.one_split:
             if len(splits) > 1:
-                raise GbcError("--to buckets takes one --split. Give each split its own output folder.")
+                raise GbcError(f'`to="{kind.name}"` takes one `split`. Give each split its own output folder.')
             splits = splits or [self.release.of(variant)[0].split]
-            self.notes.append(f"Buckets hold one variant and split: {variant}, {splits[0]}.")
         found = survey(self.release, variant, splits)
-        format = FORMATS[self.settings.to](self.settings, variant, found.columns)
+        format = kind(self.settings, variant, found.columns)
         plans = [self._plan_split(format, split) for split in found.splits]
-        empty = {plan.origin.split: self._why_empty(plan) for plan in plans if not plan.tasks}
+        empty = {plan.origin.split: self._why_empty(format, plan) for plan in plans if not plan.files}
         if len(empty) == len(plans):
             causes = "; ".join(f"in {split}, {cause}" for split, cause in empty.items())
             raise GbcError(f"There is nothing to convert in {variant}: {causes}. Change the options.")
         self.notes += [f"Split {split} of {variant} is left out: {cause}." for split, cause in empty.items()]
-        if too_small := self.settings.base and plans[0].left_out:
-            self.notes.append(f"Left out as too small for a bucket at --base {self.settings.base}: {too_small:,}.")
         return format, plans
 
     def _plan_split(self, format: Format, split: SplitSurvey) -> SplitPlan:
         dataset = split.dataset
         rows = self.subset.rows(dataset, format.all_columns, self.workers)
         if self.subset.shuffle is not None and len(rows) > _SHUFFLED_REMOTE_ROWS and not dataset.folder.tree.is_local:
-            raise GbcError(f"--shuffle would fetch {dataset.folder} sample by sample. Download it first.")
+            raise GbcError(f"`shuffle` would fetch {dataset.folder} sample by sample. Download it first.")
         source = split.sha256
         if not isinstance(rows, range):
             source = _sha256(source.encode() + rows.astype("<i8").tobytes())
@@ -82,19 +84,17 @@ class Planner:
         version = max(format.version, _SCREENED_SINCE) if split.held_out else format.version
         origin = Origin(version, format.variant, self.settings, columns, dataset.split, source)
         stamps = [shard.stamp() for shard in dataset.shards]
-        files = format.files(split, rows) if len(rows) else {}
-        tasks = [
-            FileTask(self.output, format, name, dataset, part, origin, _stamp(dataset, part, stamps))
-            for name, part in files.items()
+        journal, parts = Journal(self.output, format.own_folder), format.files(split, rows) if len(rows) else {}
+        files = [
+            PlannedFile(journal, format, name, dataset, part, origin, _stamp(dataset, part, stamps))
+            for name, part in parts.items()
         ]
-        return SplitPlan(origin, split.held_out, len(rows) - sum(task.size for task in tasks), tasks)
+        return SplitPlan(origin, split.held_out, len(rows) - sum(map(len, parts.values())), files)
 
-    def _why_empty(self, plan: SplitPlan) -> str:
-        if plan.left_out and self.settings.base:
-            return f"every image is too small for --base {self.settings.base}"
+    def _why_empty(self, format: Format, plan: SplitPlan) -> str:
         if plan.left_out:
-            return "the graphs are held out"
-        return "no row passes --where or --keys" if self.subset.where or self.subset.keys else "there are no samples"
+            return format.why_left_out()
+        return "no row passes `where` or `keys`" if self.subset.where or self.subset.keys else "there are no samples"
 
 
 def _stamp(dataset: Dataset, rows: Rows, shard_stamps: list[str]) -> str:

@@ -1,28 +1,42 @@
-"""Parquet and Arrow files."""
+"""Parquet and Arrow files, which hold the same table."""
 
 import glob
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gbc_shards.errors import GbcError
-from gbc_shards.export.features import card_features
-from gbc_shards.export.format import Format, Writable
+from gbc_shards.export.format import Format, ReadBack, card_features
 from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.front_matter import Entry
 from gbc_shards.limits import MIB
+from gbc_shards.native.archive import codec_of
+from gbc_shards.native.reader import BATCH_ROWS
 from gbc_shards.rows.batch import Batch
+from gbc_shards.rows.restore import graph_of, meta_of
+from gbc_shards.rows.schema import COUNT_COLUMNS
+from gbc_shards.storage.location import Location, SeekableFile
+from gbc_shards.storage.output import Sink
 
 _ROW_GROUP_BYTES = 2000 * MIB  # Arrow cannot read a nested column of 2 GiB back
 _LONG_TEXT = ("short_caption", "detail_caption", "original_caption", "prompt", "graph_json", "meta_json")
 _BULK = ("image", "vertices", *_LONG_TEXT)
 _IMAGE = "image.bytes"
+_ARROW_END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class _TableFiles(Format):
+    keeps_nan = True
+
     def file_name(self, split: str, number: int, count: int) -> str:
         return f"{split}-{number:05d}-of-{count:05d}{self.suffix}"
+
+    def encode(self, batch: Batch, entry: FileEntry) -> pa.Table:
+        return batch.table()
 
     def pattern(self, split: str, count: int) -> str:
         return f"{split}-*-of-{count:05d}{self.suffix}"
@@ -34,46 +48,95 @@ class _TableFiles(Format):
         what = f"{out!r}, {self.config_name!r}"
         if not listed or "://" in out or glob.has_magic(out) or out.endswith(".py"):
             files = {split: f"{glob.escape(out)}/{path}" for split, path in self.data_files(manifest).items()}
-            what = f"{self.settings.to!r}, data_files={files!r}"
+            what = f"{self.name!r}, data_files={files!r}"
         return f"from datasets import load_dataset\ndataset = load_dataset({what}, streaming=True)"
+
+    def notes(self, out: Location, manifest: Manifest, listed: bool) -> list[str]:
+        if out.local_path and "::" in str(out):
+            return ["`datasets` cannot open a path that has `::` in it. Rename that folder first."]
+        return []
+
+    @classmethod
+    def keys_in(cls, file: Path, manifest: Manifest) -> pa.ChunkedArray:
+        copies = [pa.concat_arrays([batch["key"]]) for batch in cls._batches(file, manifest, ["key"])]
+        return pa.chunked_array(copies, pa.string())
+
+    @classmethod
+    def samples_in(cls, file: Path, manifest: Manifest) -> Iterator[ReadBack]:
+        for batch in cls._batches(file, manifest, None):
+            batch.validate(full=True)
+            yield from map(_read_back, batch.to_pylist())
+
+    @classmethod
+    def _batches(cls, path: Path, manifest: Manifest, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
+        with pa.memory_map(str(path)) as file:
+            schema, batches = cls._open(file, columns)
+            if schema.names != list(manifest.columns):
+                raise ValueError("its columns are not those of the manifest")
+            yield from batches
+
+    @staticmethod
+    @abstractmethod
+    def _open(file: pa.NativeFile, columns: list[str] | None) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
+        """The whole schema, and batches with at least those columns."""
 
 
 class Arrow(_TableFiles):
     """An uncompressed IPC stream, which `datasets` can map into memory."""
 
-    suffix = ".arrow"
+    name, suffix = "arrow", ".arrow"
 
-    def write(self, batches: Iterable[Batch], sink: Writable, entry: FileEntry) -> None:
+    def write(self, parts: Iterable[pa.Table], sink: Sink, entry: FileEntry) -> None:
         with pa.ipc.new_stream(sink, self.columns.schema) as writer:
-            for batch in batches:
-                writer.write_table(batch.table())
+            for table in parts:
+                writer.write_table(table)
+
+    @staticmethod
+    def _open(file: pa.NativeFile, columns: list[str] | None) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
+        if file.read_at(len(_ARROW_END), max(0, file.size() - len(_ARROW_END))) != _ARROW_END:
+            raise ValueError("it does not close with an Arrow stream's end marker")
+        stream = pa.ipc.open_stream(file)
+        return stream.schema, stream
 
 
 class Parquet(_TableFiles):
     """One row group a file: `datasets` can hang at exit after stopping early in a file of several."""
 
-    suffix = ".parquet"
+    name, suffix = "parquet", ".parquet"
 
-    def write(self, batches: Iterable[Batch], sink: Writable, entry: FileEntry) -> None:
+    def write(self, parts: Iterable[pa.Table], sink: Sink, entry: FileEntry) -> None:
         tables, size = [], 0
-        for batch in batches:
-            tables.append(batch.table())
-            size += sum(tables[-1][name].get_total_buffer_size() for name in _BULK if name in self.columns.names)
+        for table in parts:
+            tables.append(table)
+            size += sum(table[name].get_total_buffer_size() for name in _BULK if name in self.columns.names)
             if size > _ROW_GROUP_BYTES:
-                raise GbcError("The rows of one Parquet file pass 2 GB in memory. Lower --shard-size.")
+                raise GbcError("The rows of one Parquet file pass 2 GB in memory. Lower `shard_size`.")
         table = pa.concat_tables(tables)
         leaves = [path for field in table.schema for path in _leaves(field.name, field.type)]
-        options = {
-            "compression": {path: "none" if path == _IMAGE else "zstd" for path in leaves},
-            "compression_level": {path: 1 for path in leaves if path != _IMAGE},
-            "use_dictionary": False,  # zstd does as well on the short strings, in less time
-            "write_statistics": [p for p in leaves if p not in (*_LONG_TEXT, _IMAGE) and ".list." not in p],
-            "write_page_index": True,
-            "write_batch_size": 128,  # the values between checks of a page's size
-        }
-        with pq.ParquetWriter(sink, table.schema, **options) as writer:
-            writer.write_table(table, row_group_size=len(table))
-        entry.uncompressed_bytes = writer.writer.metadata.row_group(0).total_byte_size
+        written: list[pq.FileMetaData] = []
+        pq.write_table(
+            table,
+            sink,
+            row_group_size=len(table),
+            compression={path: "none" if path == _IMAGE else "zstd" for path in leaves},
+            compression_level={path: 1 for path in leaves if path != _IMAGE},
+            use_dictionary=False,  # zstd does as well on the short strings, in less time
+            write_statistics=[path for path in leaves if path not in (*_LONG_TEXT, _IMAGE) and ".list." not in path],
+            write_page_index=True,
+            write_batch_size=128,  # the values between checks of a page's size
+            metadata_collector=written,
+        )
+        entry.uncompressed_bytes = written[0].row_group(0).total_byte_size
+
+    @classmethod
+    def fetch_keys(cls, file: Location, manifest: Manifest) -> pa.ChunkedArray:
+        """Only that column is fetched."""
+        return pq.ParquetFile(SeekableFile(file), pre_buffer=False).read(["key"], use_threads=False)["key"]
+
+    @staticmethod
+    def _open(file: pa.NativeFile, columns: list[str] | None) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
+        parquet, rows = pq.ParquetFile(file, pre_buffer=False), 65536 if columns else BATCH_ROWS
+        return parquet.schema_arrow, parquet.iter_batches(rows, columns=columns, use_threads=False)
 
 
 def _leaves(path: str, kind: pa.DataType) -> Iterator[str]:
@@ -85,3 +148,12 @@ def _leaves(path: str, kind: pa.DataType) -> Iterator[str]:
         yield from _leaves(f"{path}.list.element", kind.value_type)
     else:
         yield path
+
+
+def _read_back(row: dict[str, Any]) -> ReadBack:
+    sample = ReadBack(row["key"], size=(row["width"], row["height"]), prompt=row["prompt"], columns=row)
+    sample.graph, sample.meta = graph_of(row), meta_of(row)
+    sample.counts = {name: row[column] for column, name in COUNT_COLUMNS.items()}
+    if "image" in row:
+        sample.image, sample.codec = row["image"]["bytes"], codec_of(row["image"]["path"])
+    return sample

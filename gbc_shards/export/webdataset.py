@@ -7,15 +7,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from gbc_shards.export.features import card_features
+from gbc_shards.export.format import card_features
 from gbc_shards.export.manifest import FileEntry, Manifest
-from gbc_shards.export.samples import STORED_META, TarFiles, encoded_sidecars, sidecars, texts
+from gbc_shards.export.tar import STORED_META, TarFiles, encoded_sidecars, sidecars, texts
 from gbc_shards.front_matter import Entry
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.fit import fitter
 from gbc_shards.rows.schema import DESC, GRAPH, IMAGE, INTEGER, META, OPTIONAL_META, TEXT, VERTEX
 from gbc_shards.rows.survey import SplitSurvey
+from gbc_shards.storage.location import Location
 
+_UNTYPED_NOTE = (
+    "Some .json or .graph.json members are free-form, so the card declares them as plain JSON. "
+    "`load_dataset` rounds the floats in those to ten decimals; other readers, and Parquet, keep them exact."
+)
 _SIDECAR = pa.struct([*META, ("width", INTEGER), ("height", INTEGER)])
 _fit_sidecar = fitter(_SIDECAR, OPTIONAL_META)
 _WHOLE_DESC = pa.struct(
@@ -40,7 +45,11 @@ _WHOLE_GRAPH = _replaced(GRAPH, "vertices", pa.list_(_replaced(VERTEX, "descs", 
 
 
 class WebDataset(TarFiles):
+    """A folder of numbered tars for each split."""
+
+    name = "webdataset"
     options = ("shard_size", "caption")
+    endings = ("txt", "json", "graph.json", "prompt.txt")
 
     def file_name(self, split: str, number: int, count: int) -> str:
         return f"{split}/{split}-{number:06d}.tar"
@@ -52,7 +61,7 @@ class WebDataset(TarFiles):
         """By default, webdataset fails with fewer tars than workers."""
         return max(super().fewest_files(split, rows), min(8, rows // 15))
 
-    def members(self, batch: Batch, entry: FileEntry) -> dict[str, Sequence[bytes]]:
+    def members(self, batch: Batch, entry: FileEntry) -> list[Sequence[bytes]]:
         values = sidecars(batch)
         untyped = set(entry.untyped_members)
         if "json" not in untyped and not all(map(_has_published_types, values, batch.fitted_metas)):
@@ -60,11 +69,14 @@ class WebDataset(TarFiles):
         if any(graph and (graph.has_extras or graph.raw is not None) for graph in batch.graphs):
             untyped.add("graph.json")
         entry.untyped_members = sorted(untyped)
-        return {
-            "json": encoded_sidecars(batch, values),
-            "graph.json": batch.graph_texts,
-            "prompt.txt": texts(batch.prompts),
-        }
+        return [encoded_sidecars(batch, values), batch.graph_texts, texts(batch.prompts)]
+
+    @staticmethod
+    def graph_and_prompt(members: dict[str, bytes], sidecar: dict[str, Any]) -> tuple[Any, str | None]:
+        return json.loads(members["graph.json"]), members["prompt.txt"].decode()
+
+    def notes(self, out: Location, manifest: Manifest, listed: bool) -> list[str]:
+        return [_UNTYPED_NOTE] if listed and any(file.untyped_members for file in manifest.data_files()) else []
 
     def features(self, manifest: Manifest) -> list[Entry]:
         """Left to guess from a few samples, `datasets` loses the graph and breaks on leading nulls."""

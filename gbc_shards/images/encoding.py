@@ -20,6 +20,8 @@ _BYTES_PER_PIXEL = {"avif": 0.25, "webp": 0.25, "jpeg": 0.4}
 
 @dataclass(frozen=True)
 class Encoding:
+    """A codec, a quality, and the short edge to which larger images shrink."""
+
     codec: str
     quality: int
     short_edge: int | None = None
@@ -84,3 +86,9 @@ class Encoding:
 
 
 TRAINER_JPEG = Encoding("jpeg", 95)
+
+
+def parse_image(text: str) -> str:
+    """The `image` argument, checked and spelt the standard way, so that equal settings compare equal."""
+    text = text.strip().lower()
+    return text if text in ("keep", "none") else str(Encoding.parse(text, "`image`, which can also be keep or none,"))

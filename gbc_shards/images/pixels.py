@@ -5,7 +5,6 @@ import os
 import re
 import struct
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +22,7 @@ UNDECODABLE = ("jxl", "av1")
 _DAMAGE = (
     *(OSError, ValueError, SyntaxError, RuntimeError, EOFError, TypeError, LookupError),
     *(struct.error, Image.DecompressionBombError),
+    Warning,  # where the user has made them errors
 )
 _HEIC = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif1)", re.DOTALL)
 # EXIF's orientations that swap the width and the height, and what each does to the stored pixels.
@@ -43,12 +43,13 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit it locked
 
 
 @contextmanager
-def explained(codec: str = "") -> Iterator[None]:
+def reporting_damage(codec: str = "") -> Iterator[None]:
+    """Turn whatever Pillow raises into a `DataError`."""
     try:
         yield
     except _DAMAGE as error:
         if codec in UNDECODABLE:
-            raise DataError(f"Pillow cannot decode {codec} images", "Use --image keep for this dataset.") from None
+            raise DataError(f"Pillow cannot decode {codec} images", "Use `image=\"keep\"` for this dataset.") from None
         cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(f"the image does not decode ({cause})") from None
 
@@ -56,7 +57,7 @@ def explained(codec: str = "") -> Iterator[None]:
 def open_image(data: Any) -> Image.Image:
     """Reads the header only. Callers decode several images at once, so an AVIF gets one thread."""
     # Pillow takes the thread count from a global, at this moment, and the program may have set its own.
-    with _opening, warnings.catch_warnings(action="ignore"):
+    with _opening:
         threads, AvifImagePlugin.DEFAULT_MAX_THREADS = AvifImagePlugin.DEFAULT_MAX_THREADS, 1
         try:
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
@@ -87,16 +88,13 @@ def load_image(data: Any) -> Image.Image:
 def _loaded(data: Any) -> Image.Image:
     image = open_image(data)
     image.load()
-    if image.format in ("AVIF", "WEBP") and getattr(image, "n_frames", 1) == 1:
-        vars(image).pop("_decoder", None)  # which takes more memory than the pixels
     return image
 
 
 def orientation(image: Image.Image) -> int | None:
     """From 1, which is upright, to 8, as EXIF or XMP gives it. None where that data cannot be read."""
     try:
-        with _opening, warnings.catch_warnings(action="ignore"):
-            value = image.getexif().get(ExifTags.Base.Orientation, 1)
+        value = image.getexif().get(ExifTags.Base.Orientation, 1)
     except _DAMAGE:
         return None
     return int(value) if value in range(2, 9) else 1
@@ -104,11 +102,12 @@ def orientation(image: Image.Image) -> int | None:
 
 def decode_rgb(data: Any, codec: str = "", size: Size | None = None) -> Image.Image:
     """8-bit RGB on white, of `size`. Boxes refer to the stored pixels, so EXIF turns them only if `size` demands it."""
-    with explained(codec):
+    with reporting_damage(codec):
         return as_rgb(load_image(data), size)
 
 
 def as_rgb(image: Image.Image, size: Size | None = None) -> Image.Image:
+    """What `decode_rgb` makes of a loaded image."""
     if size is None or image.size == size:
         return _on_white(image)
     turn = SIDEWAYS.get(orientation(image) or 1)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from gbc_shards.errors import DataError
 from gbc_shards.images.embedded import with_orientation_reset, without_embedded_data
-from gbc_shards.images.pixels import Size, decode_rgb, explained, open_image, orientation
+from gbc_shards.images.pixels import Size, decode_rgb, reporting_damage, open_image, orientation
 
 CODECS = {"JPEG": "jpeg", "MPO": "jpeg", "PNG": "png", "WEBP": "webp", "AVIF": "avif"}  # by Pillow's names
 _PNG_TEXT_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
@@ -44,7 +44,7 @@ def plain_without_encoding(data: Any, size: Size) -> tuple[Any, str] | None:
 def opened(data: Any) -> Image.Image | None:
     """None if not even its header can be read."""
     try:
-        with explained():
+        with reporting_damage():
             return open_image(data)
     except DataError:
         return None
@@ -58,7 +58,7 @@ def is_plain(image: Image.Image, data: Any, size: Size) -> bool:
         if not any(map(bytes(data).__contains__, _PNG_TEXT_CHUNKS)):
             return True
         try:
-            with explained():
+            with reporting_damage():
                 image.load()
         except DataError:
             return False

@@ -23,7 +23,8 @@ class Job(msgspec.Struct):
 
     command: str
     stamp: str = ""  # of all that its pieces depend on
-    details: dict[str, str] = {}  # what a rerun needs to know of it
+    input_sha256: str = ""  # tells a rerun from another job that asks for the same folder
+    made_from: str | None = None  # the source that a rerun takes by default
     version: int = 1
 
 

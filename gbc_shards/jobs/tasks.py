@@ -57,7 +57,7 @@ def _results(
 ) -> Generator[tuple[int, _R], None, None]:
     if isinstance(tasks, Sequence):
         total = sum(task.size for task in tasks)
-    later = (task if isinstance(task, Task) else Task(task, task, task.size) for task in tasks)
+    later = iter(tasks)
     first = list(islice(later, 1 if isinstance(workers, str) else capacity(workers)))
     executor: AbstractContextManager[Submit | None] = nullcontext(None)  # a lone task runs in this process
     ahead = 2 * len(first)

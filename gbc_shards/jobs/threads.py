@@ -31,7 +31,8 @@ def map_ahead(function: Callable[[_T], _R], items: Iterable[_T], threads: int, a
     try:
         for number, item in enumerate(items):
             if number < threads:  # daemons, or an exit would wait for a failing server's last retry
-                _at_work.add(lock := threading.Lock())
+                lock = threading.Lock()
+                _at_work.add(lock)
                 serve = partial(_serve, function, work, lock, stopped)
                 threading.Thread(target=serve, name="gbc-webmix", daemon=True).start()
             waiting.append(Future())

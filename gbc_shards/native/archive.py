@@ -32,7 +32,14 @@ def extension(codec: str) -> str:
     return _EXTENSIONS.get(codec, codec)
 
 
+def codec_of(file_name: str) -> str:
+    ending = file_name.rpartition(".")[2]
+    return next((codec for codec, its_ending in _EXTENSIONS.items() if its_ending == ending), ending)
+
+
 class Archive:
+    """An open `images.zip`, read by its index."""
+
     def __init__(self, file: Location, samples: int) -> None:
         self.file = file
         try:

@@ -13,7 +13,7 @@ import msgspec
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, UPGRADE, DataError
-from gbc_shards.json_files import decode_json
+from gbc_shards.versions import Versioned, decode_versioned
 from gbc_shards.storage.location import Location
 
 INFO = "dataset.json"
@@ -38,12 +38,7 @@ class StoreInfo(msgspec.Struct):
     table: str
 
 
-class _Version(msgspec.Struct):
-    format: str
-    version: int
-
-
-class DatasetInfo(_Version):
+class DatasetInfo(Versioned):
     samples: _Count
     shards: list[ShardInfo]
     images: str = IMAGES_CODEC
@@ -53,14 +48,16 @@ class DatasetInfo(_Version):
 
 
 class Psnr(msgspec.Struct):
+    """How close re-encoded images are to their source, in dB, over that many samples."""
+
     samples: _Count
     median: float
     p05: float
     minimum: float
 
 
-class Made(msgspec.Struct, omit_defaults=True):
-    """What we record in the header of a dataset that we write, under `HEADER_KEY`."""
+class Provenance(msgspec.Struct, omit_defaults=True):
+    """How we made a dataset, as its header says, under `HEADER_KEY`."""
 
     version: int
     input_sha256: str  # of the input and the settings
@@ -79,6 +76,8 @@ class StatedEncoding(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Shard:
+    """A folder with an archive of images, stores of graphs and metadata, and a manifest."""
+
     folder: Location
     samples: int
     bytes: int
@@ -97,13 +96,15 @@ class Shard:
 
 @dataclass(frozen=True)
 class Dataset:
+    """One split of one variant."""
+
     folder: Location
     variant: str
     split: str
     shards: tuple[Shard, ...]
     downloaded: bool
     encoding: StatedEncoding | None
-    made: Made | None = field(compare=False)
+    provenance: Provenance | None = field(compare=False)
     fault: DataError | None = field(default=None, compare=False)  # why it cannot be read; it then has no shards
 
     @cached_property
@@ -121,17 +122,13 @@ class Dataset:
 
 
 def read_info(folder: Location) -> DatasetInfo:
+    """The folder's `dataset.json`, checked."""
     file = folder / INFO
     try:
         text = file.read_all(limits.VALUE_BYTES).decode("utf-8-sig")
-        found = decode_json(text, _Version)
-        if found.format != FORMAT:
-            raise DataError(f"its format is {found.format!r}, not {FORMAT!r}", "Give a native GBC dataset.")
-        if found.version != VERSION:
-            raise DataError(f"the dataset has version {found.version}, and we read {VERSION}", UPGRADE)
-        info: DatasetInfo = decode_json(text, DatasetInfo)
+        info = decode_versioned(text, DatasetInfo, FORMAT, VERSION, file)
         _check(info)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except ValueError as error:
         raise DataError(f"this is not a valid dataset description ({error})", file=file) from None
     except DataError as error:
         raise error.at(file) from None
@@ -152,7 +149,8 @@ def _check(info: DatasetInfo) -> None:
         if shard.samples > limits.SHARD_SAMPLES:
             raise DataError(f"{shard.name} is past the limit of {limits.SHARD_SAMPLES:,} samples", OVER_LIMIT)
         seen.add(shard.name)
-    if (listed := sum(shard.samples for shard in info.shards)) != info.samples:
+    listed = sum(shard.samples for shard in info.shards)
+    if listed != info.samples:
         raise DataError(f"it counts {info.samples:,} samples, but its shards add up to {listed:,}")
 
 
@@ -162,7 +160,7 @@ def dataset_at(folder: Location, info: DatasetInfo, variant: str, split: str) ->
     shards = tuple(Shard(folder / "shards" / s.name, s.samples, s.bytes, *tables) for s in info.shards if s.samples)
     downloaded = not shards or (shards[0].folder / MANIFEST).exists() or bool((folder / "shards").folders())
     return Dataset(
-        folder, variant, split, shards, downloaded, _stated_encoding(info, variant), _in_header(info, HEADER_KEY, Made)
+        folder, variant, split, shards, downloaded, _stated_encoding(info, variant), _in_header(info, HEADER_KEY, Provenance)
     )
 
 

@@ -60,6 +60,7 @@ def _without_held_out(shard: Shard, table: pa.Table) -> pa.Table:
 
 
 def read_keys(dataset: Dataset) -> pa.ChunkedArray:
+    """Every key of a split, in its order."""
     return joined(read_manifest(shard, ["key"])["key"] for shard in dataset.shards)
 
 
@@ -70,7 +71,7 @@ def count_columns(manifest: pa.Table | pa.RecordBatch) -> list[str]:
 
 def read_graph_table(file: Location, wanted: Callable[[str], bool]) -> pa.Table:
     """Some columns of a release's `graphs/graphs.parquet`, which is a manifest of all its graphs."""
-    with _explained(file):
+    with _reporting_damage(file):
         parquet = pq.ParquetFile(pa.BufferReader(file.read_all(limits.MANIFEST_BYTES)))
         return _read(parquet, list(filter(wanted, parquet.schema_arrow.names)))
 
@@ -82,7 +83,7 @@ def read_columns(shard: Shard) -> pa.Schema:
     tail = file.read(max(0, size - _FOOTER_BYTES), size)
     if int.from_bytes(tail[-8:-4], "little") + 8 > len(tail):
         tail = _content(shard)
-    with _explained(file):
+    with _reporting_damage(file):
         return _checked_columns(pq.ParquetFile(pa.BufferReader(tail)), shard)
 
 
@@ -97,6 +98,7 @@ def _fetched(file: Location, _stat: Stat) -> bytes:
 
 
 def summarize_manifest(shard: Shard) -> ManifestSummary:
+    """The manifest's hash and totals."""
     data = _content(shard)
     table = _without_held_out(shard, _parse(shard, data, ["w", "h", "image_bytes", "graph_bytes"]))
     graph_bytes = table["graph_bytes"].to_numpy()
@@ -110,7 +112,7 @@ def summarize_manifest(shard: Shard) -> ManifestSummary:
 
 
 def _parse(shard: Shard, data: bytes, columns: list[str] | None) -> pa.Table:
-    with _explained(shard.folder / MANIFEST):
+    with _reporting_damage(shard.folder / MANIFEST):
         file = pq.ParquetFile(pa.BufferReader(data))
         _checked_columns(file, shard)
         table = _read(file, columns)
@@ -142,7 +144,8 @@ def _read(file: pq.ParquetFile, columns: list[str] | None) -> pa.Table:
     for batch in file.iter_batches(16384, columns=columns, use_threads=False):
         batch.validate(full=True)
         batches.append(batch)
-        if (size := size + batch.get_total_buffer_size()) > limits.MANIFEST_BYTES:
+        size += batch.get_total_buffer_size()
+        if size > limits.MANIFEST_BYTES:
             raise limits.too_large("the inflated manifest", limits.MANIFEST_BYTES)
     table = pa.Table.from_batches(batches) if batches else file.read(columns)
     return table.replace_schema_metadata().combine_chunks()
@@ -166,7 +169,7 @@ def _format_column(table: pa.Table, field: pa.Field, samples: int) -> pa.Chunked
 
 
 @contextmanager
-def _explained(file: Location) -> Iterator[None]:
+def _reporting_damage(file: Location) -> Iterator[None]:
     try:
         yield
     except DataError as error:

@@ -21,6 +21,8 @@ _USUAL_SPLITS = ("train", "val", "validation", "test")
 
 @dataclass(frozen=True)
 class Release:
+    """Every variant and split in a source."""
+
     root: Location
     datasets: tuple[Dataset, ...]
     top: Location | None = None  # the folder that was named, which has the card. `root` is that, or lies in it
@@ -79,22 +81,31 @@ def open_release(top: Location) -> Release:
     root = release_root(top)
     datasets = [dataset_or_fault(root, folder) for folder in dataset_folders(root)]
     if not datasets:
-        if several := ", ".join(folder.name for folder in inner_releases(top)):
+        several = ", ".join(folder.name for folder in inner_releases(top))
+        if several:
             raise GbcError(f"{top} holds several releases ({several}). Give the folder of one.")
         remedy = "Give native shards, not an export: a release, one variant's folder, or a dataset's."
         raise GbcError(f"{root}: found no {INFO} here or in the three levels below. {remedy}")
 
     named: dict[tuple[str, str], Dataset] = {}
     for dataset in datasets:
-        if (other := named.setdefault((dataset.variant, dataset.split), dataset)) is not dataset:
+        other = named.setdefault((dataset.variant, dataset.split), dataset)
+        if other is not dataset:
             raise GbcError(f"{other.folder} and {dataset.folder} would get the same name. Rename one.")
     release = Release(root, tuple(sorted(datasets, key=lambda d: (d.variant, split_order(d.split)))), top)
     if not release.variants or all(dataset.fault for dataset in datasets):
-        release.select(datasets[0].variant)
+        release.select(datasets[0].variant)  # which raises the cause
     return release
 
 
+def listed_names(given: str | Sequence[str] | None) -> list[str]:
+    """The variants or splits in an argument that can be a list, or hold several names between commas."""
+    texts = [given] if isinstance(given, str) else given or []
+    return [name.strip() for text in texts for name in text.split(",")]
+
+
 def split_order(split: str) -> tuple[int, str]:
+    """A sort key: train, val and test first."""
     return (*_USUAL_SPLITS, split).index(split), split
 
 
@@ -117,7 +128,7 @@ def dataset_folders(root: Location) -> list[Location]:
     if (root / INFO).exists():
         return [root]
     if (root / UNFINISHED).exists():
-        raise GbcError(f"{root}: this variant is unfinished. Repeat the command that began it.")
+        raise GbcError(f"{root}: this folder is unfinished. Repeat the command that began it.")
     children = [child for child in root.folders() if not (child / UNFINISHED).exists()]
     below = [folder for child in children if not (child / INFO).exists() for folder in child.folders()]
     return list(filter(_is_dataset, below)) or list(filter(_is_dataset, children))

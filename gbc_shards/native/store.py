@@ -19,6 +19,8 @@ _CACHE_KIB = 256  # pages are seldom read twice, and so few stay in the processo
 
 
 class Store:
+    """One table, open for reading. The file is untrusted, and may be remote."""
+
     def __init__(self, file: Location, table: str) -> None:
         self.file = file
         self._table = '"' + table.replace('"', '""') + '"'
@@ -31,7 +33,7 @@ class Store:
         if log and log.size:  # an immutable connection would not see those rows
             remedy = "Close the program that writes it, or run `PRAGMA wal_checkpoint(TRUNCATE)` on it."
             raise DataError("the store has changes that wait in its -wal file", remedy, file)
-        with self._explained():
+        with self._reporting_damage():
             if path := file.local_path:  # immutable, so that nothing is written beside it
                 flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
                 self._db = apsw.Connection(f"{_file_uri(path)}?immutable=1", flags)
@@ -58,17 +60,19 @@ class Store:
         try:
             for key, value in self._db.execute(query, bindings):
                 found[key] = value
-                if type(value) is bytes and (size := size + len(value)) > limits.BATCH_BYTES:
+                size += len(value) if type(value) is bytes else 0
+                if size > limits.BATCH_BYTES:
                     raise limits.too_large("a batch of values", limits.BATCH_BYTES).at(self.file)
         except (apsw.Error, UnicodeDecodeError):
             pass  # what is left is looked up below, where a fault gets its key
         values = []
         for key in keys:
-            if type(value := found.get(key.encode())) is not bytes:
+            value = found.get(key.encode())
+            if type(value) is not bytes:
                 try:
                     value = self._db.execute(f"SELECT value FROM {self._table} WHERE key = ?", (key.encode(),)).get
                 except (apsw.Error, UnicodeDecodeError):
-                    with self._explained(key):
+                    with self._reporting_damage(key):
                         raise
                 if type(value) is not bytes:
                     raise DataError(
@@ -80,11 +84,11 @@ class Store:
     def keys(self, longer_than: int | None = None) -> list[str]:
         """Every key, or those whose values have more bytes than that."""
         condition = "" if longer_than is None else f"WHERE length(value) > {longer_than}"
-        with self._explained():
+        with self._reporting_damage():
             return [key for (key,) in self._db.execute(f"SELECT CAST(key AS TEXT) FROM {self._table} {condition}")]
 
     @contextmanager
-    def _explained(self, key: str | None = None) -> Iterator[None]:
+    def _reporting_damage(self, key: str | None = None) -> Iterator[None]:
         try:
             yield
         except apsw.TooBigError:

@@ -1,7 +1,7 @@
 """Stored samples as rows. Each column is computed when it is first asked for, and only then."""
 
-import gc
-from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -21,18 +21,32 @@ from gbc_shards.native.samples import Samples
 from gbc_shards.rows import schema
 from gbc_shards.rows.arrays import binary_array
 from gbc_shards.rows.fit import fitter
-from gbc_shards.rows.lazy import lazy
-from gbc_shards.rows.meta import fitted_meta
+from gbc_shards.rows.fit import fitted_meta
 from gbc_shards.rows.restore import graph_from_columns
 from gbc_shards.rows.schema import COUNT_COLUMNS, STANDARD_COLUMNS, Columns
-from gbc_shards.rows.vertices import vertices_array, vertices_list
+from gbc_shards.rows.arrays import vertices_array, vertices_list
 from gbc_shards.values import check_nesting, exact_json, identical, standard_json
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
 _fit_graph = fitter(schema.GRAPH)
 
 
+class lazy(Generic[_T]):
+    """`cached_property` without Python 3.11's lock, which all instances share and which a fork can inherit held."""
+
+    def __init__(self, compute: Callable[[Any], _T]) -> None:
+        self._compute, self._name = compute, compute.__name__
+
+    def __get__(self, instance: object, owner: type) -> _T:
+        value = instance.__dict__[self._name] = self._compute(instance)
+        return value
+
+
 class Batch:
+    """Some samples, which can be had as an Arrow table, as Python rows, or column by column."""
+
     def __init__(self, samples: Samples, columns: Columns = STANDARD_COLUMNS) -> None:
         self.samples, self.columns = samples, columns
 
@@ -119,6 +133,13 @@ class Batch:
     def codecs(self) -> list[str]:
         return self.samples.manifest.column("codec").to_pylist()
 
+    def with_images(self, images: list[Any], **columns: Sequence[Any]) -> "Batch":
+        """The same samples with other image files, and with those columns of the manifest changed to match."""
+        manifest = self.samples.manifest
+        for name, values in {"image_bytes": list(map(len, images)), **columns}.items():
+            manifest = manifest.set_column(manifest.column_names.index(name), name, pa.array(values))
+        return Batch(replace(self.samples, manifest=manifest, images=images), self.columns)
+
     def release(self) -> None:
         """Free what was decoded while it is still in the processor's cache, which is far cheaper than later."""
         for name in vars(self).keys() - {"samples", "columns"}:
@@ -127,17 +148,12 @@ class Batch:
     def collect(self, file: str, results: Iterable[_T]) -> list[_T]:
         """One result per sample. A fault gets the file and key of the sample that it met."""
         done: list[_T] = []
-        collecting = gc.isenabled()
-        gc.disable()  # the cycle collector then looks at a batch once, and not every few samples
         try:
             for result in results:
                 done.append(result)
             return done
         except DataError as error:
             raise self.located(error, file, len(done)) from None
-        finally:
-            if collecting:
-                gc.enable()
 
     def located(self, error: DataError, file: str, position: int) -> DataError:
         return error.at(self.samples.shards[position].folder / file, self.samples.keys[position])
@@ -225,5 +241,6 @@ def _gives_back(columns: dict[str, Any], graph: Any) -> bool:
 
 
 def _meta_json(stored: bytes) -> str:
-    check_nesting(meta := decode_meta(stored))
+    meta = decode_meta(stored)
+    check_nesting(meta)
     return exact_json(meta)

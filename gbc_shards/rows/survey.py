@@ -22,6 +22,8 @@ _REQUESTS_AT_ONCE = 16
 
 @dataclass(frozen=True)
 class SplitSurvey:
+    """The totals of one split."""
+
     dataset: Dataset
     graphs: int
     image_bytes: int
@@ -41,6 +43,7 @@ class Survey:
 
 
 def survey(release: Release, variant: str, splits: Sequence[str] = ()) -> Survey:
+    """Of the named splits, or of all."""
     chosen = release.select(variant, splits)
     return Survey(variant_columns(release, variant, chosen), list(map(_survey_split, chosen)))
 

@@ -1,4 +1,4 @@
-"""One commit of a dataset repo on the Hugging Face Hub, read with range requests."""
+"""One commit of a dataset repo on the Hugging Face Hub, read with range requests or from the Hub's cache."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,12 +11,16 @@ from huggingface_hub import constants, hf_hub_url
 
 from gbc_shards.errors import GbcError
 from gbc_shards.limits import MIB
-from gbc_shards.storage import hub_cache
 from gbc_shards.storage.hub_requests import TIMEOUT_SECONDS, NotOnHub, SignatureRefused, Token, is_signed, request
 from gbc_shards.storage.local import LocalTree
 from gbc_shards.storage.location import ReadRange, Stat, Tree, missing
 from gbc_shards.storage.patience import Failure, Patience, Unreachable
 from gbc_shards.storage.signed_urls import SIGNED_URLS, SignedUrls
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import constants
 
 __all__ = ["HubFile", "HubTree", "NotOnHub", "Token", "tree_for_reading", "trimmed"]
 _T = TypeVar("_T")
@@ -36,12 +40,12 @@ class HubFile(NamedTuple):
 
 def tree_for_reading(repo: str, revision: str | None, folder: str, token: Token) -> Tree:
     """Takes from the Hub's cache what is there. Offline, the cache is read like any folder of partial downloads."""
-    downloaded = hub_cache.snapshot(repo, revision) / folder
+    downloaded = _snapshot(repo, revision) / folder
     if constants.HF_HUB_OFFLINE:
-        if not revision and not hub_cache.holds_data(downloaded):  # as when only the card was downloaded since
-            earlier = [snapshot / folder for snapshot in hub_cache.snapshots(repo)]
-            downloaded = next(filter(hub_cache.holds_data, earlier), downloaded)
-        if not hub_cache.holds_data(downloaded):
+        if not revision and not _holds_data(downloaded):  # as when only the card was downloaded since
+            earlier = [snapshot / folder for snapshot in _snapshots(repo)]
+            downloaded = next(filter(_holds_data, earlier), downloaded)
+        if not _holds_data(downloaded):
             command = f"hf download {repo} --repo-type dataset" + (f" --revision {revision}" if revision else "")
             remedy = f"Run `{command}` where there is a network, or unset HF_HUB_OFFLINE."
             raise GbcError(f"HF_HUB_OFFLINE is set, and the Hub's cache has no dataset at {downloaded}. {remedy}")
@@ -49,17 +53,19 @@ def tree_for_reading(repo: str, revision: str | None, folder: str, token: Token)
     try:
         tree = HubTree.pinned(repo, revision, folder, token, patient=False)
     except Unreachable as error:
-        if hub_cache.holds_data(downloaded):
+        if _holds_data(downloaded):
             raise type(error)(f"{error} To read the copy in the Hub's cache, set HF_HUB_OFFLINE=1.") from None
         raise
-    current = hub_cache.snapshot(repo, tree.commit)
-    if current.is_dir() and all(hub_cache.has_size(current / path, file.size) for path, file in tree.listing.items()):
+    current = _snapshot(repo, tree.commit)
+    if current.is_dir() and all(_has_size(current / path, file.size) for path, file in tree.listing.items()):
         return LocalTree.at(str(current / folder))
     return replace(tree, uses_cache=True)
 
 
 @dataclass(frozen=True)
 class HubTree:
+    """A folder in one commit of a repo."""
+
     repo: str
     commit: str
     folder: str
@@ -101,10 +107,12 @@ class HubTree:
 
     def open(self, path: str) -> ReadRange:
         in_repo, what = self._in_repo(path), f"{self.root}/{path}"
-        if not (file := self.listing.get(in_repo)):
+        file = self.listing.get(in_repo)
+        if not file:
             raise missing(what)
         hashes = (file.sha256, file.xet_hash, file.oid)
-        if self.uses_cache and (copy := hub_cache.cached_file(self.repo, self.commit, in_repo, file.size, hashes)):
+        copy = _cached_file(self.repo, self.commit, in_repo, file.size, hashes) if self.uses_cache else None
+        if copy:
             return LocalTree.at(str(copy.parent)).open(copy.name)
         url = hf_hub_url(self.repo, in_repo, repo_type="dataset", revision=self.commit)
         if file.size <= MIB and not file.sha256 and not file.xet_hash:
@@ -202,3 +210,40 @@ def _folders(repo: str, commit: str, token: Token) -> dict[str, tuple[set[str], 
             folder, _, name = folder.rpartition("/")
             found[folder][0].add(name)
     return dict(found)
+
+
+# What `hf download` has put in the cache is found by the layout that the client documents. Nothing is written there.
+
+
+def _snapshot(repo: str, revision: str | None) -> Path:
+    """Where the files of a commit would be. A branch or a tag means what it did at the last download."""
+    commit = revision or "main"
+    with suppress(OSError):
+        commit = (_cache_folder(repo) / "refs" / commit).read_text().strip()
+    return _cache_folder(repo) / "snapshots" / commit
+
+
+def _snapshots(repo: str) -> list[Path]:
+    """The latest download first."""
+    return sorted(_cache_folder(repo).glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True)
+
+
+def _holds_data(folder: Path) -> bool:
+    """A snapshot with only a card is common, since `load_dataset` leaves one."""
+    return any(folder.rglob("dataset.json")) or any(folder.rglob("manifest.json"))
+
+
+def _cached_file(repo: str, commit: str, path: str, size: int, hashes: Iterable[str | None]) -> Path | None:
+    """A file is stored under one of its hashes, so one that was downloaded at an earlier commit counts too."""
+    blobs = [_cache_folder(repo) / "blobs" / name for name in hashes if name]
+    return next((file for file in (_snapshot(repo, commit) / path, *blobs) if _has_size(file, size)), None)
+
+
+def _has_size(file: Path, size: int) -> bool:
+    with suppress(OSError):
+        return file.stat().st_size == size
+    return False
+
+
+def _cache_folder(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"datasets--{repo.replace('/', '--')}")

@@ -23,20 +23,22 @@ class LocalTree:
         return cls(os.path.abspath(os.path.expanduser(folder)))
 
     def stat(self, path: str) -> Stat | None:
+        file = os.path.join(self.root, path)
         try:
-            found = os.stat(file := os.path.join(self.root, path))
+            found = os.stat(file)
         except _ABSENT:
             return None
         except OSError as error:
-            raise _explained(error, file) from None
+            raise _read_error(error, file) from None
         return None if S_ISDIR(found.st_mode) else Stat(found.st_size, f"{found.st_mtime} {found.st_ctime}")
 
     def entries(self, path: str) -> tuple[list[str], list[str]]:
         """A link counts as what it points to."""
         folders: list[str] = []
         files: list[str] = []
+        folder = os.path.join(self.root, path)
         try:
-            with os.scandir(folder := os.path.join(self.root, path)) as found:
+            with os.scandir(folder) as found:
                 for entry in found:
                     if entry.is_symlink() and "." not in entry.name and not os.path.exists(entry.path):
                         raise DataError("the link leads nowhere", "Mend it or remove it.", entry.path)
@@ -45,7 +47,7 @@ class LocalTree:
             pass
         except OSError as error:
             if path != "lost+found":
-                raise _explained(error, folder) from None
+                raise _read_error(error, folder) from None
         return folders, files
 
     def open(self, path: str) -> "_LocalFile":
@@ -63,7 +65,7 @@ class _LocalFile:
         try:
             self._descriptor = os.open(file, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         except OSError as error:
-            raise _explained(error, file) from None
+            raise _read_error(error, file) from None
         weakref.finalize(self, os.close, self._descriptor)
 
     def __call__(self, start: int, stop: int) -> bytes:
@@ -72,10 +74,10 @@ class _LocalFile:
                 os.lseek(self._descriptor, start, os.SEEK_SET)
                 return os.read(self._descriptor, stop - start)
         except OSError as error:
-            raise _explained(error, self._file) from None
+            raise _read_error(error, self._file) from None
 
 
-def _explained(error: OSError, file: str) -> GbcError:
+def _read_error(error: OSError, file: str) -> GbcError:
     if isinstance(error, _ABSENT):
         return missing(file)
     if isinstance(error, PermissionError):

@@ -49,6 +49,8 @@ class Tree(Protocol):
 
 @dataclass(frozen=True)
 class Location:
+    """A path in a tree. `/` goes down, as with `pathlib`."""
+
     tree: Tree
     path: str = ""
 
@@ -79,15 +81,20 @@ class Location:
     def files(self, depth: int = _DEEPEST) -> list[str]:
         """The relative paths of all files below, apart from hidden ones."""
         folders, files = map(_visible, self.tree.entries(self.path))
-        for folder in folders if depth else ():
-            files += [f"{folder}/{path}" for path in (self / folder).files(depth - 1)]
+        if depth:
+            files += [f"{folder}/{path}" for folder in folders for path in (self / folder).files(depth - 1)]
         return sorted(files)
+
+    def holds(self, ending: str) -> bool:
+        """Whether any file below has a name that ends so."""
+        return any(path.endswith(ending) for path in self.files())
 
     def exists(self) -> bool:
         return self.tree.stat(self.path) is not None
 
     def stat(self) -> Stat:
-        if (stat := self.tree.stat(self.path)) is None:
+        stat = self.tree.stat(self.path)
+        if stat is None:
             raise missing(self)
         return stat
 
@@ -106,7 +113,8 @@ class Location:
         return self.read(0, min(size, self.stat().size))
 
     def read_all(self, limit: int) -> bytes:
-        if (size := self.data_size()) > limit:
+        size = self.data_size()
+        if size > limit:
             raise limits.too_large("the file", limit).at(self)
         return self.read(0, size)
 
@@ -122,7 +130,8 @@ class Location:
             yield path
             return
         with tempfile.TemporaryDirectory() as folder:
-            with (path := Path(folder, "copy")).open("wb") as copy:
+            path = Path(folder, "copy")
+            with path.open("wb") as copy:
                 copy.writelines(self.chunks())
             yield path
 
@@ -143,7 +152,8 @@ class OpenFile:
         self._file, self._read = file, file.tree.open(file.path)
 
     def read(self, start: int, stop: int) -> bytes:
-        if len(content := self._read(start, stop)) != stop - start:
+        content = self._read(start, stop)
+        if len(content) != stop - start:
             raise DataError(f"reading bytes {start:,} to {stop:,} gave {len(content):,} bytes", file=self._file)
         return content
 
@@ -152,7 +162,8 @@ class OpenFile:
         is_local = self._file.tree.is_local
         parts: list[bytes | memoryview] = []
         for group in _neighbours(spans, 0 if is_local else _GAP_BYTES):
-            content = self.read(first := group[0][0], group[-1][1])
+            first = group[0][0]
+            content = self.read(first, group[-1][1])
             run = memoryview(content) if is_local else content  # a view would keep the gaps in memory too
             parts += [run[start - first : stop - first] for start, stop in group]
         return parts

@@ -20,7 +20,7 @@ from gbc_shards.storage.location import Location, is_in_hub_cache
 from gbc_shards.storage.remote import RemoteTree
 from gbc_shards.storage.source import Source
 
-STATE = ".gbc-webmix"  # the lock, and the receipts that let a rerun resume
+STATE = ".gbc-webmix"  # the lock, and the journals that let a rerun resume
 _UNFINISHED = ".gbc-tmp"
 _LOCK_SECONDS = 2  # the workers of a killed run can hold the lock a moment longer
 _RELEASE_BYTES = 8 * MIB
@@ -37,7 +37,8 @@ class Sink:
 
     def write(self, data: Any) -> int:
         self._hash.update(data)
-        self.size += (written := self._file.write(data))
+        written = self._file.write(data)
+        self.size += written
         if sys.platform == "linux" and self.size - self._released > _RELEASE_BYTES:
             # Starts the disk on these bytes, and frees the cache pages of those that it has finished.
             os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -54,6 +55,8 @@ class Sink:
 
 @dataclass(frozen=True)
 class Output:
+    """A folder to write to. Paths are relative to it and use `/`."""
+
     root: Location
 
     @classmethod
@@ -94,7 +97,7 @@ class Output:
             raise GbcError(f"{self.root}: this is in the Hub's cache, which is for downloads. Choose another output.")
         with ExitStack() as held:
             if not self._remote:
-                with self._explained(""):
+                with reporting_write_errors(self.root):
                     self._local(STATE).mkdir(parents=True, exist_ok=True)
                     try:
                         held.enter_context(filelock.FileLock(self._local(f"{STATE}/lock"), timeout=_LOCK_SECONDS))
@@ -110,7 +113,7 @@ class Output:
         target = Path(tempfile.gettempdir(), name) if self._remote else self._local(path)
         unfinished = target.with_name(name)
         try:
-            with self._explained(path):
+            with reporting_write_errors(self.root / path):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 yield unfinished
                 if self._remote:
@@ -134,10 +137,11 @@ class Output:
     def check_room(self, needed: float) -> None:
         if not self._remote:
             folder = next(folder for folder in (self._local(""), *self._local("").parents) if folder.exists())
-            if (free := shutil.disk_usage(folder).free) < needed:
+            free = shutil.disk_usage(folder).free
+            if free < needed:
                 raise GbcError(
                     f"{self.root}: this needs about {needed / 1e9:.1f} GB more, and {free / 1e9:.1f} GB are free. "
-                    "Free some space, or choose another --out."
+                    "Free some space, or choose another `out`."
                 )
 
     def write(self, path: str, content: bytes, durable: bool = False) -> None:
@@ -149,14 +153,16 @@ class Output:
 
     def sync(self, paths: Iterable[str]) -> None:
         """Wait until these files are on the disk, so that a power cut cannot leave a manifest without them."""
-        for path in () if self._remote else paths:
-            with self._explained(path), self._local(path).open("rb+") as file:
+        if self._remote:
+            return
+        for path in paths:
+            with reporting_write_errors(self.root / path), self._local(path).open("rb+") as file:
                 os.fsync(file.fileno())
 
     def remove(self, path: str) -> None:
         if self._remote:
             return self._remote.remove((self.root / path).path)
-        with self._explained(path):
+        with reporting_write_errors(self.root / path):
             self._local(path).unlink(missing_ok=True)
 
     def remove_unfinished(self, folder: str) -> None:
@@ -167,13 +173,15 @@ class Output:
             with suppress(OSError):
                 path.unlink()
 
-    @contextmanager
-    def _explained(self, path: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                remedy = "Free some space and run the same command again: finished files are kept."
-            else:
-                remedy = "Choose an output folder that you can write to."
-            raise GbcError(f"{self.root / path}: cannot write ({error.strerror or error}). {remedy}") from None
+
+@contextmanager
+def reporting_write_errors(file: object) -> Iterator[None]:
+    """Turn a full disk or a refused write into a message."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            remedy = "Free some space and run the same command again: finished files are kept."
+        else:
+            remedy = "Choose an output folder that you can write to."
+        raise GbcError(f"{file}: cannot write ({error.strerror or error}). {remedy}") from None

@@ -58,7 +58,8 @@ class RemoteTree:
         return partial(self._read, path)
 
     def _read(self, path: str, start: int, stop: int) -> bytes:
-        if (content := self._call(path, lambda fs, full: fs.cat_file(full, start=start, end=stop))) is None:
+        content = self._call(path, lambda fs, full: fs.cat_file(full, start=start, end=stop))
+        if content is None:
             raise missing(f"{self.root}/{path}")
         return content
 
@@ -101,10 +102,12 @@ def _failure(error: Exception) -> Failure:
     said = one_line(f"{type(cause).__name__}: {cause}")
     if any(_LOST_CONNECTION.search(kind.__name__) for kind in (*type(error).__mro__, *type(cause).__mro__)):
         return Failure(said, is_outage=True)
-    if isinstance(reply := getattr(cause, "response", None), dict):  # S3's
+    reply = getattr(cause, "response", None)
+    if isinstance(reply, dict):  # S3's
         about = reply.get("ResponseMetadata", {})
         return Failure(said, status=about.get("HTTPStatusCode"), headers=about.get("HTTPHeaders"))
-    if isinstance(status := getattr(cause, "status", None) or getattr(cause, "code", None), int) and status >= 400:
+    status = getattr(cause, "status", None) or getattr(cause, "code", None)
+    if isinstance(status, int) and status >= 400:
         return Failure(f"HTTP {status}", status=status, headers=getattr(cause, "headers", None))
     return Failure(said)
 
@@ -117,7 +120,7 @@ def _means_missing(error: Exception, failure: Failure) -> bool:
 
 @lru_cache(maxsize=32)
 def _filesystem(tree: RemoteTree, _process: int) -> tuple[Any, str]:
-    """Made once in each process, since a connection must not cross a fork."""
+    """Provenance once in each process, since a connection must not cross a fork."""
     import fsspec  # slow to import, and local runs do without it
 
     try:

@@ -1,4 +1,4 @@
-"""What a user's SOURCE names: a folder, a Hub id, an `hf://` path or an fsspec URL."""
+"""What a user's `source` names: a folder, a Hub id, an `hf://` path or an fsspec URL."""
 
 import os
 import re
@@ -24,6 +24,7 @@ def locate(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Location:
+    """The folder that a source names. One on the Hub is pinned to a commit."""
     text = os.fspath(source).removeprefix("file://")
     if url := _HUB_URL.fullmatch(text):
         in_url = url["revision"] and unquote(url["revision"])

@@ -23,9 +23,9 @@ class Subset:
 
     def __post_init__(self) -> None:
         if self.limit is not None and self.limit < 1:
-            raise GbcError(f"--limit is {self.limit}. Give 1 or more.")
+            raise GbcError(f"`limit` is {self.limit}. Give 1 or more.")
         if not isinstance(self.where, str | None):
-            raise GbcError('where takes SQL text, such as "n_relations >= 5". For a function, use .filter().')
+            raise GbcError('`where` takes SQL text, such as "n_relations >= 5". For a function, use .filter().')
         checked_seed(self.shuffle)
 
     def rows(self, dataset: Dataset, columns: Columns, workers: Workers = None) -> Rows:
@@ -42,5 +42,5 @@ class Subset:
 
 def checked_seed(seed: int | None) -> int | None:
     if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**32):
-        raise GbcError(f"--shuffle is {seed!r}. Give a seed from 0 to {2**32 - 1}.")
+        raise GbcError(f"`shuffle` is {seed!r}. Give a seed from 0 to {2**32 - 1}.")
     return seed

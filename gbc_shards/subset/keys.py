@@ -1,4 +1,4 @@
-"""`--keys`: a list of keys, as people save one."""
+"""`keys`: a list of keys, as people save one."""
 
 import csv
 import hashlib
@@ -126,7 +126,8 @@ def _matched_loosely(lines: list[tuple[int, str]], known: list[str], where: str)
     """Lines with spaces or quotes around a key, another letter case, several keys, a header or a comment."""
     exact, by_fold = set(known), dict[str, str | None]()
     for key in exact:
-        by_fold[folded(key)] = None if folded(key) in by_fold else key
+        fold = folded(key)
+        by_fold[fold] = None if fold in by_fold else key
 
     def find(text: str) -> str | None:
         return text if text in exact else by_fold.get(folded(text))

@@ -1,8 +1,8 @@
-"""`--where`: a SQL condition over a row's scalar columns and `meta`, with no access to anything else."""
+"""`where`: a SQL condition over a row's scalar columns and `meta`, with no access to anything else."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 
 import duckdb
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from gbc_shards.errors import GbcError
 from gbc_shards.jobs.executors import Workers
-from gbc_shards.jobs.tasks import run_tasks
+from gbc_shards.jobs.tasks import Task, run_tasks
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import Reader
 from gbc_shards.native.samples import Rows, as_array
@@ -22,49 +22,37 @@ _TASK_ROWS = 25_000
 
 
 def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: Workers) -> Rows:
+    """Those of the rows that pass the condition."""
     usable = columns.select(
         [name for name, kind in columns.types.items() if name == "meta" or not pa.types.is_nested(kind)]
     )
     # A column that the text does not mention is not computed.
     named = [name for name in usable.names if mentions(condition, name)]
     needed = usable.select(named or ["key"])
-    with _explained(condition, usable), sandboxed_duckdb() as db:
+    with _reporting_sql_errors(condition, usable), sandboxed_duckdb() as db:
         check_expression(db, condition)
         empty, expression = db.from_arrow(needed.schema.empty_table()), duckdb.SQLExpression(enclosed(condition))
         empty.filter(expression).fetchall()
-        if (kind := str(empty.select(expression).types[0])) != "BOOLEAN":
-            raise GbcError(f"--where {condition!r} is a {kind}, not a condition. Compare it with something.")
-    tasks = [_Filter(condition, dataset, rows[at : at + _TASK_ROWS], needed) for at in range(0, len(rows), _TASK_ROWS)]
+        kind = str(empty.select(expression).types[0])
+        if kind != "BOOLEAN":
+            raise GbcError(f"`where` {condition!r} is a {kind}, not a condition. Compare it with something.")
+    parts = [rows[at : at + _TASK_ROWS] for at in range(0, len(rows), _TASK_ROWS)]
+    tasks = [Task(partial(_passing, condition, dataset, part, needed), dataset.folder, len(part)) for part in parts]
     return np.concatenate([np.zeros(0, np.int64), *run_tasks(tasks, workers if needed.parts else 1)])
 
 
-@dataclass(frozen=True)
-class _Filter:
-    condition: str
-    dataset: Dataset
-    rows: Rows
-    columns: Columns
-
-    @property
-    def size(self) -> int:
-        return len(self.rows)
-
-    def __str__(self) -> str:
-        return str(self.dataset.folder)
-
-    def __call__(self) -> np.ndarray:
-        batches = Reader().batches(self.dataset, self.rows, self.columns.parts)
-        table = pa.concat_tables(Batch(samples, self.columns).table() for samples in batches)
-        with _explained(self.condition, self.columns), sandboxed_duckdb() as db:
-            numbered = db.from_arrow(table.append_column(POSITION, pa.array(as_array(self.rows))))
-            fields = zip(map(quoted, numbered.columns), numbered.types, strict=True)
-            numbered = numbered.project(", ".join(f"{nan_as_null(name, kind)} AS {name}" for name, kind in fields))
-            kept = numbered.filter(duckdb.SQLExpression(enclosed(self.condition))).project(f'"{POSITION}"')
-            return np.sort(kept.fetchnumpy()[POSITION])
+def _passing(condition: str, dataset: Dataset, rows: Rows, columns: Columns) -> np.ndarray:
+    table = pa.concat_tables(Batch(samples, columns).table() for samples in Reader().batches(dataset, rows, columns.parts))
+    with _reporting_sql_errors(condition, columns), sandboxed_duckdb() as db:
+        numbered = db.from_arrow(table.append_column(POSITION, pa.array(as_array(rows))))
+        fields = zip(map(quoted, numbered.columns), numbered.types, strict=True)
+        numbered = numbered.project(", ".join(f"{nan_as_null(name, kind)} AS {name}" for name, kind in fields))
+        kept = numbered.filter(duckdb.SQLExpression(enclosed(condition))).project(f'"{POSITION}"')
+        return np.sort(kept.fetchnumpy()[POSITION])
 
 
 @contextmanager
-def _explained(condition: str, columns: Columns) -> Iterator[None]:
+def _reporting_sql_errors(condition: str, columns: Columns) -> Iterator[None]:
     try:
         yield
     except duckdb.Error as error:
@@ -75,7 +63,7 @@ def _explained(condition: str, columns: Columns) -> Iterator[None]:
             if isinstance(error, duckdb.BinderException)
             else "Write a SQL condition such as \"n_relations >= 5 AND set = 'coyo'\"."
         )
-        raise GbcError(f"--where {condition!r} failed ({cause}). {remedy}") from None
+        raise GbcError(f"`where` {condition!r} failed ({cause}). {remedy}") from None
 
 
 def _dotted(field: pa.Field) -> list[str]:

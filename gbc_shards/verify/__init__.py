@@ -6,7 +6,7 @@ from gbc_shards.errors import GbcError
 from gbc_shards.native.release import open_release, release_root
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.verify.against import SourceRelease
-from gbc_shards.verify.context import Context
+from gbc_shards.verify.faults import Inspection
 from gbc_shards.verify.exports import ExportsCheck
 from gbc_shards.verify.faults import FORMAT, VERSION, Verification
 from gbc_shards.verify.keys import check_held_out_keys, check_keys
@@ -25,21 +25,34 @@ def verify(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Verification:
-    """Faults are returned, not raised. `deep` decodes everything, and `against` compares it with its source."""
+    """List every fault in a release and in the exports beside it. Faults are returned, not raised.
+
+        result = gbc_webmix.verify("out", against="release")
+        assert result.ok, result.faults
+
+    Args:
+        path: A release, an export or a Hub id.
+        against: A source with which to compare every sample.
+        deep: Whether to decode every image and graph too.
+        workers, scheduler: How many processes to use, or the address of a Dask scheduler.
+        progress: Whether to show a progress bar.
+        revision, token, storage_options: For a Hub source, and for fsspec.
+    """
     root, source = locate(path, revision, token, storage_options), None
     if against is not None:
         source = SourceRelease(open_release(locate(against, None, token, storage_options)), scheduler or workers)
-    context = Context(deep, source, scheduler or workers, progress, set(source.held_out() if source else ()))
+    inspection = Inspection(deep, source, scheduler or workers, progress, set(source.held_out() if source else ()))
     inner = release_root(root)
-    parts: list[ReleaseCheck | ExportsCheck] = [ReleaseCheck(inner, context)]
-    parts += [ExportsCheck(folder, context) for folder in dict.fromkeys((root, inner))]
-    if not (found := [part for part in parts if part.find()]):
+    parts: list[ReleaseCheck | ExportsCheck] = [ReleaseCheck(inner, inspection)]
+    parts += [ExportsCheck(folder, inspection) for folder in dict.fromkeys((root, inner))]
+    found = [part for part in parts if part.find()]
+    if not found:
         raise GbcError(f"{root}: there is no dataset and no export here. Give a release, or the folder of an export.")
     for part in found:
         part.check()
-    check_keys(context.key_lists, context.faults)
-    check_held_out_keys(context.key_lists, context.held_out, context.faults)
+    check_keys(inspection.key_lists, inspection.faults)
+    check_held_out_keys(inspection.key_lists, inspection.held_out, inspection.faults)
     if not deep and not source:
-        context.notes.append("Images, graphs and metadata were not decoded: --deep does that.")
-    faults = list(dict.fromkeys(context.faults))
-    return Verification(FORMAT, VERSION, not faults, context.checked, faults, context.notes)
+        inspection.notes.append("Images, graphs and metadata were not decoded: `deep=True` does that.")
+    faults = list(dict.fromkeys(inspection.faults))
+    return Verification(FORMAT, VERSION, not faults, inspection.checked, faults, inspection.notes)

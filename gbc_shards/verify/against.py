@@ -1,7 +1,7 @@
-"""`--against`: find each sample's row in the source, and what should be there but is not."""
+"""Compare samples with their source, whatever file they came from, and find those that are missing."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -19,13 +19,119 @@ from gbc_shards.rows.survey import Survey, survey
 from gbc_shards.subset import Subset
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import difference
-from gbc_shards.verify.original import Original
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
-_Match = tuple[Original, np.ndarray] | tuple[None, None]
+import numpy as np
+from PIL import Image
+
+from gbc_shards.export.manifest import VERSION
+from gbc_shards.export.manifest import CAPTIONS
+from gbc_shards.export.format import ABSENT, ReadBack
+from gbc_shards.images.encoding import Encoding
+from gbc_shards.images.pixels import decode_rgb
+from gbc_shards.native.dataset import Dataset
+from gbc_shards.native.reader import Reader
+from gbc_shards.native.samples import Part
+from gbc_shards.rows.batch import Batch
+from gbc_shards.rows.schema import COUNT_COLUMNS, Columns
+from gbc_shards.values import exact_json, identical
+from gbc_shards.verify.faults import Faults
+from gbc_shards.verify.samples import read_back, has_own_prompt
+
+_THUMBNAIL = (16, 16)
+_MOST_DIFFERENCE = 12  # root mean square, of 255: above what the lowest quality costs
+
+
+@dataclass(frozen=True)
+class SourceSplit:
+    """Where a file's samples came from, and what was done to them on the way."""
+
+    dataset: Dataset
+    columns: Columns
+    rows: np.ndarray  # each sample's row in the source, or -1
+    encoding: Encoding | None = None
+    same_bytes: bool = True
+    caption: str = "short"
+    non_finite_as_null: bool = False
+    version: int = VERSION  # of the exported files
+
+    def part(self, start: int, count: int) -> "SourceSplit":
+        """For only that many of the samples."""
+        return replace(self, rows=self.rows[start : start + count])
+
+    def compare(self, samples: list[ReadBack], reader: Reader, file: object, faults: Faults) -> None:
+        """`samples` are those of `rows`."""
+        rows = self.rows
+        samples = [sample for sample, row in zip(samples, rows, strict=True) if row >= 0]
+        if not samples:
+            return
+        parts = Part.GRAPH | Part.META | (Part.NONE if samples[0].image is ABSENT else Part.IMAGE)
+        batch = Batch(reader.read(self.dataset, rows[rows >= 0], parts), self.columns)
+        copied = {name: list(batch.values(name)) for name in self.columns.copied}
+        counts = {name: list(batch.values(column)) for column, name in COUNT_COLUMNS.items()}
+        if self.version == 1:  # which took the graph's own field, even an empty one
+            captions = list(batch.values(CAPTIONS[self.caption]))
+        else:
+            captions = batch.captions(self.caption)
+        for position, (sample, source) in enumerate(zip(samples, read_back(batch), strict=True)):
+            # A prompt follows the new canvas, so it is checked against the sample's own graph.
+            source.caption = (sample.prompt if self.caption == "prompt" else captions[position]) or ""
+            source.counts = {name: column[position] for name, column in counts.items()}
+            source.columns = {name: column[position] for name, column in copied.items()}
+            with faults.noting("source", file, sample.key):
+                for part in self._differences(sample, source):
+                    faults.add("source", file, f"the {part} differs from the source's", sample.key)
+
+    def _differences(self, sample: ReadBack, source: ReadBack) -> Iterator[str]:
+        if sample.added and isinstance(source.meta, dict):
+            source.meta = {name: sample.meta[name] for name in sample.added} | source.meta
+        if not has_own_prompt(sample):
+            yield "prompt"
+        if sample.counts not in (ABSENT, source.counts):
+            yield "graph count"
+        if not self._same(sample.graph, source.graph):
+            yield "graph"
+        if not self._same(sample.meta, source.meta):
+            yield "metadata"
+        if sample.caption not in (ABSENT, source.caption):
+            yield "caption"
+        if sample.columns is not ABSENT:
+            copied = {name: sample.columns.get(name) for name in source.columns}
+            if repr(copied) != repr(source.columns):  # by text, since NaN differs from itself
+                yield "manifest row"
+        if not self._same_image(sample, source):
+            yield "image"
+
+    def _same(self, value: Any, source: Any) -> bool:
+        if value is ABSENT:
+            return True
+        if self.non_finite_as_null:
+            source = json.loads(exact_json(source), parse_constant=lambda _: None)
+        return identical(value, source)
+
+    def _same_image(self, sample: ReadBack, source: ReadBack) -> bool:
+        size = self.encoding.size_of(*source.size) if self.encoding else source.size
+        if (self.encoding or self.same_bytes) and sample.size not in (ABSENT, size):
+            return False
+        if sample.image is ABSENT or sample.image == source.image:
+            return True
+        if self.same_bytes:
+            return False
+        thumbnails = (
+            decode_rgb(found.image, found.codec, found.size).resize(_THUMBNAIL, Image.Resampling.BOX)
+            for found in (sample, source)
+        )
+        ours, theirs = (np.asarray(thumbnail, float) for thumbnail in thumbnails)
+        return bool(np.sqrt(np.mean((ours - theirs) ** 2)) <= _MOST_DIFFERENCE)
 
 
 @dataclass
 class SourceRelease:
+    """The release that `against` names. It finds the source of each split, and reports keys that differ."""
+
     release: Release
     workers: Workers
 
@@ -37,19 +143,21 @@ class SourceRelease:
         splits = (dataset.split for dataset in self.release.of(variant) if dataset.downloaded and not dataset.fault)
         return [split for split in splits if self._survey(variant, split).splits[0].held_out]
 
-    def of_native(self, dataset: Dataset, keys: pa.ChunkedArray, faults: Faults) -> _Match:
+    def of_native(self, dataset: Dataset, keys: pa.ChunkedArray, faults: Faults) -> SourceSplit | None:
         """Against another variant, images need only look the same."""
-        if not (found := self._split(dataset.variant, dataset.split, dataset.folder, faults)):
-            return None, None
+        found = self._split(dataset.variant, dataset.split, dataset.folder, faults)
+        if not found:
+            return None
         source = found.splits[0].dataset
         source_keys = read_keys(source)
         if problem := difference(keys, source_keys, str(source.folder)):
             faults.add("source", dataset.folder, problem)
-        return Original(source, found.columns, same_bytes=source.variant == dataset.variant), _rows(keys, source_keys)
+        return SourceSplit(source, found.columns, _rows(keys, source_keys), same_bytes=source.variant == dataset.variant)
 
-    def of_export(self, manifest: Manifest, split: str, keys: pa.ChunkedArray, file: object, faults: Faults) -> _Match:
-        if not (found := self._split(manifest.variant, split, file, faults)):
-            return None, None
+    def of_export(self, manifest: Manifest, split: str, keys: pa.ChunkedArray, file: object, faults: Faults) -> SourceSplit | None:
+        found = self._split(manifest.variant, split, file, faults)
+        if not found:
+            return None
         source, settings = found.splits[0].dataset, manifest.settings
         source_keys = read_keys(source)
         rows = _rows(keys, source_keys)
@@ -63,16 +171,16 @@ class SourceRelease:
         if problem := difference(keys, wanted, str(source.folder)):
             faults.add("source", file, problem)
         same_variant = source.variant == manifest.variant or DEFAULT_VARIANT in (source.variant, manifest.variant)
-        original = Original(
+        return SourceSplit(
             source,
             found.columns,
+            rows,
             encoding=settings.encoding if same_variant else None,
             same_bytes=same_variant and not settings.encoding,
             caption=settings.caption or "short",
-            non_finite_as_null=settings.to not in ("parquet", "arrow"),
+            non_finite_as_null=not FORMATS[settings.to].keeps_nan,
             version=manifest.splits[split].version,
         )
-        return original, rows
 
     def _split(self, variant: str, split: str, file: object, faults: Faults) -> Survey | None:
         """From the variant of the same name, else from the largest."""

@@ -1,95 +1,188 @@
-"""Check the exports in a folder against their manifests."""
+"""Check the exports in a folder against their manifests, and the card against them."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from gbc_shards.export.find import export_folders, files_in
+from functools import partial
+from gbc_shards.jobs.tasks import Task
+from gbc_shards.export.format import DAMAGE
+from gbc_shards.export.formats import export_folders, files_in
 from gbc_shards.export.formats import FORMATS
-from gbc_shards.export.manifest import MANIFEST, Manifest, read_manifest
+from gbc_shards.export.manifest import MANIFEST, Manifest
 from gbc_shards.front_matter import README
 from gbc_shards.keys import joined
 from gbc_shards.storage.location import Location
-from gbc_shards.verify.card import check_card
-from gbc_shards.verify.context import Context
-from gbc_shards.verify.files import FileCheck, SamplesCheck
+from gbc_shards.verify.faults import Inspection
 from gbc_shards.verify.keys import SplitKeys
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+
+from gbc_shards.export.manifest import FileEntry, IndexEntry, Manifest
+from gbc_shards.native.reader import BATCH_ROWS, Reader
+from gbc_shards.storage.location import Location, file_sha256
+from gbc_shards.verify.faults import Faults
+from gbc_shards.verify.against import SourceSplit
+from gbc_shards.verify.samples import check_deeply, holds_graph
+from collections.abc import Iterator
+
+from gbc_shards.export import configs
+from gbc_shards.export.manifest import Manifest
+from gbc_shards.front_matter import README, Card, Entry
+from gbc_shards.storage.location import Location
+from gbc_shards.verify.faults import Faults
+
+
 
 
 @dataclass
 class ExportsCheck:
+    """Of all the exports in one folder."""
+
     root: Location
-    context: Context
+    inspection: Inspection
     exports: dict[Location, Manifest] = field(default_factory=dict)
 
     def find(self) -> bool:
         """Read the manifests and learn which splits are held out. False if there is no export."""
-        folders, faults = export_folders(self.root), self.context.faults
+        folders, faults = export_folders(self.root), self.inspection.faults
         for folder in folders:
             with faults.noting("file", folder / MANIFEST):
-                if not (manifest := read_manifest(folder / MANIFEST)):
+                manifest = Manifest.read(folder / MANIFEST)
+                if not manifest:
                     faults.add("file", folder / MANIFEST, "the file is missing, so the export is unfinished")
                 elif manifest.settings.to not in FORMATS:
                     faults.add("file", folder / MANIFEST, f"its format {manifest.settings.to!r} is unknown")
                 else:
                     self.exports[folder] = manifest
-                    self.context.held_out |= {name for name, split in manifest.splits.items() if split.held_out}
+                    self.inspection.held_out |= {name for name, split in manifest.splits.items() if split.held_out}
         return bool(folders)
 
     def check(self) -> None:
-        context = self.context
-        checks = [
-            FileCheck(folder / entry.path, entry, manifest.of_file(entry))
-            for folder, manifest in self.exports.items()
-            for entry in manifest.all_files()
-        ]
-        results = context.run(checks)
-        context.faults += [fault for faults, _ in results for fault in faults]
-        keys = {check.file: file_keys for check, (_, file_keys) in zip(checks, results, strict=True)}
+        """Each file as a whole, then the samples in those that can be read, then the card."""
+        inspection, file_tasks = self.inspection, {}
+        for folder, manifest in self.exports.items():
+            for entry in manifest.all_files():
+                file, rows = folder / entry.path, entry.rows if isinstance(entry, FileEntry) else 0
+                file_tasks[file] = Task(partial(_check_file, file, entry, manifest.of_file(entry)), file, rows)
+        keys = inspection.keys_from(file_tasks)
         tasks = []
         for folder, manifest in self.exports.items():
             self._check_manifest(folder, manifest)
             for split in manifest.splits:
-                tasks += self._sample_checks(folder, manifest, split, keys)
-        context.faults += [fault for faults in context.run(tasks) for fault in faults]
-        with context.faults.noting("card", self.root / README):
-            check_card(self.root, self.exports, context.faults)
+                tasks += self._sample_tasks(folder, manifest, split, keys)
+        inspection.run(tasks)
+        with inspection.faults.noting("card", self.root / README):
+            _check_card(self.root, self.exports, inspection.faults)
 
     def _check_manifest(self, folder: Location, manifest: Manifest) -> None:
-        faults = self.context.faults
-        own = "buckets/" if manifest.settings.to == "buckets" else ""
-        self.context.checked[str(folder / own)] = sum(split.rows for split in manifest.splits.values())
-        listed = {MANIFEST, *(entry.path for entry in manifest.all_files())}
-        for path in files_in(folder / own):
-            if own + path not in listed:
-                problem = "the manifest does not list this file, and a glob may pick it up"
-                faults.add("stray", folder / own / path, problem)
+        faults, own = self.inspection.faults, folder / FORMATS[manifest.settings.to].data_folder
+        self.inspection.checked[str(own)] = sum(split.rows for split in manifest.splits.values())
+        listed = {folder / MANIFEST, *(folder / entry.path for entry in manifest.all_files())}
+        for path in files_in(own):
+            if own / path not in listed:
+                faults.add("stray", own / path, "the manifest does not list this file, and a glob may pick it up")
         for name, split in manifest.splits.items():
-            if (in_files := split.total("rows")) != split.rows:
-                problem = f"split {name} has {split.rows:,} rows, but its files {in_files:,}"
+            if split.total("rows") != split.rows:
+                problem = f"split {name} has {split.rows:,} rows, but its files {split.total('rows'):,}"
                 faults.add("count", folder / MANIFEST, problem)
 
-    def _sample_checks(
-        self, folder: Location, manifest: Manifest, split: str, keys: dict[Location, pa.ChunkedArray | None]
-    ) -> list[SamplesCheck]:
-        context, settings = self.context, manifest.settings
+    def _sample_tasks(
+        self, folder: Location, manifest: Manifest, split: str, keys: dict[Location, pa.ChunkedArray]
+    ) -> list[Task[Faults]]:
+        inspection, settings = self.inspection, manifest.settings
         files = {folder / entry.path: entry for entry in manifest.splits[split].files}
-        readable = {file: found for file in files if (found := keys[file]) is not None}
-        name, whole = f"{folder / MANIFEST} ({split})", joined(readable.values())
+        readable = [file for file in files if file in keys]
+        name, whole = f"{folder / MANIFEST} ({split})", joined(keys[file] for file in readable)
         selection: Hashable = None
-        if settings.where or settings.to == "buckets" or len(readable) < len(files):
-            selection = name  # like no other: buckets and conditions can rightly choose other rows in each variant
-        elif (chosen := (settings.keys, settings.shuffle, settings.limit)) != (None, None, None):
-            selection = chosen
-        context.key_lists.append(SplitKeys(name, str(folder), split, whole, selection))
-        original, source_rows = None, None
-        if context.source:
-            original, source_rows = context.source.of_export(manifest, split, whole, name, context.faults)
-        held_out, tasks, at = split in context.held_out, [], 0
-        for file, found in readable.items() if held_out or context.deep or original else ():
-            rows = None if source_rows is None else source_rows[at : at + len(found)]
-            own = manifest.of_file(files[file])
-            tasks.append(SamplesCheck(file, own, len(found), held_out, context.deep, original, rows))
-            at += len(found)
+        if settings.where or FORMATS[settings.to].drops_rows or len(readable) < len(files):
+            selection = name  # like no other, since it can rightly have other rows in each variant
+        elif (settings.keys, settings.shuffle, settings.limit) != (None, None, None):
+            selection = settings.keys, settings.shuffle, settings.limit
+        inspection.key_lists.append(SplitKeys(name, str(folder), split, whole, selection))
+        source = inspection.source and inspection.source.of_export(manifest, split, whole, name, inspection.faults)
+        held_out, tasks, at = split in inspection.held_out, [], 0
+        if not (held_out or inspection.deep or source):
+            return []
+        for file in readable:
+            own, count = manifest.of_file(files[file]), len(keys[file])
+            its_source = source.part(at, count) if source else None
+            tasks.append(Task(partial(_check_samples, file, own, count, held_out, inspection.deep, its_source), file, count))
+            at += count
         return tasks
+
+
+def _check_file(file: Location, entry: IndexEntry, manifest: Manifest) -> tuple[Faults, pa.ChunkedArray | None]:
+    """Size, hash, structure and count. Gives the file's keys too, if they can be read."""
+    faults, keys = Faults(), None
+    with faults.noting("file", file):
+        size = file.data_size()
+        if size != entry.bytes:
+            faults.add("size", file, f"it has {size:,} bytes, but the manifest lists {entry.bytes:,}")
+        with file.on_disk() as path:
+            try:
+                if size == entry.bytes and file_sha256(path) != entry.sha256:
+                    faults.add("hash", file, "its sha256 is not the one in the manifest")
+                if isinstance(entry, FileEntry):
+                    keys = FORMATS[manifest.settings.to].keys_in(path, manifest)
+                    if len(keys) != entry.rows:
+                        faults.add("count", file, f"it holds {len(keys):,} samples, but the manifest lists {entry.rows:,}")
+            except DAMAGE as error:
+                faults.add("structure", file, f"it cannot be read to its end ({error})")
+    return faults, keys
+
+
+def _check_samples(
+    file: Location, manifest: Manifest, count: int, held_out: bool, deep: bool, source: SourceSplit | None
+) -> Faults:
+    faults, reader = Faults(), Reader(open_shards=32, screened=True)
+    with faults.noting("file", file), file.on_disk() as path:
+        samples = FORMATS[manifest.settings.to].samples_in(path, manifest)
+        for at in range(0, count, BATCH_ROWS):
+            try:
+                batch = list(islice(samples, BATCH_ROWS))
+            except DAMAGE as error:
+                faults.add("structure", file, f"its samples cannot be read ({type(error).__name__}: {error})")
+                break
+            for sample in batch:
+                if held_out and holds_graph(sample):
+                    faults.add("held-out", file, "a held-out graph, or part of one, is stored", sample.key)
+                if deep:
+                    check_deeply(sample, file, faults)
+            if source:
+                with faults.noting("source", file):
+                    source.part(at, len(batch)).compare(batch, reader, file, faults)
+    return faults
+
+
+def _check_card(root: Location, exports: dict[Location, Manifest], faults: Faults) -> None:
+    """Its globs must find each split's files and no others, and its counts must be right."""
+    card = Card.read(root)
+    if not (root / README).exists() and any(folder.levels_below(root) == 2 for folder in exports):
+        faults.add("card", card.file, "the file is missing, and `load_dataset` needs it")
+    for name, config in card.entries("configs").items():
+        if folder := configs.export_folder(config):
+            for problem in _config_problems(config, configs.row_counts(card, name), root, folder, exports.get(root / folder)):
+                faults.add("card", card.file, f"config {name} {problem}")
+
+
+def _config_problems(
+    config: Entry, counts: dict[str, int], root: Location, folder: str, manifest: Manifest | None
+) -> Iterator[str]:
+    present = [f"{folder}/{file}" for file in (root / folder).files()]
+    if not present:
+        yield f"lists {folder}, which is not here"
+    if not manifest:
+        return
+    listed = configs.split_patterns(config)
+    for split in {**manifest.splits, **listed}:
+        entry, patterns = manifest.splits.get(split), listed.get(split, [])
+        matched = {path for path in present if any(configs.matches(path, pattern) for pattern in patterns)}
+        if not entry or matched != {f"{folder}/{file.path}" for file in entry.files}:
+            yield f"matches other files for {split} than the manifest lists"
+        elif counts.get(split, entry.rows) != entry.rows:
+            yield f"counts {counts[split]} rows in {split}, not {entry.rows}"

@@ -9,14 +9,29 @@ from gbc_shards import limits
 from gbc_shards.keys import joined
 from gbc_shards.native.dataset import INFO, SHARD_FILES, Dataset, Shard
 from gbc_shards.native.held_out import is_held_out
-from gbc_shards.native.release import ALL_GRAPHS, UNFINISHED, dataset_folders, open_dataset
+from gbc_shards.native.release import ALL_GRAPHS, dataset_folders, open_dataset
 from gbc_shards.storage.location import Location
-from gbc_shards.verify.context import Context
+from gbc_shards.verify.faults import Inspection
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import SplitKeys
-from gbc_shards.verify.rows import RowsCheck
-from gbc_shards.verify.shards import ShardCheck
-from gbc_shards.verify.spanning import check_graph_files, split_lists
+from gbc_shards.verify.shards import RowsCheck
+from gbc_shards.verify.shards import check_shard
+from functools import partial
+from gbc_shards.jobs.tasks import Task
+from gbc_shards.jobs.journal import UNFINISHED
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gbc_shards import limits
+from gbc_shards.errors import DataError
+from gbc_shards.keys import among, joined, not_among
+from gbc_shards.native.held_out import telling_columns
+from gbc_shards.native.manifest import NULL_RECORD_BYTES, count_columns, read_graph_table
+from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, split_list_names, split_name
+from gbc_shards.native.store import Store
+from gbc_shards.storage.location import Location
+from gbc_shards.verify.faults import Faults
+from gbc_shards.verify.keys import SplitKeys
 
 _TASK_BYTES = 256 * limits.MIB
 _DEEP_TASK_ROWS = 1024
@@ -24,76 +39,133 @@ _DEEP_TASK_ROWS = 1024
 
 @dataclass
 class ReleaseCheck:
+    """Of the native datasets in one folder, and of `splits/` and `graphs/`."""
+
     root: Location
-    context: Context
+    inspection: Inspection
     datasets: list[Dataset] = field(default_factory=list)
 
     def find(self) -> bool:
         """Open the datasets and learn which splits are held out. False if there is no native data."""
-        folders, context = dataset_folders(self.root), self.context
+        folders, inspection = dataset_folders(self.root), self.inspection
         for folder in folders:
-            with context.faults.noting("file", folder):
+            with inspection.faults.noting("file", folder):
                 self.datasets.append(open_dataset(self.root, folder))
-        for folder in (folder for folder in self.root.folders() if (folder / UNFINISHED).exists()):
-            context.faults.add("file", folder, "the variant is unfinished: repeat the command that began it")
+        for folder in self.root.folders():
+            if (folder / UNFINISHED).exists():
+                inspection.faults.add("file", folder, "the folder is unfinished: repeat the command that began it")
         here = {dataset.variant for dataset in self.datasets if dataset.downloaded}
-        for variant in sorted({dataset.variant for dataset in self.datasets} - here) if here else []:
-            context.notes.append(f"Variant {variant} is not checked: its shards are not downloaded.")
-            self.datasets = [dataset for dataset in self.datasets if dataset.variant != variant]
+        if here:
+            absent = sorted({dataset.variant for dataset in self.datasets} - here)
+            inspection.notes += [f"Variant {name} is not checked: its shards are not downloaded." for name in absent]
+            self.datasets = [dataset for dataset in self.datasets if dataset.variant in here]
         for dataset in self.datasets:
             with Faults().noting("file", dataset.folder):  # reported with the shard
                 if is_held_out(dataset):
-                    context.held_out.add(dataset.split)
+                    inspection.held_out.add(dataset.split)
         return bool(folders)
 
     def check(self) -> None:
-        context = self.context
-        listed = split_lists(self.root, context.faults)
-        checks = [
-            ShardCheck(shard, d.split in context.held_out, context.deep) for d in self.datasets for shard in d.shards
-        ]
-        keys, lists = {}, listed.copy()
-        for check, (faults, shard_keys) in zip(checks, context.run(checks, quiet=True), strict=True):
-            context.faults += faults
-            if shard_keys is not None:
-                keys[check.shard] = shard_keys
-        tasks: list[RowsCheck] = []
+        """Each shard as a whole, then the rows of those that can be read, then what spans them."""
+        inspection = self.inspection
+        listed = _split_lists(self.root, inspection.faults)
+        shard_tasks = {
+            shard: Task(partial(check_shard, shard, dataset.split in inspection.held_out, inspection.deep), shard.folder)
+            for dataset in self.datasets
+            for shard in dataset.shards
+        }
+        keys, lists = inspection.keys_from(shard_tasks, quiet=True), listed.copy()
+        tasks: list[Task[Faults]] = []
         for dataset in self.datasets:
             self._check_strays(dataset)
-            context.checked[str(dataset.folder)] = dataset.samples
+            inspection.checked[str(dataset.folder)] = dataset.samples
             whole = None
             if all(shard in keys for shard in dataset.shards):
                 whole = joined(keys[shard] for shard in dataset.shards)
                 lists.append(SplitKeys(str(dataset.folder), dataset.variant, dataset.split, whole))
-            tasks += self._row_checks(dataset, whole, keys.keys())
-        context.faults += [fault for faults in context.run(tasks) for fault in faults]
+            tasks += self._row_tasks(dataset, whole, keys.keys())
+        inspection.run(tasks)
         self._check_splits_match(lists)
-        check_graph_files(self.root, lists, context.held_out, bool(listed), context.faults)
-        context.key_lists += lists
+        _check_graph_files(self.root, lists, inspection.held_out, bool(listed), inspection.faults)
+        inspection.key_lists += lists
 
-    def _row_checks(self, dataset: Dataset, keys: pa.ChunkedArray | None, readable: Set[Shard]) -> Iterator[RowsCheck]:
-        context, original, source_rows = self.context, None, None
-        if context.source and keys is not None:
-            original, source_rows = context.source.of_native(dataset, keys, context.faults)
+    def _row_tasks(self, dataset: Dataset, keys: pa.ChunkedArray | None, readable: Set[Shard]) -> Iterator[Task[Faults]]:
+        inspection, source = self.inspection, None
+        if inspection.source and keys is not None:
+            source = inspection.source.of_native(dataset, keys, inspection.faults)
         all_graphs = self.root / ALL_GRAPHS if (self.root / ALL_GRAPHS).exists() else None
         task_bytes = _TASK_BYTES if dataset.folder.tree.is_local else _TASK_BYTES // 8
         for shard, start in zip(dataset.shards, dataset.starts, strict=False):
+            if shard not in readable:
+                continue
             step = max(1, task_bytes * shard.samples // max(shard.bytes, 1))
-            step = min(step, _DEEP_TASK_ROWS) if context.deep or original else step
-            for at in range(0, shard.samples, step) if shard in readable else ():
+            step = min(step, _DEEP_TASK_ROWS) if inspection.deep or source else step
+            for at in range(0, shard.samples, step):
                 rows = range(start, start + shard.samples)[at : at + step]
-                in_source = None if source_rows is None else source_rows[rows.start : rows.stop]
-                yield RowsCheck(dataset, shard, rows, context.deep, all_graphs, original, in_source)
+                its_source = source.part(rows.start, len(rows)) if source else None
+                check = RowsCheck(dataset, shard, rows, inspection.deep, all_graphs, its_source)
+                yield Task(check.faults, shard.folder, len(rows))
 
     def _check_strays(self, dataset: Dataset) -> None:
         folder = dataset.folder / "shards"
         listed = {f"{shard.folder.name}/{name}" for shard in dataset.shards for name in SHARD_FILES}
         for path in folder.files():
             if path not in listed and not path.endswith(("-wal", "-shm")):
-                self.context.faults.add("stray", folder / path, f"{INFO} does not account for this file")
+                self.inspection.faults.add("stray", folder / path, f"{INFO} does not account for this file")
 
     def _check_splits_match(self, lists: list[SplitKeys]) -> None:
         splits = {found.split for found in lists}
         for variant in dict.fromkeys(dataset.variant for dataset in self.datasets):
             for split in sorted(splits - {d.split for d in self.datasets if d.variant == variant}):
-                self.context.faults.add("count", self.root / variant, f"the variant lacks split {split}")
+                self.inspection.faults.add("count", self.root / variant, f"the variant lacks split {split}")
+
+
+def _split_lists(root: Location, faults: Faults) -> list[SplitKeys]:
+    lists = []
+    for name in split_list_names(root):
+        file = root / SPLITS / name
+        with faults.noting("file", file):
+            text = file.read_all(limits.MANIFEST_BYTES).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+            keys = pa.chunked_array([[line for line in text.split("\n") if line.strip()]], pa.string())
+            lists.append(SplitKeys(str(file), f"{SPLITS}/", split_name(name.removesuffix(".txt")), keys))
+    return lists
+
+
+def _check_graph_files(
+    root: Location, lists: list[SplitKeys], held_out: set[str], complete: bool, faults: Faults
+) -> None:
+    """`graphs/` holds every graph once more, so a held-out one can leak there too.
+
+    Unless the lists are `complete`, an unknown key may belong to a split that is not downloaded.
+    """
+    held_keys = joined(found.keys for found in lists if found.split in held_out)
+    for file in filter(Location.exists, (root / ALL_GRAPHS, root / GRAPH_TABLE)):
+        with faults.noting("file", file):
+            keys = _graph_keys(file)
+            for key in _with_graph(file, among(keys, held_keys)).to_pylist():
+                faults.add("held-out", file, "a held-out graph is stored", key)
+            if complete:
+                for key in not_among(keys, joined(found.keys for found in lists)).to_pylist():
+                    faults.add("count", file, "no split has this sample", key)
+
+
+def _graph_keys(file: Location) -> pa.ChunkedArray:
+    if file.name.endswith(".kvault"):
+        return pa.chunked_array([Store(file, "graphs").keys()], pa.string())
+    table = read_graph_table(file, lambda name: name == "key")
+    if not table.num_columns:
+        raise DataError("it has no column 'key'", file=file)
+    return table["key"].cast(pa.string())
+
+
+def _with_graph(file: Location, keys: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Those of the file's keys for which it has more than a null record, or its counts."""
+    if not len(keys):
+        return keys
+    if not file.name.endswith(".kvault"):
+        table = read_graph_table(file, lambda _: True)
+        rows = table.filter(pc.is_in(table["key"].cast(pa.string()), keys))
+        is_null = count_columns(rows) and not telling_columns(rows)
+        return keys[:0] if is_null else keys
+    stored = Store(file, "graphs").keys(longer_than=NULL_RECORD_BYTES)
+    return among(keys, pa.chunked_array([stored], pa.string()))

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gbc_shards.export.format import ABSENT, ReadBack
+from gbc_shards.graph.model import GRAPH_FIELDS
+from gbc_shards.graph.traces import ANY_GRAPH
+from gbc_shards.rows.schema import COUNT_COLUMNS
 from gbc_shards.graph.counts import manifest_counts
 from gbc_shards.graph.plain import link
 from gbc_shards.graph.prompt import prompt_text
@@ -11,32 +15,27 @@ from gbc_shards.native.dataset import GRAPHS
 from gbc_shards.rows.batch import Batch
 from gbc_shards.verify.faults import Faults
 
-ABSENT: Any = object()  # a part that this kind of file does not hold
 
-
-@dataclass
-class Found:
-    key: str
-    image: Any = ABSENT
-    codec: str = ""
-    size: Any = ABSENT
-    graph: Any = ABSENT
-    meta: Any = ABSENT
-    prompt: Any = ABSENT
-    caption: Any = ABSENT
-    counts: Any = ABSENT
-    columns: Any = ABSENT  # those copied from the manifest
-    added: tuple[str, ...] = ()  # the fields of `meta` that an export may have added
-
-
-def found_in(batch: Batch) -> list[Found]:
+def read_back(batch: Batch) -> list[ReadBack]:
     """The samples of a batch that was read whole."""
     graphs = batch.collect(GRAPHS, (graph and graph.json_form() for graph in batch.graphs))
     stored, sizes = batch.samples, zip(*batch.sizes, strict=True)
-    return list(map(Found, stored.keys, stored.images, batch.codecs, sizes, graphs, batch.metas))
+    return list(map(ReadBack, stored.keys, stored.images, batch.codecs, sizes, graphs, batch.metas))
 
 
-def check_deeply(sample: Found, file: object, faults: Faults) -> None:
+def holds_graph(sample: ReadBack) -> bool:
+    """Or anything that is derived from one."""
+    columns = {} if sample.columns is ABSENT else sample.columns
+    derived = [sample.graph, sample.prompt, sample.caption]
+    derived += [columns.get(name) for name in (*GRAPH_FIELDS, *COUNT_COLUMNS)]
+    if any(value and value is not ABSENT for value in derived):
+        return True
+    copied = {name.removeprefix("manifest_"): value for name, value in columns.items() if name != "image"}
+    return ANY_GRAPH.found_in([copied, sample.meta])
+
+
+def check_deeply(sample: ReadBack, file: object, faults: Faults) -> None:
+    """The image must decode, and the prompt, shape and counts must be those of the graph."""
     if sample.image is not ABSENT:
         with faults.noting("image", file, sample.key):
             decode_rgb(sample.image, sample.codec, sample.size)
@@ -61,7 +60,7 @@ def check_shape(size: Size, stated: Any, file: object, key: str, faults: Faults)
         faults.add("shape", file, problem, key)
 
 
-def has_own_prompt(sample: Found) -> bool:
+def has_own_prompt(sample: ReadBack) -> bool:
     if sample.prompt is ABSENT:
         return True
     return (sample.prompt or None) == (None if sample.graph is None else prompt_text(link(sample.graph), *sample.size))

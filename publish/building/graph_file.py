@@ -12,13 +12,13 @@ import pyarrow.parquet as pq
 
 from gbc_shards import limits
 from gbc_shards.errors import GbcError
+from gbc_shards.graph.model import BOX_FIELDS
 from gbc_shards.graph.plain import Plain
 from gbc_shards.json_files import JsonFile, decode_json
 from gbc_shards.values import check_nesting
 
 _MOST_VERTICES = 2000  # the masks take time and room by the square of this
 _VERTEX_FIELDS = 8
-_SIDES = ("left", "top", "right", "bottom")
 _CHUNK_BYTES = 32 * limits.MIB
 
 
@@ -70,6 +70,8 @@ class _Envelope(msgspec.Struct):
 
 
 class GraphFile:
+    """Gives its graphs as JSON text, a chunk at a time."""
+
     def __init__(self, name: str) -> None:
         self.name, self._path = name, Path(name).expanduser()
         if not self._path.is_file():
@@ -126,11 +128,13 @@ def parse_line(text: bytes) -> Line:
 def _fill_in_vertices(graph: Any) -> None:
     """With the fields that the repair rebuilds anyway. The graph's shape is not checked yet."""
     vertices = graph.get("vertices") if isinstance(graph, dict) else None
-    for vertex in vertices if isinstance(vertices, list) else ():
+    if not isinstance(vertices, list):
+        return
+    for vertex in vertices:
         if not isinstance(vertex, dict):
             continue
         if len(vertex) < _VERTEX_FIELDS:
             vertex |= {"bbox": None, "out_edges": [], "sub_masks": [], "super_masks": []} | vertex
         box = vertex.get("bbox")
-        if isinstance(box, dict) and any(box.get(side, 0) is None for side in _SIDES):
+        if isinstance(box, dict) and any(box.get(side, 0) is None for side in BOX_FIELDS[:4]):
             vertex["bbox"] = None  # a side was NaN

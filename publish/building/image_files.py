@@ -12,7 +12,7 @@ from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.images.embedded import START_OF_SCAN, jpeg_segments
 from gbc_shards.images.encoding import Encoding
-from gbc_shards.images.pixels import SIDEWAYS, Size, as_rgb, explained, is_size, load_image, open_image, orientation
+from gbc_shards.images.pixels import SIDEWAYS, Size, as_rgb, reporting_damage, is_size, load_image, open_image, orientation
 from gbc_shards.images.plain import is_plain, plain_file, plain_without_encoding
 from gbc_shards.keys import folded
 
@@ -22,7 +22,7 @@ _ROOT = re.compile(r"^(file:)?/*[A-Za-z]:/|^(file:)?/")
 _DEEPEST = 64
 
 
-class Prepared(NamedTuple):
+class PreparedImage(NamedTuple):
     data: bytes | None  # None keeps the file's own bytes
     codec: str
     size: Size
@@ -34,7 +34,8 @@ def find_image(folder: str, path: str | None, key: str) -> str:
     candidates = _places_of(path, folder) if path else [[f"{key}{ending}"] for ending in _ENDINGS]
     for spelt in (os.path.join, _on_disk):  # the exact spelling first, since it needs no listing of a folder
         for candidate in candidates:
-            if os.path.isfile(file := spelt(folder, *candidate)):
+            file = spelt(folder, *candidate)
+            if os.path.isfile(file):
                 return file
     raise ValueError(f"there is no image {path or f'{key}.*'!r} in {folder}")
 
@@ -82,18 +83,19 @@ def read_image(file: str) -> bytes:
     return Path(file).read_bytes()
 
 
-def prepared(data: bytes, encoding: Encoding | None, stated_size: Any) -> Prepared:
+def prepared(data: bytes, encoding: Encoding | None, stated_size: Any) -> PreparedImage:
     """The image as a release stores it. `stated_size` is that of the picture on which the boxes were drawn."""
-    if not encoding and (kept := _kept_jpeg(data, stated_size)):
+    kept = None if encoding else _kept_jpeg(data, stated_size)
+    if kept:
         return kept
-    with explained():
+    with reporting_damage():
         image = load_image(data)
         size = _size_of_boxes(image.size, orientation(image), stated_size)
         if encoding:
             resized = encoding.resized(as_rgb(image, size))
-            return Prepared(encoding.encode(resized), encoding.codec, resized.size, size)
+            return PreparedImage(encoding.encode(resized), encoding.codec, resized.size, size)
         plain, codec = plain_file(data, "", size)
-    return Prepared(None if plain is data else plain, codec, size, size)
+    return PreparedImage(None if plain is data else plain, codec, size, size)
 
 
 def _size_of_boxes(stored: Size, turn: int | None, stated: Any) -> Size:
@@ -102,12 +104,12 @@ def _size_of_boxes(stored: Size, turn: int | None, stated: Any) -> Size:
     return stored[::-1] if is_across and turn in SIDEWAYS else stored
 
 
-def _kept_jpeg(data: bytes, stated_size: Any) -> Prepared | None:
+def _kept_jpeg(data: bytes, stated_size: Any) -> PreparedImage | None:
     """The usual case, checked without decoding the whole image. None leaves the file to the general way."""
     if not data.startswith(b"\xff\xd8"):
         return None
     try:
-        with explained():
+        with reporting_damage():
             image = open_image(_without_scan(data))
             is_kept = is_plain(image, data, image.size)
             size = _size_of_boxes(image.size, orientation(image), stated_size)
@@ -116,7 +118,7 @@ def _kept_jpeg(data: bytes, stated_size: Any) -> Prepared | None:
     except DataError:
         return None
     kept = (data, "jpeg") if is_kept else plain_without_encoding(data, size)
-    return kept and Prepared(None if kept[0] is data else kept[0], "jpeg", size, size)
+    return kept and PreparedImage(None if kept[0] is data else kept[0], "jpeg", size, size)
 
 
 def _without_scan(data: bytes) -> bytes:
@@ -125,6 +127,7 @@ def _without_scan(data: bytes) -> bytes:
     A decoder only warns about what is inside such a run, so the rest decodes exactly when the whole does.
     """
     for marker, _, stop in jpeg_segments(data):
-        if marker == START_OF_SCAN and (following := _MARKER.search(data, stop)) and following[0] == b"\xff\xd9":
+        following = _MARKER.search(data, stop) if marker == START_OF_SCAN else None
+        if following and following[0] == b"\xff\xd9":
             return data[:stop] + b"\xff\xd9"
     return data

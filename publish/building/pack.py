@@ -1,41 +1,43 @@
 """`pack`: graphs and image files to a repaired native release."""
 
+import hashlib
 import operator
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from card.report import Report, Skipped
 from gbc_shards.errors import GbcError
-from gbc_shards.export.settings import listed_names, parse_image
-from gbc_shards.images.encoding import Encoding
-from gbc_shards.jobs.tasks import run_tasks
+from gbc_shards.graph.counts import COUNT_NAMES
+from gbc_shards.graph.repair import REPAIRS
+from gbc_shards.images.encoding import Encoding, parse_image
+from gbc_shards.jobs.journal import Job, Journal
+from gbc_shards.jobs.tasks import Task, run_tasks
 from gbc_shards.keys import not_among
-from gbc_shards.native import release as layout
-from gbc_shards.native.release import Release, dataset_folders, open_dataset, open_release, split_name, split_order
+from gbc_shards.native.dataset import HEADER_KEY, Provenance
+from gbc_shards.native.reader import Reader
+from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, Release, dataset_folders, listed_names, open_dataset, open_release, split_name, split_order
+from gbc_shards.native.samples import Part
+from gbc_shards.native.store import store_writer
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from publish.building.graph_file import GraphFile
-from publish.building.pack_release import (
-    COMMAND,
-    Members,
-    begin,
-    discard_other_runs,
-    shard_builds,
-    write_graph_files,
-    write_split_lists,
-)
-from publish.building.pack_tasks import Entry, Member, Outline, PackChunk, Recipe, bad_line, fingerprint
-from publish.building.selected import load_selected
-from publish.building.workshop import Workshop
+from publish.building.pack_samples import PackedSample, PackSettings, PieceIndex, SampleInPiece, bad_line, counts_by_name, label_columns, load_selected, pack_chunk, shard_contents
+from publish.building.shards import NewShard, ShardBuilder, fingerprint, finish_variant, remove_shards
 from publish.report import write_report
 from publish.selection.table import SELECTED, read_selection
 
+Members = dict[str, list[SampleInPiece]]  # by split
+_COMMAND = "pack"
 KEPT_VARIANT = "original"
 SHARD_SAMPLES = 50_000
 _CHUNK_LINES, _ENCODED_CHUNK_LINES = 256, 16
@@ -43,6 +45,8 @@ _CHUNK_LINES, _ENCODED_CHUNK_LINES = 256, 16
 
 @dataclass
 class Packed:
+    """What `pack` made. `is_new` is false if the folder held this same release already."""
+
     variant: str
     report: Report
     unselected: int  # graphs that the selection does not list
@@ -64,60 +68,77 @@ def pack(
     workers: int | None = None,
     progress: bool = False,
 ) -> Packed:
-    """Write a release in `out`. A second call finishes what the first left undone."""
-    recipe, output = _recipe(images, image, hold_out, selection), Output.at(out)
+    """Repair graphs and pack them with their images as a native release. A second call finishes a stopped one.
+
+        done = gbc_webmix.pack("graphs.jsonl", "release", "images", hold_out="test", image="512-avif-q60")
+        print(done.report.splits["train"].samples)
+
+    Args:
+        graphs: A file of graphs in ml-gbc's schema: JSON Lines, a JSON array or Parquet.
+        out: A new folder.
+        images: The folder of the image files that the graphs name.
+        selection: The output of `select`, which gives the splits and the metadata.
+        hold_out: The splits whose graphs stay out of the release.
+        image: "keep", or an encoding such as "512-avif-q60".
+        skip_bad: Whether to go on without a bad line. The report lists those.
+        shard_samples: How many samples go into a shard.
+        workers: How many processes to use.
+        progress: Whether to show a progress bar.
+    """
+    settings, output = _settings(images, image, hold_out, selection), Output.at(out)
     if shard_samples < 1:
-        raise GbcError(f"--shard-samples is {shard_samples}. Give 1 or more.")
-    workshop = Workshop(output, str(recipe.encoding or KEPT_VARIANT))
+        raise GbcError(f"`shard_samples` is {shard_samples}. Give 1 or more.")
+    journal, job = Journal(output, str(settings.encoding or KEPT_VARIANT)), Job(_COMMAND, settings.stamp)
     file = GraphFile(os.fspath(graphs))
-    chunks = file.chunks(_ENCODED_CHUNK_LINES if recipe.encoding else _CHUNK_LINES)
-    settings = (recipe.encoding, recipe.hold_out, recipe.selection and recipe.selection[1], shard_samples)
+    chunks = file.chunks(_ENCODED_CHUNK_LINES if settings.encoding else _CHUNK_LINES)
+    decisive = (settings.encoding, settings.hold_out, settings.selection and settings.selection[1], shard_samples)
     hashes: list[str] = []
 
-    def tasks() -> Iterator[PackChunk]:
+    def tasks() -> Iterator[Task[PieceIndex]]:
         for chunk in chunks:
             hashes.append(chunk.sha256)
-            yield PackChunk(workshop, file, chunk, recipe, skip_bad)
+            place, size = f"{file.name}, {file.unit} {chunk.lines[0][0]}", sum(len(text) for _, text in chunk.lines)
+            yield Task(partial(pack_chunk, journal, file, chunk, settings, skip_bad), place, size)
 
     with output.locked():
-        discard_other_runs(workshop, recipe)
-        if taken := _in_the_way(workshop):
-            _check_same_release(output, fingerprint((settings, [chunk.sha256 for chunk in chunks])), taken[0])
+        _abandon_other_packs(journal, job)
+        taken = _in_the_way(journal)
+        if taken:
+            _check_same_release(output, fingerprint((decisive, [chunk.sha256 for chunk in chunks])), taken[0])
             report = write_report(open_release(output.root), output, selection)
             if report.skipped and not skip_bad:
                 raise GbcError(f"{output.root} was packed without its bad lines. To add them, pack into a new folder.")
-            return Packed(workshop.variant, report, 0, is_new=False)
-        outlines = run_tasks(tasks(), workers, progress, unit="B", total=file.json_bytes)
-        identity = fingerprint((settings, hashes))
-        members, skipped = _members(outlines, file.unit)
-        skipped += _missing_keys(recipe, members, skipped)
+            return Packed(journal.folder, report, 0, is_new=False)
+        journal.begin(job)
+        pieces = run_tasks(tasks(), workers, progress, unit="B", total=file.json_bytes)
+        members, skipped = _members(pieces, file.unit)
+        skipped += _missing_keys(settings, members, skipped)
         if skipped and not skip_bad:
             raise bad_line(file, skipped[0])
         if not members:
             cause = f" ({skipped[0].problem})" if skipped else ""
             raise GbcError(f"{graphs}: there is no graph to pack{cause}. Check the file.")
-        if unknown := set(recipe.hold_out) - members.keys():
-            workshop.discard(workshop.pieces())  # they hold graphs that were meant to stay out
+        unknown = set(settings.hold_out) - members.keys()
+        if unknown:
+            _abandon(journal)  # it holds graphs that were meant to stay out
             splits = ", ".join(members)
-            raise GbcError(f"--hold-out names {min(unknown)}, but the splits are {splits}. Choose one of them.")
-
-        begin(workshop, members, identity, recipe)
-        builds = shard_builds(workshop, members, identity, recipe.encoding, shard_samples)
-        workshop.build(builds, {build.split: build.header for build in builds}, workers, progress)
-        release = Release(output.root, tuple(open_dataset(output.root, workshop.folder / split) for split in members))
-        write_split_lists(output, members)
-        write_graph_files(output, members, release)
+            raise GbcError(f"`hold_out` names {min(unknown)}, but the splits are {splits}. Choose one of them.")
+        _build_shards(journal, members, fingerprint((decisive, hashes)), settings, shard_samples, workers, progress)
+        release = Release(output.root, tuple(open_dataset(output.root, journal.location / split) for split in members))
+        _write_spanning_files(journal, members, release)
         report = write_report(release, output, selection, skipped=skipped)
-        workshop.finish()
-    withheld = sorted({name for outline in outlines for name in outline.withheld})
-    misshapen = [key for outline in outlines for key in outline.misshapen]
-    unselected = sum(outline.unselected for outline in outlines)
-    return Packed(workshop.variant, report, unselected, misshapen=misshapen, withheld=withheld)
+        finish_variant(journal)
+        journal.drop_receipts(_own_spanning_files(journal))
+    withheld = sorted({name for piece in pieces for name in piece.withheld})
+    misshapen = [key for piece in pieces for key in piece.misshapen]
+    unselected = sum(piece.unselected for piece in pieces)
+    return Packed(journal.folder, report, unselected, misshapen=misshapen, withheld=withheld)
 
 
-def _recipe(images: Source, image: str, hold_out: str | Sequence[str], selection: Source | None) -> Recipe:
-    if (image := parse_image(image)) == "none":
-        raise GbcError("A native release has images, so --image cannot be none.")
+def _settings(images: Source, image: str, hold_out: str | Sequence[str], selection: Source | None) -> PackSettings:
+    image = parse_image(image)
+    if image == "none":
+        raise GbcError("A native release has images, so `image` cannot be none.")
     selected = None
     if selection is not None:
         read_selection(selection)  # which is written last, so the selection is finished
@@ -125,42 +146,60 @@ def _recipe(images: Source, image: str, hold_out: str | Sequence[str], selection
         selected = (Path(str(file)), file.sha256())
     held = tuple(sorted({split_name(name).lower() for name in listed_names(hold_out)}))
     folder = os.path.realpath(str(Output.existing(images).root))
-    return Recipe(folder, None if image == "keep" else Encoding.parse(image, "--image"), held, selected)
+    return PackSettings(folder, None if image == "keep" else Encoding.parse(image, "`image`"), held, selected)
 
 
-def _in_the_way(workshop: Workshop) -> list[Location]:
+def _abandon_other_packs(own: Journal, job: Job) -> None:
+    """What a stopped `pack` with other settings has left goes first: it may hold graphs that are now held out."""
+    own.output.remove_unfinished("")
+    for journal in Journal.unfinished_in(own.output):
+        stopped = journal.job()
+        if not stopped:
+            journal.finish()  # only pieces are left
+        elif stopped.command == _COMMAND and (journal, stopped) != (own, job):
+            _abandon(journal)
+
+
+def _abandon(journal: Journal) -> None:
+    remove_shards(journal)
+    _remove_spanning_files(journal)
+    journal.finish()
+
+
+def _in_the_way(journal: Journal) -> list[Location]:
     """Another release, or files that ours would replace."""
-    root = workshop.output.root
-    if (mark := workshop.mark()) and mark.command == COMMAND:
-        return []
+    root, stopped = journal.output.root, journal.job()
     taken = dataset_folders(root)
-    taken += [folder / path for folder in (workshop.folder, root / layout.SPLITS) for path in folder.files()]
-    return taken + [file for file in (root / layout.ALL_GRAPHS, root / layout.GRAPH_TABLE) if file.exists()]
+    if not stopped or stopped.command != _COMMAND:
+        taken += [journal.location / path for path in journal.location.files()]
+    ours = _own_spanning_files(journal)
+    return taken + [root / path for path in _spanning_files(root) if path not in ours]
 
 
 def _check_same_release(output: Output, identity: str, in_the_way: Location) -> None:
-    made = (open_dataset(output.root, folder).made for folder in dataset_folders(output.root))
+    made = (open_dataset(output.root, folder).provenance for folder in dataset_folders(output.root))
     if not any(how and how.input_sha256 == identity for how in made):
         raise GbcError(f"{in_the_way} is there already. Pack into a new folder; `variant` adds to a release.")
 
 
-def _members(outlines: list[Outline], unit: str) -> tuple[Members, list[Skipped]]:
+def _members(pieces: list[PieceIndex], unit: str) -> tuple[Members, list[Skipped]]:
     """Each split's samples in the file's order, and the lines that were left out."""
     members: Members = defaultdict(list)
-    skipped = [bad for outline in outlines for bad in outline.bad]
+    skipped = [bad for piece in pieces for bad in piece.bad]
     first_lines: dict[str, int] = {}
-    first_users: dict[bytes, Entry] = {}  # of each image file
-    for outline in outlines:
-        for position, entry in enumerate(outline.entries):
-            first, other = first_lines.setdefault(entry.key, entry.line), first_users.setdefault(entry.file_id, entry)
-            if first != entry.line:
+    first_users: dict[bytes, PackedSample] = {}  # of each image file
+    for piece in pieces:
+        for position, sample in enumerate(piece.samples):
+            first = first_lines.setdefault(sample.key, sample.line)
+            other = first_users.setdefault(sample.file_id, sample)
+            if first != sample.line:
                 problem = f"{unit} {first} has the same key, and without a `key` field that is the stem of img_path"
-                skipped.append(Skipped(entry.line, entry.key, problem))
-            elif _are_neighbours(entry.stated_folder, other.stated_folder):
-                problem = f"its img_path and that of {unit} {other.line} lead to one file: give --images a folder above"
-                skipped.append(Skipped(entry.line, entry.key, problem))
+                skipped.append(Skipped(sample.line, sample.key, problem))
+            elif _are_neighbours(sample.stated_folder, other.stated_folder):
+                problem = f"its img_path and that of {unit} {other.line} lead to one file: name a folder above as images"
+                skipped.append(Skipped(sample.line, sample.key, problem))
             else:
-                members[entry.split].append(Member(outline.name, position, entry))
+                members[sample.split].append(SampleInPiece(piece.name, position, sample))
     skipped.sort(key=lambda bad: bad.line)
     return {split: members[split] for split in sorted(members, key=split_order)}, skipped
 
@@ -173,10 +212,77 @@ def _are_neighbours(folder: str, other: str) -> bool:
     return len(parts) == len(other_parts) and sum(map(operator.ne, parts, other_parts)) == 1
 
 
-def _missing_keys(recipe: Recipe, members: Members, skipped: list[Skipped]) -> list[Skipped]:
-    if not recipe.selection:
+def _missing_keys(settings: PackSettings, members: Members, skipped: list[Skipped]) -> list[Skipped]:
+    if not settings.selection:
         return []
-    seen = [member.entry.key for samples in members.values() for member in samples] + [bad.key for bad in skipped]
-    wanted = load_selected(*recipe.selection).keys
+    seen = [member.sample.key for samples in members.values() for member in samples] + [bad.key for bad in skipped]
+    wanted = load_selected(*settings.selection).keys
     missing = not_among(wanted, pa.chunked_array([seen], pa.string()))
     return [Skipped(0, key, "the selection lists this key, but no line has it") for key in missing.to_pylist()]
+
+
+def _build_shards(
+    journal: Journal,
+    members: Members,
+    identity: str,
+    settings: PackSettings,
+    shard_samples: int,
+    workers: int | None,
+    progress: bool,
+) -> None:
+    encoding = settings.encoding
+    made = msgspec.to_builtins(Provenance(1, identity, encoding.libraries() if encoding else {}, repaired=True))
+    shards = []
+    headers: dict[str, dict[str, Any]] = {}
+    for split, own in members.items():
+        headers[split] = {"variant": journal.folder, "split": split, HEADER_KEY: made}
+        if encoding:
+            headers[split]["encoding"] = encoding.header()
+        for number, start in enumerate(range(0, len(own), shard_samples)):
+            part = own[start : start + shard_samples]
+            shards.append(NewShard(split, f"shard_{number:05d}", len(part), partial(shard_contents, journal, part)))
+    stamp = settings.stamp + identity + hashlib.sha256(msgspec.msgpack.encode(members)).hexdigest()
+    ShardBuilder(journal, stamp).build(shards, headers, workers, progress)
+
+
+# `splits/` and `graphs/` span the variants. They lie outside the journal's folder, so their receipts name it.
+
+
+def _spanning_files(root: Location) -> list[str]:
+    lists = [f"{SPLITS}/{name}" for name in (root / SPLITS).files()]
+    return lists + [path for path in (ALL_GRAPHS, GRAPH_TABLE) if (root / path).exists()]
+
+
+def _own_spanning_files(journal: Journal) -> list[str]:
+    return [path for path in _spanning_files(journal.output.root) if journal.receipt(path, str) == journal.folder]
+
+
+def _remove_spanning_files(journal: Journal) -> None:
+    for path in _own_spanning_files(journal):
+        journal.output.remove(path)
+        journal.drop_receipts([path])
+
+
+def _write_spanning_files(journal: Journal, members: Members, release: Release) -> None:
+    output = journal.output
+    _remove_spanning_files(journal)
+    for split, own in members.items():
+        journal.save_receipt(f"{SPLITS}/{split}.txt", journal.folder)
+        lines = "".join(f"{member.sample.key}\n" for member in own)
+        output.write(f"{SPLITS}/{split}.txt", lines.encode(), durable=True)
+    samples = [member.sample for own in members.values() for member in own if member.sample.counts]
+    if not samples:
+        return
+    for path in (GRAPH_TABLE, ALL_GRAPHS):
+        journal.save_receipt(path, journal.folder)
+    keys = {"key": [sample.key for sample in samples]}
+    table = pa.table(keys | label_columns(samples) | counts_by_name(samples, (*COUNT_NAMES, *REPAIRS)))
+    with output.create(GRAPH_TABLE, durable=True) as sink:
+        pq.write_table(table, sink, compression="zstd")
+    splits_with_graphs = {sample.split for sample in samples}
+    with output.staged(ALL_GRAPHS) as staged, store_writer(staged, "graphs") as add:
+        for dataset in release.datasets:
+            if dataset.split in splits_with_graphs:
+                for batch in Reader().batches(dataset, range(dataset.samples), Part.GRAPH):
+                    for key, record in zip(batch.keys, batch.records, strict=True):
+                        add(key, record)

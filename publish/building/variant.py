@@ -9,23 +9,25 @@ import pyarrow.compute as pc
 
 from gbc_shards.errors import GbcError
 from gbc_shards.images.encoding import AVIF_SPEED, Encoding
-from gbc_shards.native.dataset import INFO, Dataset, Made
+from gbc_shards.native.dataset import INFO, Dataset, Provenance
 from gbc_shards.native.manifest import read_manifest
 from gbc_shards.native.release import Release, dataset_folders, open_dataset, open_release, release_root
 from gbc_shards.rows.survey import survey
 from gbc_shards.storage.location import is_in_hub_cache
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
-from gbc_shards.verify.joining import disagreement
-from publish.building.variant_run import Estimate, VariantRun
-from publish.building.workshop import Mark, Workshop
+from gbc_shards.verify.keys import disagreement
+from publish.building.reencoding import Estimate, Reencoding
+from gbc_shards.jobs.journal import Job, Journal
 from publish.report import write_report
 
 
 @dataclass
 class NewVariant:
+    """Where the variant is, how it was made (`made.made_from`, `made.psnr`), and what else to know."""
+
     folder: str
-    made: Made
+    made: Provenance
     notes: list[str]
 
 
@@ -44,9 +46,20 @@ def variant(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> NewVariant:
-    """Write `out/name`, by default in the release itself. A second call finishes what the first left undone.
+    """Re-encode every image as a new native variant. A second call finishes what the first left undone.
 
-    `from_variant` is a variant of `source`, or another source altogether, such as a Hub id.
+        gbc_webmix.variant("release", "256-jpeg-q90")
+
+    Args:
+        source: A release: a folder, a Hub id or an fsspec URL.
+        name: `<short edge>-<codec>-q<quality>`, with avif, webp or jpeg.
+        from_variant: A variant of `source`, or another source altogether. By default, the one with the most pixels.
+        out: The folder to make it in, by default the release itself.
+        speed: The AVIF encoder's, from 0 to 10. The default is 6.
+        workers, scheduler: How many processes to use, or the address of a Dask scheduler.
+        progress: Whether to show a progress bar.
+        on_estimate: Is told the time and the size before the long part begins.
+        revision, token, storage_options: For a Hub source, and for fsspec.
     """
     encoding = _encoding(name, speed)
     if from_variant and "/" in from_variant:
@@ -56,30 +69,32 @@ def variant(
         release = open_release(locate(source, revision, token, storage_options))
         is_own = release.root.tree.is_local and not is_in_hub_cache(release.root)
         if out is None and not (is_own and release.datasets[0].folder.levels_below(release.root) == 2):
-            raise GbcError(f"{release.root} is not a local release. Give --out, the folder to make {encoding} in.")
+            raise GbcError(f"{release.root} is not a local release. Give `out`, the folder to make {encoding} in.")
     output = Output.at(source if out is None else out, storage_options)
     if out is None or output.root == release.top:
         output = Output(release_root(output.root))
     if (output.root / INFO).exists():
-        raise GbcError(f"{output.root} is a dataset, and cannot hold a variant. Give another --out.")
-    workshop, notes = Workshop(output, str(encoding)), []
+        raise GbcError(f"{output.root} is a dataset, and cannot hold a variant. Give another `out`.")
+    journal, notes = Journal(output, str(encoding)), []
     with output.locked():
-        mark = workshop.mark()
-        finished = open_release(workshop.folder).datasets[0].made if not mark and workshop.folder.files() else None
-        found = survey(release, _source_variant(release, encoding, from_variant, mark or finished))
-        run = VariantRun(workshop, found, encoding, scheduler or workers, progress)
-        _check_same_input(workshop, mark or finished, run.made)
+        stopped, finished = journal.job(), None
+        if not stopped and journal.location.files():
+            finished = open_release(journal.location).datasets[0].provenance
+        found = survey(release, _source_variant(release, encoding, from_variant, stopped or finished))
+        work = Reencoding(journal, found, encoding, scheduler or workers, progress)
+        _check_same_input(journal, stopped or finished, work.provenance)
         others = [open_dataset(output.root, folder) for folder in dataset_folders(output.root)]
-        if output.root != release.root and (problem := disagreement(run.datasets, others)):
-            raise GbcError(f"{output.root} holds another release than the source: {problem}. Choose another --out.")
+        problem = disagreement(work.datasets, others) if output.root != release.root else None
+        if problem:
+            raise GbcError(f"{output.root} holds another release than the source: {problem}. Choose another `out`.")
         if not finished:
-            _check_pixels(run.datasets, encoding)
-        made = finished or run.make(mark, on_estimate)
+            _check_pixels(work.datasets, encoding)
+        made = finished or work.run(on_estimate)
         try:
             write_report(open_release(output.root), output)
         except GbcError as error:
             notes.append(f"The variant is complete, but the report is not updated: {error}")
-    return NewVariant(str(workshop.folder), made, notes)
+    return NewVariant(str(journal.location), made, notes)
 
 
 def _encoding(name: str, speed: int | None) -> Encoding:
@@ -87,11 +102,11 @@ def _encoding(name: str, speed: int | None) -> Encoding:
     if not encoding.short_edge:
         raise GbcError(f"The variant's name needs a short edge, as in 768-{encoding}.")
     if speed is not None and (encoding.codec != "avif" or not 0 <= speed <= 10):
-        raise GbcError(f"--speed is {speed}. It goes with AVIF only, from 0 (slowest) to 10.")
+        raise GbcError(f"`speed` is {speed}. It goes with AVIF only, from 0 (slowest) to 10.")
     return replace(encoding, speed=AVIF_SPEED if speed is None else speed)
 
 
-def _source_variant(release: Release, encoding: Encoding, named: str | None, earlier: Mark | Made | None) -> str:
+def _source_variant(release: Release, encoding: Encoding, named: str | None, earlier: Job | Provenance | None) -> str:
     """By default the one that an earlier run took, else the one with the most pixels."""
     if named:
         return release.variant_named(named)
@@ -100,7 +115,7 @@ def _source_variant(release: Release, encoding: Encoding, named: str | None, ear
 
     def merit(name: str) -> tuple[float, bool]:
         dataset = release.of(name)[0]
-        is_copy = dataset.made and dataset.made.made_from
+        is_copy = dataset.provenance and dataset.provenance.made_from
         return _stated_edge(dataset) or math.inf, not is_copy
 
     largest_first = [name for name in reversed(release.variants) if name != str(encoding)]
@@ -111,12 +126,12 @@ def _stated_edge(dataset: Dataset) -> int | None:
     return dataset.encoding.short_edge if dataset.encoding else None
 
 
-def _check_same_input(workshop: Workshop, earlier: Mark | Made | None, made: Made) -> None:
-    is_taken = earlier.input_sha256 != made.input_sha256 if earlier else bool(workshop.folder.files())
+def _check_same_input(journal: Journal, earlier: Job | Provenance | None, made: Provenance) -> None:
+    is_taken = earlier.input_sha256 != made.input_sha256 if earlier else bool(journal.location.files())
     if is_taken:
-        begun = f" ({earlier.command})" if isinstance(earlier, Mark) else ""
+        begun = f" ({earlier.command})" if isinstance(earlier, Job) else ""
         raise GbcError(
-            f"{workshop.folder} is there already, from other data or settings{begun}. "
+            f"{journal.location} is there already, from other data or settings{begun}. "
             "Repeat the command that made it, choose another name, or delete it first."
         )
 
@@ -129,5 +144,5 @@ def _check_pixels(source: list[Dataset], encoding: Encoding) -> None:
     if edge < (encoding.short_edge or 0):
         raise GbcError(
             f"{encoding} asks for more pixels than {source[0].variant} holds (short edge {edge}). "
-            "Choose a smaller edge, or a larger variant with --from."
+            "Choose a smaller edge, or a larger variant with `from_variant`."
         )

@@ -7,11 +7,25 @@ from typing import Any
 
 import msgspec
 
+OPTIONS: dict[str, str] = {}  # how the running command spells each argument of its function
+_ARGUMENT = re.compile(r'`(\w+)(?:="?([^`"]+)"?)?`')
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def say(text: str = "", error: bool = False) -> None:
     print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text), file=sys.stderr if error else sys.stdout)
+
+
+def say_message(text: str, error: bool = False) -> None:
+    """An error or a note of the library, with the arguments that it names spelt as the command's options."""
+
+    def option(found: re.Match[str]) -> str:
+        name, value = found.groups()
+        if name not in OPTIONS:
+            return found[0]
+        return OPTIONS[name] if value in (None, "True") else f"{OPTIONS[name]} {value}"
+
+    say(_ARGUMENT.sub(option, text), error)
 
 
 def say_json(value: Any) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from card.render import FIGURES
 from card.report import REPORT, Report, Variant
 from gbc_shards.errors import GbcError
-from gbc_shards.export.find import export_folders
+from gbc_shards.export.formats import export_folders
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import MANIFEST, Manifest, read_manifest
 from gbc_shards.front_matter import README

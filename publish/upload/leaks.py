@@ -13,9 +13,9 @@ from gbc_shards.native.dataset import INFO, Dataset
 from gbc_shards.native.held_out import is_held_out, keys_by_graph
 from gbc_shards.storage.location import Location
 from gbc_shards.verify.faults import Faults
-from gbc_shards.verify.joining import first_shared
-from gbc_shards.verify.readers import fetch_keys
-from gbc_shards.verify.spanning import split_lists
+from gbc_shards.verify.keys import first_shared
+from gbc_shards.export.formats import fetch_keys
+from gbc_shards.verify.release import split_lists
 from publish.upload.plan import Plan
 
 _MOST_DOWNLOADED = 2e9  # bytes of a split, for its keys. Of Parquet files only that column is fetched

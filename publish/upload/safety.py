@@ -4,11 +4,11 @@ from pathlib import Path
 
 from gbc_shards.errors import GbcError
 from gbc_shards.export import configs
-from gbc_shards.export.find import export_folders
+from gbc_shards.export.formats import export_folders
 from gbc_shards.export.manifest import MANIFEST, Manifest, read_manifest
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES
 from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE
-from gbc_shards.verify.joining import disagreement
+from gbc_shards.verify.keys import disagreement
 from publish.upload.documents import data_patterns
 from publish.upload.leaks import check_leaks
 from publish.upload.plan import Plan

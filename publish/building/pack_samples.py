@@ -1,0 +1,260 @@
+"""The work of `pack`: turn a chunk of lines into a piece, and build a shard from samples of many pieces."""
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import pyarrow as pa
+from zlib_ng.zlib_ng import crc32
+
+from card.report import Skipped
+from gbc_shards.errors import DataError, GbcError
+from gbc_shards.graph.counts import COUNT_NAMES, graph_counts, named_counts
+from gbc_shards.graph.record import encode_record
+from gbc_shards.graph.repair import repair
+from gbc_shards.graph.traces import Traces
+from gbc_shards.images.encoding import Encoding
+from gbc_shards.images.pixels import has_shape
+from gbc_shards.keys import folded
+from gbc_shards.native.metadata import encode_meta
+from gbc_shards.native.release import DEFAULT_SPLIT, split_name
+from gbc_shards.native.writer import StoredSample
+from publish.building.graph_file import Chunk, GraphFile, Line, parse_line
+from publish.building.image_files import find_image, prepared, read_image
+from publish.building.shards import Contents, fingerprint
+from gbc_shards.jobs.journal import Journal
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gbc_shards.errors import GbcError
+from gbc_shards.keys import KeyIndex
+from gbc_shards.rows.schema import META
+
+_KEY_BYTES = 1024
+_NOT_IN_KEY = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_PIECE_VERSION = 2  # raise it when the same input would give another piece
+_GROUPS = ("wd", "rating")
+_PUBLISHED_NAMES = {"width", "height", *META.names, *META["selection"].type.names}
+_PUBLISHED_NAMES |= {f"{group}_{field}" for group in _GROUPS for field in META[group].type.names}
+
+
+@dataclass(frozen=True)
+class PackSettings:
+    images: str  # the folder
+    encoding: Encoding | None
+    hold_out: tuple[str, ...]  # in lower case
+    selection: tuple[Path, str] | None  # the selected rows, and their hash
+
+    @property
+    def stamp(self) -> str:
+        """Of all that decides a piece, apart from its lines."""
+        return fingerprint((_PIECE_VERSION, self, self.encoding and self.encoding.libraries()))
+
+
+class PackedSample(msgspec.Struct, array_like=True, gc=False):
+    """What the release needs to know of a sample, apart from its bytes."""
+
+    line: int
+    key: str
+    split: str
+    set: str | None
+    source_size: tuple[int, int]
+    counts: list[int]  # those of the manifest, then the repairs; none if the graph is held out
+    stated_folder: str  # of `img_path`
+    file_id: bytes  # the same for lines that lead to one image file
+
+
+class SampleInPiece(NamedTuple):
+    piece: str
+    position: int  # in that piece
+    sample: PackedSample
+
+
+class _Content(msgspec.Struct, array_like=True, gc=False):
+    image: bytes | None  # a kept image stays in its file until the shard is built
+    file: bytes
+    crc: int
+    size: tuple[int, int]
+    codec: str
+    record: bytes | None
+    meta: bytes
+
+
+class PieceIndex(msgspec.Struct):
+    """A piece without its contents."""
+
+    name: str
+    samples: list[PackedSample] = []
+    bad: list[Skipped] = []
+    unselected: int = 0
+    misshapen: list[str] = []  # the keys whose picture has another shape than their graph states
+    withheld: set[str] = set()  # the metadata fields that gave held-out graphs away
+
+
+class _Piece(PieceIndex):
+    contents: list[_Content] = []
+
+
+def pack_chunk(journal: Journal, file: GraphFile, chunk: Chunk, settings: PackSettings, skip_bad: bool) -> PieceIndex:
+    """Check, repair and encode some lines, and save them as a piece."""
+    # Named by its input, so that mending one line of the file costs only that line's piece.
+    name = fingerprint(([number for number, _ in chunk.lines], chunk.sha256))
+    if journal.has_piece(name):
+        saved = journal.piece(name, PieceIndex)
+        if not saved.bad:
+            return saved
+    piece = _Piece(name)
+    for number, text in chunk.lines:
+        key = None
+        try:
+            line = parse_line(text)
+            key = line.key
+            _add(piece, number, line, settings)
+        except (ValueError, OverflowError, OSError, DataError) as error:
+            bad = Skipped(number, key, error.problem if isinstance(error, DataError) else str(error))
+            if not skip_bad:
+                raise bad_line(file, bad) from None
+            piece.bad.append(bad)
+    journal.save_piece(name, piece)
+    return PieceIndex(name, piece.samples, piece.bad, piece.unselected, piece.misshapen, piece.withheld)
+
+
+def _add(piece: _Piece, number: int, line: Line, settings: PackSettings) -> None:
+    key, split, meta, graph = line
+    if not key.strip() or len(key.encode()) > _KEY_BYTES or _NOT_IN_KEY.search(key):
+        raise ValueError(f"it needs an img_path, or a key of up to {_KEY_BYTES} bytes on one line with no slash")
+    if settings.selection:
+        selected = load_selected(*settings.selection).meta(key)
+        if selected is None:
+            piece.unselected += 1
+            return
+        meta, split = meta | selected, selected["split"]
+    split = split_name(split or DEFAULT_SPLIT).lower()
+    file = find_image(settings.images, graph.get("img_path"), key)
+    data = read_image(file)
+    image = prepared(data, settings.encoding, graph.get("img_size"))
+    if not has_shape(image.source_size, graph.get("img_size")):
+        piece.misshapen.append(key)
+    meta = {name: value for name, value in meta.items() if name != "graph"}
+    ours = {"key": key, "split": split, "captioned_size": list(image.source_size)}
+    record, counts = None, []
+    if split in settings.hold_out:
+        ours |= {"set": meta["set"]} if isinstance(meta.get("set"), str) else {}  # which a caption may well name
+        meta, withheld = Traces(graph).removed_from(meta)
+        piece.withheld.update(name for name in withheld if name not in ours)
+        meta |= ours
+    else:
+        repairs = repair(graph)
+        record, linked = encode_record(graph)
+        meta |= ours | {"graph": graph_counts(linked)}
+        counts = [*named_counts(meta["graph"]).values(), *repairs.values()]
+    stored_meta = encode_meta(meta)
+    source_set = meta["set"] if isinstance(meta.get("set"), str) else None
+    stated_folder = sys.intern(folded(graph.get("img_path") or "").replace("\\", "/").rpartition("/")[0])
+    file_id = hashlib.sha256(os.fsencode(file)).digest()[:12]
+    piece.samples.append(PackedSample(number, key, split, source_set, image.source_size, counts, stated_folder, file_id))
+    piece.contents.append(
+        _Content(image.data, os.fsencode(file), crc32(data), image.size, image.codec, record, stored_meta)
+    )
+
+
+def bad_line(file: GraphFile, bad: Skipped) -> GbcError:
+    place = f"{file.name}, {file.unit} {bad.line}" if bad.line else file.name
+    key = f"key {bad.key[:200]!r}: " if bad.key else ""
+    return GbcError(f"{place}: {key}{bad.problem}. Mend it, or add `skip_bad=True` to go on without it.")
+
+
+def label_columns(samples: list[PackedSample]) -> dict[str, list[Any]]:
+    sets, splits = [sample.set for sample in samples], [sample.split for sample in samples]
+    return {"set": sets, "split": splits} if any(sets) else {"split": splits}
+
+
+def counts_by_name(samples: list[PackedSample], names: tuple[str, ...]) -> dict[str, list[Any]]:
+    if not samples[0].counts:
+        return {}
+    return {name: [sample.counts[n] for sample in samples] for n, name in enumerate(names)}
+
+
+def shard_contents(journal: Journal, members: list[SampleInPiece]) -> Contents:
+    """The samples of one shard, from the pieces that hold them."""
+
+    def stored() -> Iterator[StoredSample]:
+        for name, own in groupby(members, lambda member: member.piece):
+            contents = journal.piece(name, _Piece).contents
+            for _, position, sample in own:
+                content = contents[position]
+                image = content.image or _kept_image(content)
+                if image is None:
+                    journal.discard([name])
+                    raise GbcError(f"{os.fsdecode(content.file)} has changed since it was checked. Run the command again.")
+                yield StoredSample(sample.key, image, *content.size, content.codec, content.record, content.meta)
+
+    samples = [member.sample for member in members]
+    widths, heights = zip(*(sample.source_size for sample in samples), strict=True)
+    sizes = {"source_w": list(widths), "source_h": list(heights)}
+    return stored(), pa.table(label_columns(samples) | sizes | counts_by_name(samples, COUNT_NAMES))
+
+
+def _kept_image(content: _Content) -> bytes | None:
+    """None if the file is no longer the one that was checked."""
+    try:
+        data = read_image(os.fsdecode(content.file))
+    except OSError:
+        return None
+    return data if crc32(data) == content.crc else None
+
+
+def _published_spelling(name: str) -> str:
+    """`select` takes a column's name in any letter case. Names of the user's own stay as they are."""
+    return name.strip().lower() if name.strip().lower() in _PUBLISHED_NAMES else name
+
+
+class _Selected:
+    """The output of `select`, as the splits and the metadata of a release."""
+
+    def __init__(self, file: Path) -> None:
+        try:
+            self._table = pq.ParquetFile(file).read(use_threads=False)
+            self._table = self._table.rename_columns(list(map(_published_spelling, self._table.column_names)))
+            self.keys = self._table["key"].cast(pa.string())
+            self._table["split"].cast(pa.string())  # so that a table without it is refused here
+        except (pa.ArrowException, OSError, KeyError) as error:
+            raise GbcError(f"{file}: cannot read the selected rows ({error}). Run `select` again.") from None
+        self._index = KeyIndex(self.keys)
+
+    def meta(self, key: str) -> dict[str, Any] | None:
+        """The row in the published shape: `wd_logo` goes to `wd.logo`, and other scores to `selection`."""
+        number = self._index.find(key)
+        if number is None:
+            return None
+        (row,) = self._table.slice(number, 1).to_pylist()
+        meta: dict[str, Any] = {}
+        if "width" in row and "height" in row:
+            meta["original_size"] = [row.pop("width"), row.pop("height")]
+        for name, value in row.items():
+            group, _, field = name.partition("_")
+            if group in _GROUPS and field in META[group].type.names:
+                meta.setdefault(group, {})[field] = value
+            elif name in META.names and not pa.types.is_struct(META[name].type):
+                meta[name] = value
+            else:
+                meta.setdefault("selection", {})[name] = value
+        return meta
+
+
+@lru_cache(maxsize=1)
+def load_selected(file: Path, _sha256: str) -> _Selected:
+    return _Selected(file)
