@@ -23,8 +23,7 @@ from benchmarks.make_release import real_graphs
 from gbc_shards.graph.model import BOX_FIELDS
 from gbc_shards.rows.restore import prompt
 from gbc_shards.scoring import score
-from gbc_shards.scoring.inputs import read_lines
-from gbc_shards.scoring.outline import IMAGE
+from gbc_shards.scoring.inputs import IMAGE, read_lines
 from gbc_shards.scoring.text import load_model
 
 

@@ -1,9 +1,14 @@
-"""A graph in the index-linked form that records store. Field order is the stored order."""
+"""A graph in the linked form that records store, with the checks, counts and walk that follow its links."""
 
 import math
-from typing import Annotated, Any
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
+
+from gbc_shards import limits
+from gbc_shards.errors import DataError
 
 Number = Annotated[int, Meta(ge=0, le=2**31)]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -92,3 +97,112 @@ class Graph(Struct, array_like=True, gc=False):
         return {self.strings[tag]: score / SCORE_UNIT for tag, score in in_units} | {
             self.strings[tag]: score for tag, score in floats
         }
+
+
+def check_links(graph: Graph) -> None:
+    """Every number must stand for something, and all of them together for no more text than the limit."""
+    vertices = graph.vertices
+    ids = [len(vertex.id) for vertex in vertices]
+    size = _text_size("vertex", [n for v in vertices for n in v.sub_masks + v.super_masks], ids)
+    size += _text_size("vertex", [edge.target for v in vertices for edge in v.out_edges], ids)
+    edges = [len(v.id) + len(edge.text) + ids[edge.target] for v in vertices for edge in v.out_edges]
+    size += _text_size("edge", [number for v in vertices for number in v.in_edges], edges)
+    size += _text_size("string", _tag_numbers(graph), list(map(len, graph.strings)))
+    size += sum(len(v.id) * len(v.out_edges) + len(v.label) * len(v.descs) for v in vertices)
+    if size > limits.VALUE_BYTES:
+        raise limits.too_large("the expanded graph", limits.VALUE_BYTES)
+
+
+def _text_size(kind: str, numbers: list[int], lengths: list[int]) -> int:
+    try:
+        return sum(map(lengths.__getitem__, numbers))
+    except IndexError:
+        problem = f"the graph record refers to {kind} number {max(numbers)}, but has only {len(lengths)}"
+        raise DataError(problem) from None
+
+
+def _tag_numbers(graph: Graph) -> list[int]:
+    scored: list[Scores] = [vertex.scores for vertex in graph.vertices if vertex.scores]
+    numbers: list[int] = []
+    if tags := graph.tags:
+        scored += [tags.image, *(scores for _, scores in tags.regions + tags.crops)]
+        numbers += [number for pair in tags.categories for number in pair]
+    return numbers + [tag for in_units, floats in scored for tag, _ in (*in_units, *floats)]
+
+
+# The manifest's names. A row has them as `n_vertices` and so on, and `depth`.
+COUNT_NAMES = ("vertices", "entities", "relations", "compositions", "edges", "captions", "depth")
+
+
+def graph_counts(graph: Graph) -> dict[str, Any]:
+    """The `graph` entry of a metadata dict."""
+    vertices = graph.vertices
+    roots = [n for n, vertex in enumerate(vertices) if vertex.label == "image"]
+    roots += [n for n, vertex in enumerate(vertices) if vertex.label != "image" and not vertex.in_edges]
+    return {
+        "vertices": len(vertices),
+        "labels": dict(sorted(Counter(vertex.label for vertex in vertices).items())),
+        "edges": sum(len(vertex.out_edges) for vertex in vertices),
+        "captions": sum(len(vertex.descs) for vertex in vertices),
+        "depth": _depth(graph, roots),
+        "roots": len(roots),
+        "leaves": sum(not vertex.out_edges for vertex in vertices),
+    }
+
+
+def manifest_counts(graph: Graph) -> dict[str, int]:
+    return named_counts(graph_counts(graph))
+
+
+def named_counts(of_graph: dict[str, Any]) -> dict[str, int]:
+    counts = dict(of_graph)
+    for name, label in (("entities", "entity"), ("relations", "relation"), ("compositions", "composition")):
+        counts[name] = counts["labels"].get(label, 0)
+    return {name: counts[name] for name in COUNT_NAMES}
+
+
+def _depth(graph: Graph, roots: list[int]) -> int:
+    """The last level of the queue. A vertex queued twice counts at both levels, as upstream."""
+    queue = deque((root, 0) for root in roots)
+    visited: set[int] = set()
+    level = -1
+    while queue:
+        number, level = queue.popleft()
+        if number not in visited and number < len(graph.vertices):
+            visited.add(number)
+            edges = graph.vertices[number].out_edges
+            queue.extend([(edge.target, level + 1) for edge in edges if edge.target not in visited])
+    return level
+
+
+Name = TypeVar("Name")
+
+
+def depth_first(
+    starts: Iterable[Name], children: Mapping[Name, Iterable[Name]]
+) -> tuple[dict[Name, Name], list[tuple[Name, Name]]]:
+    """Each vertex with the one it was first reached from, in that order; and the edges that close a cycle.
+
+    A start is reached from itself. Vertices that `children` has no entry for are passed over.
+    """
+    parents: dict[Name, Name] = {}
+    closing = []
+    for start in starts:
+        if start in parents:
+            continue
+        parents[start] = start
+        path, stack = {start}, [(start, iter(children[start]))]
+        while stack:
+            parent, remaining = stack[-1]
+            for child in remaining:
+                if child in path:
+                    closing.append((parent, child))
+                elif child not in parents and child in children:
+                    parents[child] = parent
+                    path.add(child)
+                    stack.append((child, iter(children[child])))
+                    break
+            else:
+                path.remove(parent)
+                stack.pop()
+    return parents, closing

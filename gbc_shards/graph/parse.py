@@ -2,20 +2,173 @@
 
 import re
 from collections import Counter
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, DataError, GbcError
-from gbc_shards.graph.model import BOX_FIELDS, GRAPH_FIELDS
+from gbc_shards.graph.model import BOX_FIELDS, GRAPH_FIELDS, depth_first
 from gbc_shards.graph.plain import Plain, plain_desc
-from gbc_shards.graph.prompt_reader import Entry, PromptReader, Sides, check_count
-from gbc_shards.graph.style import checked_canvas, checked_style
-from gbc_shards.graph.text import edge_text
-from gbc_shards.graph.walk import depth_first
+from gbc_shards.graph.style import PromptStyle, checked_canvas, checked_style
+from gbc_shards.graph.text import edge_text, tidy
 
 _MOST_MARKS = 10 * limits.VERTICES
 _NUMBERED = re.compile(r"(.+?) (\d{1,9})(?: \d{1,9})?")  # `tree 1`, or `tree 1 2` where that was taken
+
+
+_DEFAULT_CANVAS = (1024, 1024)
+_NO_ROOT = "is neither a root such as `# [image]` nor a header with a root after it"
+_SIDE = r"[1-9]\d{0,8}"
+_HEADER = re.compile(r"<gbc( [^<>]*)?>")
+_HEADER_FIELD = re.compile(rf"bbox=(yxyx|xyxy)|space=(abs_centralized|relative)|canvas={_SIDE}x{_SIDE}|scale={_SIDE}")
+_HANDLE = re.compile(r"\[([^\[\]]+)\]")
+_ROOT = re.compile(rf"# {_HANDLE.pattern}( .*)?")
+_VERTEX = re.compile(rf"- {_HANDLE.pattern}( .*)?")
+_RELATION = re.compile(r"- relation(?: \[[^\[\]]+\])*: ?(.*)")
+_BOX = re.compile(r" \[" + ",".join([r" ?(-?\d{1,12}(?:\.\d{1,20})?) ?"] * 4) + r"\](?= |$)")
+_BROKEN_BOX = re.compile(r" \[[-\d. ]*(,|$)")
+
+Sides = tuple[float, ...]  # left, top, right, bottom
+Line = tuple[int, str]
+
+
+@dataclass(slots=True)
+class Entry:
+    """What stands at one mention of a handle, or at all of them together. Each dict's values are line numbers."""
+
+    box: Sides | None = None
+    caption: str = ""
+    tags: dict[str, int] = field(default_factory=dict)
+    children: dict[str, int] = field(default_factory=dict)
+    relations: dict[tuple[tuple[str, ...], str, int], int] = field(default_factory=dict)  # members, text, position
+
+
+class PromptReader:
+    """Reads lines that are not blank into `entries`, the first of which is the root's."""
+
+    def __init__(self, style: PromptStyle, canvas: tuple[int, int] | None, salvage: bool) -> None:
+        self.style, self.canvas, self.salvage = style, canvas, salvage
+        self.entries: dict[str, Entry] = {}
+        self._path: list[Entry] = []  # the mentions that the next line may stand under
+        self._repeats: list[tuple[int, str, Entry]] = []
+
+    def read(self, lines: list[Line]) -> None:
+        """Salvage starts at the root line, wherever that is, and does without one if there are vertices."""
+        root_at = next((at for at, (_, line) in enumerate(lines) if _ROOT.fullmatch(tidy(line))), None)
+        for at, (number, line) in enumerate(lines[:root_at]):
+            header = _HEADER.search(line := tidy(line))
+            if at or not header or header[0] != line:
+                self.refuse(number, _NO_ROOT)
+            if header:
+                self._header(number, header[1] or "")
+        if root_at is None:
+            self.refuse(1, _NO_ROOT)
+            self._root(0, f"# [{self.style.root}]")
+        else:
+            self._root(*lines[root_at])
+            lines = lines[root_at + 1 :]
+        for number, line in lines:
+            self._line(number, line)
+        if root_at is None and len(self.entries) == 1:
+            raise _fault(1, _NO_ROOT)
+        for number, handle, mention in self._repeats:
+            self._merge(number, handle, mention)
+
+    def refuse(self, number: int, problem: str, handle: str = "") -> None:
+        """Returns only when salvaging. `handle` fills the `{}` in `problem`."""
+        if not self.salvage:
+            raise _fault(number, problem.format(f"[{handle[:80]}]"))
+
+    def _header(self, number: int, text: str) -> None:
+        fields: dict[str, Any] = {}
+        for given in text.split():
+            name, _, value = given.partition("=")
+            if not _HEADER_FIELD.fullmatch(given) or fields.setdefault(name, value) != value:
+                self.refuse(number, "has an unknown, wrong or repeated field in its header: {}", given)
+        style = self.style
+        order, space = fields.get("bbox", style.order), fields.get("space", style.space)
+        self.style = replace(style, order=order, space=space, scale=int(fields.get("scale", style.scale)))
+        if "canvas" in fields:
+            width, height = fields["canvas"].split("x")
+            self.canvas = int(width), int(height)
+
+    def _root(self, number: int, line: str) -> None:
+        handle, _, rest = tidy(line).removeprefix("# [").partition("]")
+        self.entries[handle] = self._content(number, rest) or Entry()
+        self._path = [self.entries[handle]]
+
+    def _line(self, number: int, line: str) -> None:
+        depth, odd = divmod(len(line) - len(line.lstrip(" ")), 2)
+        if odd or depth >= len(self._path) or line[2 * depth].isspace():
+            self.refuse(number, "is not indented two spaces deeper than a vertex")
+            return
+        parent, line = self._path[depth], tidy(line)
+        mention = None
+        if found := _VERTEX.fullmatch(line):
+            mention = self._vertex(number, found[1], found[2] or "", parent)
+        elif found := _RELATION.fullmatch(line):
+            members = tuple(dict.fromkeys(_HANDLE.findall(line)))
+            parent.relations[members, found[1], len(parent.relations)] = number
+        elif line.startswith("tags:"):
+            parent.tags |= dict.fromkeys(filter(None, line.removeprefix("tags:").lstrip().split(", ")), number)
+        else:
+            self.refuse(number, "is not a vertex, a relation with its colon, or a list of tags")
+            if not line.startswith("-"):
+                return  # chatter, which ends nobody's children
+        del self._path[depth + 1 :]
+        if mention:
+            self._path.append(mention)
+        elif self.salvage and line.startswith("-"):  # what stands under a skipped vertex goes to its parent
+            self._path.append(Entry(children=parent.children, relations=parent.relations))
+
+    def _vertex(self, number: int, handle: str, rest: str, parent: Entry) -> Entry | None:
+        if not (mention := self._content(number, rest)):
+            return None
+        known = self.entries.setdefault(handle, mention)
+        check_count(len(self.entries))
+        if known is not mention:
+            for earlier, given in ((known.box, mention.box), (known.caption, mention.caption)):
+                if earlier and given and earlier != given:
+                    self.refuse(number, "gives {} another box or caption than before", handle)
+                    return None
+            known.box, known.caption = known.box or mention.box, known.caption or mention.caption
+            self._repeats.append((number, handle, mention))
+        if parent.children.setdefault(handle, number) != number:
+            self.refuse(number, "lists {} twice under one parent", handle)
+        return mention
+
+    def _content(self, number: int, rest: str) -> Entry | None:
+        """What follows a handle. None if its box is bad."""
+        if not (found := self.style.boxes and _BOX.match(rest)):
+            # A caption may start like a box, but in damaged text a broken box is far likelier.
+            broken = self.salvage and self.style.boxes and _BROKEN_BOX.match(rest)
+            return None if broken else Entry(None, rest[1:])
+        left, top, right, bottom = map(float, found.groups())
+        if self.style.order == "yxyx":
+            left, top, right, bottom = top, left, bottom, right
+        width, height, x, y = self.style.frame(*self.canvas or _DEFAULT_CANVAS)
+        box = (left + x) / width, (top + y) / height, (right + x) / width, (bottom + y) / height
+        if min(box) < 0 or max(box) > 1:
+            self.refuse(number, f"has a box that is off the canvas of {width}x{height}")
+            return None
+        return Entry(box, rest[found.end() + 1 :])
+
+    def _merge(self, number: int, handle: str, mention: Entry) -> None:
+        for part in ("tags", "children", "relations"):
+            known, given = getattr(self.entries[handle], part), getattr(mention, part)
+            if known and given and known.keys() != given.keys():
+                self.refuse(number, f"gives {{}} other {part} than before", handle)
+            known |= given
+
+
+def check_count(vertices: int) -> None:
+    if vertices > limits.VERTICES:
+        raise DataError(f"the prompt is past the limit of {limits.VERTICES:,} vertices", OVER_LIMIT)
+
+
+def _fault(number: int, problem: str) -> DataError:
+    return DataError(f"line {number} of the prompt {problem}", "Write it as gbc_webmix.prompt() does.")
 
 
 def parse_prompt(

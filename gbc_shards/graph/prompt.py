@@ -5,10 +5,9 @@ from math import ceil, floor
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError
-from gbc_shards.graph.model import Box, Graph, Vertex
+from gbc_shards.graph.model import Box, Graph, Vertex, depth_first
 from gbc_shards.graph.style import DEFAULT_STYLE, PromptStyle
 from gbc_shards.graph.text import tidy, unbracketed
-from gbc_shards.graph.walk import depth_first
 
 _NOISE = 5e-10  # of a pixel: as if rounded to nine decimals first, and far quicker
 # A vertex, the indent of its children, its targets still to write, and the relations among them.

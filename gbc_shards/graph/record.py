@@ -8,10 +8,8 @@ import zstandard
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, UPGRADE, DataError
-from gbc_shards.graph.json_form import FullDesc, json_form
-from gbc_shards.graph.links import check_links
-from gbc_shards.graph.model import FULL, RAW, Desc, Graph, Vertex
-from gbc_shards.graph.plain import Plain, link, unpack_raw_desc
+from gbc_shards.graph.model import FULL, RAW, Desc, Graph, Vertex, check_links
+from gbc_shards.graph.plain import FullDesc, Plain, json_form, link, unpack_raw_desc
 from gbc_shards.values import check_nesting, identical, too_deep
 
 FORMAT = 1

@@ -4,10 +4,9 @@ from collections import Counter, defaultdict, deque
 
 import numpy as np
 
-from gbc_shards.graph.model import BOX_FIELDS
+from gbc_shards.graph.model import BOX_FIELDS, depth_first
 from gbc_shards.graph.plain import Plain
 from gbc_shards.graph.text import edge_text
-from gbc_shards.graph.walk import depth_first
 
 REPAIRS = ("relations_removed", "edges_removed", "cycle_edges", "dangling_masks")
 _SIDES = BOX_FIELDS[:4]

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gbc_shards.graph.counts import COUNT_NAMES
-from gbc_shards.graph.model import BOX_FIELDS
+from gbc_shards.graph.model import BOX_FIELDS, COUNT_NAMES
 from gbc_shards.graph.plain import Plain
 
 _COUNT_NAMES = frozenset(["vertices", *(f"n_{name}" for name in COUNT_NAMES)])

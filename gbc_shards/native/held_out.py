@@ -13,7 +13,7 @@ from functools import partial
 import pyarrow as pa
 
 from gbc_shards.errors import DataError
-from gbc_shards.graph.counts import COUNT_NAMES
+from gbc_shards.graph.model import COUNT_NAMES
 from gbc_shards.graph.traces import ANY_GRAPH
 from gbc_shards.keys import joined
 from gbc_shards.native.dataset import GRAPHS, Dataset, dataset_at, read_info

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError
-from gbc_shards.graph.counts import COUNT_NAMES
+from gbc_shards.graph.model import COUNT_NAMES
 from gbc_shards.keys import joined
 from gbc_shards.native.dataset import INFO, MANIFEST, Dataset, Shard
 from gbc_shards.storage.location import Location, Stat

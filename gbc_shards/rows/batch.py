@@ -8,12 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbc_shards.errors import DataError
-from gbc_shards.graph.captions import image_caption
-from gbc_shards.graph.counts import manifest_counts
-from gbc_shards.graph.links import check_links
-from gbc_shards.graph.model import Graph
+from gbc_shards.graph.model import Graph, check_links, manifest_counts
 from gbc_shards.graph.prompt import prompt_text
 from gbc_shards.graph.record import RecordDecoder, StoredGraph
+from gbc_shards.graph.text import image_caption
 from gbc_shards.native.archive import extension
 from gbc_shards.native.dataset import GRAPHS, META
 from gbc_shards.native.metadata import decode_meta

@@ -9,8 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from gbc_shards.errors import GbcError
-from gbc_shards.graph.counts import COUNT_NAMES
-from gbc_shards.graph.model import BOX_FIELDS, GRAPH_FIELDS
+from gbc_shards.graph.model import BOX_FIELDS, COUNT_NAMES, GRAPH_FIELDS
 from gbc_shards.native.manifest import FORMAT_COLUMNS
 from gbc_shards.native.samples import Part
 

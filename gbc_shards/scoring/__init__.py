@@ -10,8 +10,7 @@ import msgspec
 
 from gbc_shards.errors import GbcError
 from gbc_shards.jobs.tasks import run_tasks
-from gbc_shards.scoring.inputs import read_lines, read_split
-from gbc_shards.scoring.outline import Outline
+from gbc_shards.scoring.inputs import Outline, read_lines, read_split
 from gbc_shards.scoring.report import (
     FORMAT,
     ROW_FORMAT,

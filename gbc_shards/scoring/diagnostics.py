@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from gbc_shards.scoring.hits import Pair
-from gbc_shards.scoring.outline import Outline
+from gbc_shards.scoring.inputs import Outline
 
 _RECALLS = np.linspace(0, 1, 101)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gbc_shards.scoring.outline import IMAGE, Outline, check_limit
+from gbc_shards.scoring.inputs import IMAGE, Outline, check_limit
 
 VERTICES, EDGES, RELATIONS = range(3)
 MAX_MATCHES = 50_000  # pairs, counted once for each hit that needs them

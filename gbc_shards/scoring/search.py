@@ -10,7 +10,7 @@ import numpy as np
 
 from gbc_shards.errors import GbcError
 from gbc_shards.scoring.hits import Hit, Needs, Pair
-from gbc_shards.scoring.outline import check_limit
+from gbc_shards.scoring.inputs import check_limit
 
 MAX_STEPS = 50_000_000  # the prices below make a step about 30 ns at worst
 _TRIALS = 4_000  # pairings times hits: up to here, trying them all is quicker than starting the solver

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from multiprocessing import parent_process
 
 from gbc_shards.scoring.diagnostics import Detections
-from gbc_shards.scoring.inputs import Entry, Failure
-from gbc_shards.scoring.outline import EMPTY, Outline, TooLarge
+from gbc_shards.scoring.inputs import EMPTY, Entry, Failure, Outline, TooLarge
 from gbc_shards.scoring.text import Embed, Similarity
 from gbc_shards.scoring.tracks import Tally, full_tally, structure_tally, zero_tally
 

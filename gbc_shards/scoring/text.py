@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gbc_shards.errors import GbcError
-from gbc_shards.scoring.outline import Outline, Texts
+from gbc_shards.scoring.inputs import Outline, Texts
 
 PUBLISHED_MODEL = "google/embeddinggemma-300m"
 KINDS = NAMES, VERTEX_TEXT, RELATION_TEXT, IMAGE_TEXT = (

@@ -8,7 +8,7 @@ import numpy as np
 
 from gbc_shards.scoring.diagnostics import Detections, greedy_matches
 from gbc_shards.scoring.hits import EDGES, RELATIONS, VERTICES, Hit, Pair, allowed_pairs, possible_hits
-from gbc_shards.scoring.outline import Outline
+from gbc_shards.scoring.inputs import Outline
 from gbc_shards.scoring.pairing import hits_by_threshold
 from gbc_shards.scoring.text import IMAGE_TEXT, KINDS, NAMES, RELATION_TEXT, VERTEX_TEXT, Similarity
 

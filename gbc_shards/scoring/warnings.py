@@ -1,7 +1,6 @@
 """What explains a score that is lower than expected, or that does not compare with published ones."""
 
-from gbc_shards.scoring.inputs import Entries
-from gbc_shards.scoring.outline import Outline
+from gbc_shards.scoring.inputs import Entries, Outline
 from gbc_shards.scoring.task import Result
 from gbc_shards.scoring.text import PUBLISHED_MODEL
 from gbc_shards.scoring.tracks import PUBLISHED_TAUS

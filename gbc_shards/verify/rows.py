@@ -8,8 +8,7 @@ from functools import partial
 import numpy as np
 
 from gbc_shards.errors import DataError
-from gbc_shards.graph.counts import manifest_counts
-from gbc_shards.graph.links import check_links
+from gbc_shards.graph.model import check_links, manifest_counts
 from gbc_shards.native.dataset import GRAPHS, IMAGES, MANIFEST, Dataset, Shard
 from gbc_shards.native.manifest import count_columns
 from gbc_shards.native.reader import BATCH_ROWS, Reader

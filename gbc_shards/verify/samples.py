@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gbc_shards.graph.counts import manifest_counts
+from gbc_shards.graph.model import manifest_counts
 from gbc_shards.graph.plain import link
 from gbc_shards.graph.prompt import prompt_text
 from gbc_shards.images.pixels import Size, decode_rgb, has_shape

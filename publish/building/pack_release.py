@@ -6,7 +6,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gbc_shards.graph.counts import COUNT_NAMES
+from gbc_shards.graph.model import COUNT_NAMES
 from gbc_shards.graph.repair import REPAIRS
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.native.dataset import HEADER_KEY, INFO, SHARD_FILES, Made

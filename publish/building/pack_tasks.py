@@ -18,7 +18,7 @@ from zlib_ng.zlib_ng import crc32
 
 from card.report import Skipped
 from gbc_shards.errors import DataError, GbcError
-from gbc_shards.graph.counts import COUNT_NAMES, graph_counts, named_counts
+from gbc_shards.graph.model import COUNT_NAMES, graph_counts, named_counts
 from gbc_shards.graph.record import encode_record
 from gbc_shards.graph.repair import repair
 from gbc_shards.graph.traces import Traces
