@@ -26,6 +26,7 @@ GRAPH_FIELDS = (
     "mask_inside_threshold",
 )
 
+Sides = tuple[float, float, float, float]  # left, top, right, bottom
 # Tag numbers with scores in SCORE_UNITs, then tag numbers with float scores.
 Scores = tuple[tuple[tuple[Number, int], ...], tuple[tuple[Number, float], ...]]
 
@@ -37,9 +38,11 @@ class Box(Struct, array_like=True, gc=False):
     bottom: float
     confidence: float | None
 
-    def clamped(self) -> tuple[float, float, float, float] | None:
+    def clamped(self) -> Sides | None:
         """Within the image, with no end before its start. None if a side is not a number."""
-        sides = (self.left, self.top, self.right, self.bottom)
+        sides = left, top, right, bottom = self.left, self.top, self.right, self.bottom
+        if 0.0 <= left <= right <= 1.0 and 0.0 <= top <= bottom <= 1.0:
+            return sides
         if any(map(math.isnan, sides)):
             return None
         left, top, right, bottom = (min(max(side, 0.0), 1.0) for side in sides)

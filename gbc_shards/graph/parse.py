@@ -8,9 +8,9 @@ from typing import Any
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, DataError, GbcError
-from gbc_shards.graph.model import BOX_FIELDS, GRAPH_FIELDS, depth_first
+from gbc_shards.graph.model import BOX_FIELDS, GRAPH_FIELDS, Sides, depth_first
 from gbc_shards.graph.plain import Plain, plain_desc
-from gbc_shards.graph.style import PromptStyle, checked_canvas, checked_style
+from gbc_shards.graph.style import Style, checked_canvas, checked_style
 from gbc_shards.graph.text import edge_text, tidy
 
 _MOST_MARKS = 10 * limits.VERTICES
@@ -29,7 +29,6 @@ _RELATION = re.compile(r"- relation(?: \[[^\[\]]+\])*: ?(.*)")
 _BOX = re.compile(r" \[" + ",".join([r" ?(-?\d{1,12}(?:\.\d{1,20})?) ?"] * 4) + r"\](?= |$)")
 _BROKEN_BOX = re.compile(r" \[[-\d. ]*(,|$)")
 
-Sides = tuple[float, ...]  # left, top, right, bottom
 Line = tuple[int, str]
 
 
@@ -47,7 +46,7 @@ class Entry:
 class PromptReader:
     """Reads lines that are not blank into `entries`, the first of which is the root's."""
 
-    def __init__(self, style: PromptStyle, canvas: tuple[int, int] | None, salvage: bool) -> None:
+    def __init__(self, style: Style, canvas: tuple[int, int] | None, salvage: bool) -> None:
         self.style, self.canvas, self.salvage = style, canvas, salvage
         self.entries: dict[str, Entry] = {}
         self._path: list[Entry] = []  # the mentions that the next line may stand under

@@ -6,7 +6,7 @@ from math import ceil, floor
 from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.graph.model import Box, Graph, Vertex, depth_first
-from gbc_shards.graph.style import DEFAULT_STYLE, PromptStyle
+from gbc_shards.graph.style import DEFAULT_STYLE, Style
 from gbc_shards.graph.text import tidy, unbracketed
 
 _NOISE = 5e-10  # of a pixel: as if rounded to nine decimals first, and far quicker
@@ -14,7 +14,7 @@ _NOISE = 5e-10  # of a pixel: as if rounded to nine decimals first, and far quic
 _Visit = tuple[int, str, Iterator[tuple[int, str]], list[int]]
 
 
-def prompt_text(graph: Graph, width: int, height: int, style: PromptStyle = DEFAULT_STYLE) -> str | None:
+def prompt_text(graph: Graph, width: int, height: int, style: Style = DEFAULT_STYLE) -> str | None:
     """None where no prompt can be written. The walk has its own stack, so that depth cannot overflow Python's."""
     vertices = graph.vertices
     for root in range(len(vertices)):  # quicker than a generator, and every conversion comes here
@@ -97,7 +97,7 @@ def _name_and_place_last(
     return depth_first([root], {number: reversed(targets) for number, targets in children.items()})[0]
 
 
-def _box_text(box: Box, frame: tuple[int, int, int, int], style: PromptStyle) -> str:
+def _box_text(box: Box, frame: tuple[int, int, int, int], style: Style) -> str:
     """`frame` is the canvas, and the origin on it."""
     left, top, right, bottom = box.left, box.top, box.right, box.bottom
     if not (0.0 <= left <= right <= 1.0 and 0.0 <= top <= bottom <= 1.0):
@@ -165,7 +165,7 @@ def _new_handle(text: str, vertex: Vertex, taken: dict[str, int]) -> str:
     return handle
 
 
-def _tags(graph: Graph, vertex: Vertex, indent: str, style: PromptStyle) -> str:
+def _tags(graph: Graph, vertex: Vertex, indent: str, style: Style) -> str:
     if not vertex.scores or (threshold := style.tag_threshold) is None:
         return ""
     scores = graph.named(vertex.scores)

@@ -12,7 +12,7 @@ _CAPTION_LABELS = ("detail", "composition", "short", "hardcode")
 
 
 @dataclass(frozen=True, slots=True)
-class PromptStyle:
+class Style:
     space: Literal["abs_centralized", "relative"] = "abs_centralized"
     scale: int = 1000
     order: Literal["yxyx", "xyxy"] = "yxyx"
@@ -35,7 +35,7 @@ class PromptStyle:
         return (self.scale, self.scale, 0, 0) if self.space == "relative" else (width, height, width // 2, height // 2)
 
 
-DEFAULT_STYLE = PromptStyle()
+DEFAULT_STYLE = Style()
 
 
 def _is_labels(value: Any) -> bool:
@@ -66,7 +66,7 @@ _RULES: dict[str, _Rule] = {
 }
 
 
-def checked_style(options: Mapping[str, Any]) -> PromptStyle:
+def checked_style(options: Mapping[str, Any]) -> Style:
     """The style that a caller's options ask for. An unknown option or a wrong value is refused."""
     for name, value in options.items():
         if name not in _RULES:
@@ -74,7 +74,7 @@ def checked_style(options: Mapping[str, Any]) -> PromptStyle:
         is_valid, wanted = _RULES[name]
         if not is_valid(value):
             raise GbcError(f"{name} is {value!r}; use {wanted}.")
-    return PromptStyle(**options) if options else DEFAULT_STYLE
+    return Style(**options) if options else DEFAULT_STYLE
 
 
 def checked_canvas(width: Any, height: Any) -> tuple[int, int]:
