@@ -61,21 +61,30 @@ _LAZY = {
 }
 
 __all__ = [
-    "card", "demo", "pack", "publish", "read_selection", "report", "score", "select", "show", "variant",
     "DEFAULT_SOURCE",
     "GbcDataset",
     "GbcError",
     "GbcWebmix",
+    "card",
     "collate",
     "convert",
     "crop_to_bucket",
     "decode_image",
+    "demo",
     "graph_of",
     "info",
     "load",
     "meta_of",
+    "pack",
     "parse_prompt",
     "prompt",
+    "publish",
+    "read_selection",
+    "report",
+    "score",
+    "select",
+    "show",
+    "variant",
     "verify",
 ]
 

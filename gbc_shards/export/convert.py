@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gbc_shards.export import configs
+from gbc_shards.export.files import intact_files, make_files
 from gbc_shards.export.folder import ExportFolder
 from gbc_shards.export.formats import settings_for
 from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.export.plan import Planner
-from gbc_shards.export.files import intact_files, make_files
-from gbc_shards.jobs.journal import Journal
 from gbc_shards.front_matter import README, Card
 from gbc_shards.jobs.executors import Workers
-from gbc_shards.jobs.tasks import run_tasks
+from gbc_shards.jobs.journal import Journal
 from gbc_shards.native.release import listed_names, open_release
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate

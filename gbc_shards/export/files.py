@@ -76,7 +76,9 @@ class PlannedFile:
     def encode(self, entry: FileEntry) -> Iterator[Any]:
         """Its rows as the format's parts, counted in `entry`."""
         columns, encoding = self.format.columns, self.format.settings.encoding
-        for samples in shared_reader(self.stamp).batches(self.dataset, self.rows, columns.parts, self.format.batch_rows):
+        for samples in shared_reader(self.stamp).batches(
+            self.dataset, self.rows, columns.parts, self.format.batch_rows
+        ):
             batch = Batch(samples, columns)
             if encoding:
                 batch = _recoded(batch, encoding)
@@ -110,7 +112,9 @@ def intact_files(files: list[PlannedFile], workers: Workers, progress: bool) -> 
     """By path, those that an earlier run has finished and that are still what their receipts say."""
     entries = {file.path: file.earlier_entry() for file in files}
     earlier = [file for file in files if entries[file.path]]
-    hashes = run_tasks([file.task((file.journal.output.root / file.path).sha256) for file in earlier], workers, progress)
+    hashes = run_tasks(
+        [file.task((file.journal.output.root / file.path).sha256) for file in earlier], workers, progress
+    )
     found = {file.path: sha256 for file, sha256 in zip(earlier, hashes, strict=True)}
     return {path: entry for path, entry in entries.items() if entry and entry.sha256 == found[path]}
 
@@ -123,7 +127,9 @@ def make_files(files: list[PlannedFile], workers: Workers, progress: bool) -> li
     with tempfile.TemporaryDirectory() as scratch:
         tasks = [share.task(partial(_encode_share, share, scratch)) for own in shares for share in own]
         with results_in_order(tasks, workers, progress) as saved:
-            return [file.write(partial(_joined, islice(saved, len(own)))) for file, own in zip(files, shares, strict=True)]
+            return [
+                file.write(partial(_joined, islice(saved, len(own)))) for file, own in zip(files, shares, strict=True)
+            ]
 
 
 def _are_too_few(files: list[PlannedFile], cores: int) -> bool:

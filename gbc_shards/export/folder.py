@@ -58,7 +58,7 @@ class ExportFolder:
             if name in asked or present.issuperset(paths):
                 self.finished[name] = split
             else:
-                notes.append(f"Split {name} of {self.format.own_folder} is no longer listed: some of its files are gone.")
+                notes.append(f"Split {name} of {self.journal.folder} is no longer listed: some of its files are gone.")
             self._ours |= dict.fromkeys(paths, name)
             shared = (split.version, manifest.variant, manifest.settings, manifest.columns)
             self._check_same(Origin(*shared, name, split.source_sha256))

@@ -40,7 +40,9 @@ def settings_for(to: str, image: str | None, subset: Subset, **given: Any) -> Se
     }
     own = {name: parsers[name](_DEFAULTS[name] if given[name] is None else given[name]) for name in format.options}
     keys = subset.keys.sha256 if subset.keys else None
-    return Settings(format.name, image, where=subset.where, keys=keys, shuffle=subset.shuffle, limit=subset.limit, **own)
+    return Settings(
+        format.name, image, where=subset.where, keys=keys, shuffle=subset.shuffle, limit=subset.limit, **own
+    )
 
 
 def _choice(name: str, text: str, choices: Collection[str]) -> str:

@@ -8,8 +8,8 @@ import msgspec
 from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.images.encoding import Encoding
-from gbc_shards.versions import Versioned, decode_versioned
 from gbc_shards.storage.location import Location
+from gbc_shards.versions import Versioned, decode_versioned
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "gbc-webmix-export", 2
@@ -92,7 +92,7 @@ class Manifest(Versioned, omit_defaults=True):
     settings: Settings
     columns: dict[str, str]
     splits: dict[str, SplitEntry]
-    indexes: list[IndexEntry] = []
+    indexes: list[IndexEntry] = msgspec.field(default_factory=list)
     # For buckets only.
     layout: str | None = None
     too_small: int | None = None

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from gbc_shards.errors import GbcError
+from gbc_shards.export.files import Origin, PlannedFile
 from gbc_shards.export.format import Format
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import Settings
-from gbc_shards.export.files import Origin, PlannedFile
-from gbc_shards.jobs.journal import Journal
 from gbc_shards.jobs.executors import Workers
+from gbc_shards.jobs.journal import Journal
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.release import Release
 from gbc_shards.native.samples import Rows

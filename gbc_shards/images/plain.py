@@ -7,7 +7,7 @@ from PIL import Image
 
 from gbc_shards.errors import DataError
 from gbc_shards.images.embedded import with_orientation_reset, without_embedded_data
-from gbc_shards.images.pixels import Size, decode_rgb, reporting_damage, open_image, orientation
+from gbc_shards.images.pixels import Size, decode_rgb, open_image, orientation, reporting_damage
 
 CODECS = {"JPEG": "jpeg", "MPO": "jpeg", "PNG": "png", "WEBP": "webp", "AVIF": "avif"}  # by Pillow's names
 _PNG_TEXT_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")

@@ -13,8 +13,8 @@ import msgspec
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, UPGRADE, DataError
-from gbc_shards.versions import Versioned, decode_versioned
 from gbc_shards.storage.location import Location
+from gbc_shards.versions import Versioned, decode_versioned
 
 INFO = "dataset.json"
 IMAGES, GRAPHS, META, MANIFEST = SHARD_FILES = ("images.zip", "graphs.db", "meta.db", "manifest.parquet")
@@ -160,7 +160,13 @@ def dataset_at(folder: Location, info: DatasetInfo, variant: str, split: str) ->
     shards = tuple(Shard(folder / "shards" / s.name, s.samples, s.bytes, *tables) for s in info.shards if s.samples)
     downloaded = not shards or (shards[0].folder / MANIFEST).exists() or bool((folder / "shards").folders())
     return Dataset(
-        folder, variant, split, shards, downloaded, _stated_encoding(info, variant), _in_header(info, HEADER_KEY, Provenance)
+        folder,
+        variant,
+        split,
+        shards,
+        downloaded,
+        _stated_encoding(info, variant),
+        _in_header(info, HEADER_KEY, Provenance),
     )
 
 

@@ -1,17 +1,14 @@
 """The values in `meta.db`: KohakuVault's ten-byte header, then msgpack, JSON or pickle."""
 
 import json
+import pickletools
 from typing import Any
 
 import msgspec
 
+from gbc_shards import limits
 from gbc_shards.errors import UPGRADE, DataError
 from gbc_shards.values import check_nesting, exact_json, too_deep
-import pickletools
-from typing import Any
-
-from gbc_shards import limits
-from gbc_shards.errors import DataError
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _LITERALS = ("INT", "LONG", "FLOAT", "UNICODE", "BYTES", "BYTEARRAY")  # parts of the opcodes' names

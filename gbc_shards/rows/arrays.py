@@ -2,20 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import chain
-
-import numpy as np
-import pyarrow as pa
-
-from gbc_shards.graph.model import Box, Graph
-from gbc_shards.graph.plain import Plain
-from gbc_shards.rows.schema import BOX, DESC, EDGE, FLOAT, TEXT, VERTEX
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from gbc_shards import limits
+from gbc_shards.graph.model import Box, Graph
+from gbc_shards.graph.plain import Plain
+from gbc_shards.rows.schema import BOX, DESC, EDGE, FLOAT, TEXT, VERTEX
 
 _NO_BOX = Box(0, 0, 0, 0, None)
 

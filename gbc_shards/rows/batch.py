@@ -1,33 +1,27 @@
 """Stored samples as rows. Each column is computed when it is first asked for, and only then."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbc_shards.errors import DataError
-from gbc_shards.graph.captions import image_caption
-from gbc_shards.graph.counts import manifest_counts
-from gbc_shards.graph.links import check_links
-from gbc_shards.graph.model import Graph
+from gbc_shards.graph.model import Graph, check_links, manifest_counts
 from gbc_shards.graph.prompt import prompt_text
 from gbc_shards.graph.record import RecordDecoder, StoredGraph
+from gbc_shards.graph.text import image_caption
 from gbc_shards.native.archive import extension
 from gbc_shards.native.dataset import GRAPHS, META
 from gbc_shards.native.metadata import decode_meta
 from gbc_shards.native.samples import Samples
 from gbc_shards.rows import schema
-from gbc_shards.rows.arrays import binary_array
-from gbc_shards.rows.fit import fitter
-from gbc_shards.rows.fit import fitted_meta
+from gbc_shards.rows.arrays import binary_array, vertices_array, vertices_list
+from gbc_shards.rows.fit import fitted_meta, fitter
 from gbc_shards.rows.restore import graph_from_columns
 from gbc_shards.rows.schema import COUNT_COLUMNS, STANDARD_COLUMNS, Columns
-from gbc_shards.rows.arrays import vertices_array, vertices_list
 from gbc_shards.values import check_nesting, exact_json, identical, standard_json
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
 _fit_graph = fitter(schema.GRAPH)

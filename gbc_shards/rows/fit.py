@@ -1,9 +1,6 @@
 """Fit free-form Python values to a declared Arrow type, above all a sample's metadata to the `meta` column."""
 
 from collections.abc import Callable, Set
-from typing import Any
-
-import pyarrow as pa
 from typing import Any, NotRequired, TypedDict
 
 import msgspec

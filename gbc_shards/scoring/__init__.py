@@ -9,9 +9,8 @@ from typing import Any
 import msgspec
 
 from gbc_shards.errors import GbcError
-from gbc_shards.jobs.tasks import run_tasks
-from gbc_shards.scoring.inputs import read_lines, read_split
-from gbc_shards.scoring.outline import Outline
+from gbc_shards.jobs.tasks import Task, run_tasks
+from gbc_shards.scoring.inputs import Outline, read_lines, read_split
 from gbc_shards.scoring.report import (
     FORMAT,
     ROW_FORMAT,
@@ -89,7 +88,7 @@ def score(
         ScoreTask(os.fspath(predictions), images[start : start + _TASK_IMAGES], thresholds, embed, unrelated or {})
         for start in range(0, len(images), _TASK_IMAGES)
     ]
-    batches = run_tasks(tasks, workers, progress, " images")
+    batches = run_tasks([Task(t, t, t.size) for t in tasks], workers, progress, " images")
     results = dict(zip(true, [result for batch in batches for result in batch], strict=True))
 
     tallies = list(zip(*[result.tallies for result in results.values()], strict=True))

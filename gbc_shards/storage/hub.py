@@ -1,9 +1,11 @@
 """One commit of a dataset repo on the Hugging Face Hub, read with range requests or from the Hub's cache."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urljoin
 
@@ -16,11 +18,6 @@ from gbc_shards.storage.local import LocalTree
 from gbc_shards.storage.location import ReadRange, Stat, Tree, missing
 from gbc_shards.storage.patience import Failure, Patience, Unreachable
 from gbc_shards.storage.signed_urls import SIGNED_URLS, SignedUrls
-from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
-
-from huggingface_hub import constants
 
 __all__ = ["HubFile", "HubTree", "NotOnHub", "Token", "tree_for_reading", "trimmed"]
 _T = TypeVar("_T")

@@ -42,7 +42,9 @@ def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, w
 
 
 def _passing(condition: str, dataset: Dataset, rows: Rows, columns: Columns) -> np.ndarray:
-    table = pa.concat_tables(Batch(samples, columns).table() for samples in Reader().batches(dataset, rows, columns.parts))
+    table = pa.concat_tables(
+        Batch(samples, columns).table() for samples in Reader().batches(dataset, rows, columns.parts)
+    )
     with _reporting_sql_errors(condition, columns), sandboxed_duckdb() as db:
         numbered = db.from_arrow(table.append_column(POSITION, pa.array(as_array(rows))))
         fields = zip(map(quoted, numbered.columns), numbered.types, strict=True)

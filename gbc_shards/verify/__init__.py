@@ -6,9 +6,8 @@ from gbc_shards.errors import GbcError
 from gbc_shards.native.release import open_release, release_root
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.verify.against import SourceRelease
-from gbc_shards.verify.faults import Inspection
 from gbc_shards.verify.exports import ExportsCheck
-from gbc_shards.verify.faults import FORMAT, VERSION, Verification
+from gbc_shards.verify.faults import FORMAT, VERSION, Inspection, Verification
 from gbc_shards.verify.keys import check_held_out_keys, check_keys
 from gbc_shards.verify.release import ReleaseCheck
 

@@ -1,45 +1,35 @@
 """Compare samples with their source, whatever file they came from, and find those that are missing."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from PIL import Image
 
+from gbc_shards.export.format import ABSENT, ReadBack
 from gbc_shards.export.formats import FORMATS
-from gbc_shards.export.manifest import Manifest
+from gbc_shards.export.manifest import CAPTIONS, VERSION, Manifest
+from gbc_shards.images.encoding import Encoding
+from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_keys
-from gbc_shards.native.release import DEFAULT_VARIANT, Release
-from gbc_shards.native.samples import as_array
-from gbc_shards.rows.survey import Survey, survey
-from gbc_shards.subset import Subset
-from gbc_shards.verify.faults import Faults
-from gbc_shards.verify.keys import difference
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
-from PIL import Image
-
-from gbc_shards.export.manifest import VERSION
-from gbc_shards.export.manifest import CAPTIONS
-from gbc_shards.export.format import ABSENT, ReadBack
-from gbc_shards.images.encoding import Encoding
-from gbc_shards.images.pixels import decode_rgb
-from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import Reader
-from gbc_shards.native.samples import Part
+from gbc_shards.native.release import DEFAULT_VARIANT, Release
+from gbc_shards.native.samples import Part, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import COUNT_COLUMNS, Columns
+from gbc_shards.rows.survey import Survey, survey
+from gbc_shards.subset import Subset
 from gbc_shards.values import exact_json, identical
 from gbc_shards.verify.faults import Faults
-from gbc_shards.verify.samples import read_back, has_own_prompt
+from gbc_shards.verify.keys import difference
+from gbc_shards.verify.samples import has_own_prompt, read_back
 
 _THUMBNAIL = (16, 16)
 _MOST_DIFFERENCE = 12  # root mean square, of 255: above what the lowest quality costs
@@ -72,10 +62,8 @@ class SourceSplit:
         batch = Batch(reader.read(self.dataset, rows[rows >= 0], parts), self.columns)
         copied = {name: list(batch.values(name)) for name in self.columns.copied}
         counts = {name: list(batch.values(column)) for column, name in COUNT_COLUMNS.items()}
-        if self.version == 1:  # which took the graph's own field, even an empty one
-            captions = list(batch.values(CAPTIONS[self.caption]))
-        else:
-            captions = batch.captions(self.caption)
+        # Version 1 took the graph's own field, even an empty one.
+        captions = list(batch.values(CAPTIONS[self.caption])) if self.version == 1 else batch.captions(self.caption)
         for position, (sample, source) in enumerate(zip(samples, read_back(batch), strict=True)):
             # A prompt follows the new canvas, so it is checked against the sample's own graph.
             source.caption = (sample.prompt if self.caption == "prompt" else captions[position]) or ""
@@ -152,9 +140,13 @@ class SourceRelease:
         source_keys = read_keys(source)
         if problem := difference(keys, source_keys, str(source.folder)):
             faults.add("source", dataset.folder, problem)
-        return SourceSplit(source, found.columns, _rows(keys, source_keys), same_bytes=source.variant == dataset.variant)
+        return SourceSplit(
+            source, found.columns, _rows(keys, source_keys), same_bytes=source.variant == dataset.variant
+        )
 
-    def of_export(self, manifest: Manifest, split: str, keys: pa.ChunkedArray, file: object, faults: Faults) -> SourceSplit | None:
+    def of_export(
+        self, manifest: Manifest, split: str, keys: pa.ChunkedArray, file: object, faults: Faults
+    ) -> SourceSplit | None:
         found = self._split(manifest.variant, split, file, faults)
         if not found:
             return None

@@ -1,42 +1,25 @@
 """Check the exports in a folder against their manifests, and the card against them."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-
-import pyarrow as pa
-
 from functools import partial
-from gbc_shards.jobs.tasks import Task
-from gbc_shards.export.format import DAMAGE
-from gbc_shards.export.formats import export_folders, files_in
-from gbc_shards.export.formats import FORMATS
-from gbc_shards.export.manifest import MANIFEST, Manifest
-from gbc_shards.front_matter import README
-from gbc_shards.keys import joined
-from gbc_shards.storage.location import Location
-from gbc_shards.verify.faults import Inspection
-from gbc_shards.verify.keys import SplitKeys
-from dataclasses import dataclass
 from itertools import islice
 
-import numpy as np
 import pyarrow as pa
 
-from gbc_shards.export.manifest import FileEntry, IndexEntry, Manifest
+from gbc_shards.export import configs
+from gbc_shards.export.format import DAMAGE
+from gbc_shards.export.formats import FORMATS, export_folders, files_in
+from gbc_shards.export.manifest import MANIFEST, FileEntry, IndexEntry, Manifest
+from gbc_shards.front_matter import README, Card, Entry
+from gbc_shards.jobs.tasks import Task
+from gbc_shards.keys import joined
 from gbc_shards.native.reader import BATCH_ROWS, Reader
 from gbc_shards.storage.location import Location, file_sha256
-from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.against import SourceSplit
+from gbc_shards.verify.faults import Faults, Inspection
+from gbc_shards.verify.keys import SplitKeys
 from gbc_shards.verify.samples import check_deeply, holds_graph
-from collections.abc import Iterator
-
-from gbc_shards.export import configs
-from gbc_shards.export.manifest import Manifest
-from gbc_shards.front_matter import README, Card, Entry
-from gbc_shards.storage.location import Location
-from gbc_shards.verify.faults import Faults
-
-
 
 
 @dataclass
@@ -111,7 +94,9 @@ class ExportsCheck:
         for file in readable:
             own, count = manifest.of_file(files[file]), len(keys[file])
             its_source = source.part(at, count) if source else None
-            tasks.append(Task(partial(_check_samples, file, own, count, held_out, inspection.deep, its_source), file, count))
+            tasks.append(
+                Task(partial(_check_samples, file, own, count, held_out, inspection.deep, its_source), file, count)
+            )
             at += count
         return tasks
 
@@ -130,7 +115,9 @@ def _check_file(file: Location, entry: IndexEntry, manifest: Manifest) -> tuple[
                 if isinstance(entry, FileEntry):
                     keys = FORMATS[manifest.settings.to].keys_in(path, manifest)
                     if len(keys) != entry.rows:
-                        faults.add("count", file, f"it holds {len(keys):,} samples, but the manifest lists {entry.rows:,}")
+                        faults.add(
+                            "count", file, f"it holds {len(keys):,} samples, but the manifest lists {entry.rows:,}"
+                        )
             except DAMAGE as error:
                 faults.add("structure", file, f"it cannot be read to its end ({error})")
     return faults, keys
@@ -166,7 +153,9 @@ def _check_card(root: Location, exports: dict[Location, Manifest], faults: Fault
         faults.add("card", card.file, "the file is missing, and `load_dataset` needs it")
     for name, config in card.entries("configs").items():
         if folder := configs.export_folder(config):
-            for problem in _config_problems(config, configs.row_counts(card, name), root, folder, exports.get(root / folder)):
+            for problem in _config_problems(
+                config, configs.row_counts(card, name), root, folder, exports.get(root / folder)
+            ):
                 faults.add("card", card.file, f"config {name} {problem}")
 
 

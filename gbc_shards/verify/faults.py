@@ -1,20 +1,18 @@
 """What `verify` finds, and what its checks share on the way."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 import pyarrow as pa
 
 from gbc_shards.errors import DataError, GbcError
-from gbc_shards.storage.patience import Unreachable
-from gbc_shards.versions import Versioned
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
-
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.jobs.tasks import Task, run_tasks
+from gbc_shards.storage.patience import Unreachable
+from gbc_shards.versions import Versioned
 
 if TYPE_CHECKING:
     from gbc_shards.verify.against import SourceRelease

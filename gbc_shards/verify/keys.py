@@ -1,7 +1,7 @@
 """Checks across lists of keys: each is unique, in one split only, and in the same order everywhere."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,18 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbc_shards.keys import among, joined, not_among
-from gbc_shards.verify.faults import Faults
-from collections.abc import Iterable, Sequence
-
-import pyarrow as pa
-
-from gbc_shards.keys import among
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.held_out import keys_by_graph
 from gbc_shards.native.manifest import read_keys
 from gbc_shards.verify.faults import Faults
-
-
 
 
 @dataclass

@@ -2,36 +2,33 @@
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
-
-import pyarrow as pa
-
-from gbc_shards import limits
-from gbc_shards.keys import joined
-from gbc_shards.native.dataset import INFO, SHARD_FILES, Dataset, Shard
-from gbc_shards.native.held_out import is_held_out
-from gbc_shards.native.release import ALL_GRAPHS, dataset_folders, open_dataset
-from gbc_shards.storage.location import Location
-from gbc_shards.verify.faults import Inspection
-from gbc_shards.verify.faults import Faults
-from gbc_shards.verify.keys import SplitKeys
-from gbc_shards.verify.shards import RowsCheck
-from gbc_shards.verify.shards import check_shard
 from functools import partial
-from gbc_shards.jobs.tasks import Task
-from gbc_shards.jobs.journal import UNFINISHED
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError
+from gbc_shards.jobs.journal import UNFINISHED
+from gbc_shards.jobs.tasks import Task
 from gbc_shards.keys import among, joined, not_among
-from gbc_shards.native.held_out import telling_columns
+from gbc_shards.native.dataset import INFO, SHARD_FILES, Dataset, Shard
+from gbc_shards.native.held_out import is_held_out, telling_columns
 from gbc_shards.native.manifest import NULL_RECORD_BYTES, count_columns, read_graph_table
-from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, split_list_names, split_name
+from gbc_shards.native.release import (
+    ALL_GRAPHS,
+    GRAPH_TABLE,
+    SPLITS,
+    dataset_folders,
+    open_dataset,
+    split_list_names,
+    split_name,
+)
 from gbc_shards.native.store import Store
 from gbc_shards.storage.location import Location
-from gbc_shards.verify.faults import Faults
+from gbc_shards.verify.faults import Faults, Inspection
 from gbc_shards.verify.keys import SplitKeys
+from gbc_shards.verify.shards import RowsCheck, check_shard
 
 _TASK_BYTES = 256 * limits.MIB
 _DEEP_TASK_ROWS = 1024
@@ -68,9 +65,11 @@ class ReleaseCheck:
     def check(self) -> None:
         """Each shard as a whole, then the rows of those that can be read, then what spans them."""
         inspection = self.inspection
-        listed = _split_lists(self.root, inspection.faults)
+        listed = split_lists(self.root, inspection.faults)
         shard_tasks = {
-            shard: Task(partial(check_shard, shard, dataset.split in inspection.held_out, inspection.deep), shard.folder)
+            shard: Task(
+                partial(check_shard, shard, dataset.split in inspection.held_out, inspection.deep), shard.folder
+            )
             for dataset in self.datasets
             for shard in dataset.shards
         }
@@ -89,7 +88,9 @@ class ReleaseCheck:
         _check_graph_files(self.root, lists, inspection.held_out, bool(listed), inspection.faults)
         inspection.key_lists += lists
 
-    def _row_tasks(self, dataset: Dataset, keys: pa.ChunkedArray | None, readable: Set[Shard]) -> Iterator[Task[Faults]]:
+    def _row_tasks(
+        self, dataset: Dataset, keys: pa.ChunkedArray | None, readable: Set[Shard]
+    ) -> Iterator[Task[Faults]]:
         inspection, source = self.inspection, None
         if inspection.source and keys is not None:
             source = inspection.source.of_native(dataset, keys, inspection.faults)
@@ -120,7 +121,7 @@ class ReleaseCheck:
                 self.inspection.faults.add("count", self.root / variant, f"the variant lacks split {split}")
 
 
-def _split_lists(root: Location, faults: Faults) -> list[SplitKeys]:
+def split_lists(root: Location, faults: Faults) -> list[SplitKeys]:
     lists = []
     for name in split_list_names(root):
         file = root / SPLITS / name

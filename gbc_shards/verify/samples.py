@@ -1,18 +1,16 @@
 """Checks on single samples, whatever file they came from."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from gbc_shards.export.format import ABSENT, ReadBack
-from gbc_shards.graph.model import GRAPH_FIELDS
-from gbc_shards.graph.traces import ANY_GRAPH
-from gbc_shards.rows.schema import COUNT_COLUMNS
-from gbc_shards.graph.counts import manifest_counts
+from gbc_shards.graph.model import GRAPH_FIELDS, manifest_counts
 from gbc_shards.graph.plain import link
 from gbc_shards.graph.prompt import prompt_text
+from gbc_shards.graph.traces import ANY_GRAPH
 from gbc_shards.images.pixels import Size, decode_rgb, has_shape
 from gbc_shards.native.dataset import GRAPHS
 from gbc_shards.rows.batch import Batch
+from gbc_shards.rows.schema import COUNT_COLUMNS
 from gbc_shards.verify.faults import Faults
 
 

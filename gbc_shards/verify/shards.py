@@ -1,45 +1,32 @@
 """The checks of one native shard: as a whole, and row by row."""
 
+import json
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 
 import pyarrow as pa
 
-from gbc_shards.graph.traces import ANY_GRAPH
-from gbc_shards.native.dataset import GRAPHS, IMAGES, INFO, MANIFEST, META, Shard
-from gbc_shards.native.held_out import telling_columns
-from gbc_shards.native.manifest import NULL_RECORD_BYTES, listed_bytes, read_manifest
-from gbc_shards.native.metadata import decode_meta
-from gbc_shards.native.reader import BATCH_ROWS
-from gbc_shards.native.reader import OpenShard
-from gbc_shards.values import check_nesting
-from gbc_shards.verify.faults import Faults
-import json
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-
-import numpy as np
-
 from gbc_shards.errors import DataError
-from gbc_shards.graph.counts import manifest_counts
-from gbc_shards.graph.links import check_links
-from gbc_shards.native.dataset import GRAPHS, IMAGES, MANIFEST, Dataset, Shard
-from gbc_shards.native.manifest import count_columns
-from gbc_shards.native.reader import BATCH_ROWS, Reader
+from gbc_shards.export.format import ReadBack
+from gbc_shards.graph.model import check_links, manifest_counts
+from gbc_shards.graph.traces import ANY_GRAPH
+from gbc_shards.native.dataset import GRAPHS, IMAGES, INFO, MANIFEST, META, Dataset, Shard
+from gbc_shards.native.held_out import telling_columns
+from gbc_shards.native.manifest import NULL_RECORD_BYTES, count_columns, listed_bytes
+from gbc_shards.native.metadata import decode_meta
+from gbc_shards.native.reader import BATCH_ROWS, OpenShard, Reader
 from gbc_shards.native.samples import Part
 from gbc_shards.native.store import Store
 from gbc_shards.rows.batch import Batch
 from gbc_shards.storage.location import Location
-from gbc_shards.values import exact_json
-from gbc_shards.verify.faults import Faults
+from gbc_shards.values import check_nesting, exact_json
 from gbc_shards.verify.against import SourceSplit
+from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.samples import check_counts, check_deeply, check_shape, read_back
-from gbc_shards.export.format import ReadBack
 from gbc_shards.verify.soundness import unsound
-
-
 
 
 def check_shard(shard: Shard, held_out: bool, deep: bool) -> tuple[Faults, pa.ChunkedArray | None]:
@@ -58,6 +45,7 @@ def check_shard(shard: Shard, held_out: bool, deep: bool) -> tuple[Faults, pa.Ch
             _check_zip_directory(shard, faults)
         return faults, pa.chunked_array([opened.manifest["key"]])
     return faults, None
+
 
 def _check_stores(opened: OpenShard, held_out: bool, faults: Faults) -> None:
     folder, keys = opened.shard.folder, opened.manifest["key"].to_pylist()
@@ -79,6 +67,7 @@ def _check_stores(opened: OpenShard, held_out: bool, faults: Faults) -> None:
         for key in sorted(unexpected):
             faults.add(check, folder / GRAPHS, problem, key)
 
+
 def _check_for_traces(opened: OpenShard, faults: Faults) -> None:
     """Exports leave these out, but the files themselves would be published."""
     folder = opened.shard.folder
@@ -95,6 +84,7 @@ def _check_for_traces(opened: OpenShard, faults: Faults) -> None:
                 if fields:
                     problem = f"the metadata gives away a held-out graph, in {', '.join(fields)[:200]}"
                     faults.add("held-out", folder / META, problem, key)
+
 
 def _check_zip_directory(shard: Shard, faults: Faults) -> None:
     """We read by the index, and other tools by the directory."""
@@ -192,4 +182,6 @@ class RowsCheck:
             batch.values("meta_json")  # refuses what cannot be decoded
 
     def _compare(self, source: SourceSplit, reader: Reader, batch: Batch, rows: range, faults: Faults) -> None:
-        source.part(rows.start - self.rows.start, len(rows)).compare(read_back(batch), reader, self.shard.folder, faults)
+        source.part(rows.start - self.rows.start, len(rows)).compare(
+            read_back(batch), reader, self.shard.folder, faults
+        )

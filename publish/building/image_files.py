@@ -12,7 +12,16 @@ from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.images.embedded import START_OF_SCAN, jpeg_segments
 from gbc_shards.images.encoding import Encoding
-from gbc_shards.images.pixels import SIDEWAYS, Size, as_rgb, reporting_damage, is_size, load_image, open_image, orientation
+from gbc_shards.images.pixels import (
+    SIDEWAYS,
+    Size,
+    as_rgb,
+    is_size,
+    load_image,
+    open_image,
+    orientation,
+    reporting_damage,
+)
 from gbc_shards.images.plain import is_plain, plain_file, plain_without_encoding
 from gbc_shards.keys import folded
 

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from card.report import Report, Skipped
 from gbc_shards.errors import GbcError
-from gbc_shards.graph.counts import COUNT_NAMES
+from gbc_shards.graph.model import COUNT_NAMES
 from gbc_shards.graph.repair import REPAIRS
 from gbc_shards.images.encoding import Encoding, parse_image
 from gbc_shards.jobs.journal import Job, Journal
@@ -24,14 +24,36 @@ from gbc_shards.jobs.tasks import Task, run_tasks
 from gbc_shards.keys import not_among
 from gbc_shards.native.dataset import HEADER_KEY, Provenance
 from gbc_shards.native.reader import Reader
-from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, Release, dataset_folders, listed_names, open_dataset, open_release, split_name, split_order
+from gbc_shards.native.release import (
+    ALL_GRAPHS,
+    GRAPH_TABLE,
+    SPLITS,
+    Release,
+    dataset_folders,
+    listed_names,
+    open_dataset,
+    open_release,
+    split_name,
+    split_order,
+)
 from gbc_shards.native.samples import Part
 from gbc_shards.native.store import store_writer
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from publish.building.graph_file import GraphFile
-from publish.building.pack_samples import PackedSample, PackSettings, PieceIndex, SampleInPiece, bad_line, counts_by_name, label_columns, load_selected, pack_chunk, shard_contents
+from publish.building.pack_samples import (
+    PackedSample,
+    PackSettings,
+    PieceIndex,
+    SampleInPiece,
+    bad_line,
+    counts_by_name,
+    label_columns,
+    load_selected,
+    pack_chunk,
+    shard_contents,
+)
 from publish.building.shards import NewShard, ShardBuilder, fingerprint, finish_variant, remove_shards
 from publish.report import write_report
 from publish.selection.table import SELECTED, read_selection
@@ -196,7 +218,7 @@ def _members(pieces: list[PieceIndex], unit: str) -> tuple[Members, list[Skipped
                 problem = f"{unit} {first} has the same key, and without a `key` field that is the stem of img_path"
                 skipped.append(Skipped(sample.line, sample.key, problem))
             elif _are_neighbours(sample.stated_folder, other.stated_folder):
-                problem = f"its img_path and that of {unit} {other.line} lead to one file: name a folder above as images"
+                problem = f"its img_path and that of {unit} {other.line} lead to one file: give `images` a folder above"
                 skipped.append(Skipped(sample.line, sample.key, problem))
             else:
                 members[sample.split].append(SampleInPiece(piece.name, position, sample))

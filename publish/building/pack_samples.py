@@ -5,43 +5,34 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
+import pyarrow.parquet as pq
 from zlib_ng.zlib_ng import crc32
 
 from card.report import Skipped
 from gbc_shards.errors import DataError, GbcError
-from gbc_shards.graph.counts import COUNT_NAMES, graph_counts, named_counts
+from gbc_shards.graph.model import COUNT_NAMES, graph_counts, named_counts
 from gbc_shards.graph.record import encode_record
 from gbc_shards.graph.repair import repair
 from gbc_shards.graph.traces import Traces
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import has_shape
-from gbc_shards.keys import folded
+from gbc_shards.jobs.journal import Journal
+from gbc_shards.keys import KeyIndex, folded
 from gbc_shards.native.metadata import encode_meta
 from gbc_shards.native.release import DEFAULT_SPLIT, split_name
 from gbc_shards.native.writer import StoredSample
+from gbc_shards.rows.schema import META
 from publish.building.graph_file import Chunk, GraphFile, Line, parse_line
 from publish.building.image_files import find_image, prepared, read_image
 from publish.building.shards import Contents, fingerprint
-from gbc_shards.jobs.journal import Journal
-from functools import lru_cache
-from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from gbc_shards.errors import GbcError
-from gbc_shards.keys import KeyIndex
-from gbc_shards.rows.schema import META
 
 _KEY_BYTES = 1024
 _NOT_IN_KEY = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -165,7 +156,9 @@ def _add(piece: _Piece, number: int, line: Line, settings: PackSettings) -> None
     source_set = meta["set"] if isinstance(meta.get("set"), str) else None
     stated_folder = sys.intern(folded(graph.get("img_path") or "").replace("\\", "/").rpartition("/")[0])
     file_id = hashlib.sha256(os.fsencode(file)).digest()[:12]
-    piece.samples.append(PackedSample(number, key, split, source_set, image.source_size, counts, stated_folder, file_id))
+    piece.samples.append(
+        PackedSample(number, key, split, source_set, image.source_size, counts, stated_folder, file_id)
+    )
     piece.contents.append(
         _Content(image.data, os.fsencode(file), crc32(data), image.size, image.codec, record, stored_meta)
     )
@@ -199,7 +192,7 @@ def shard_contents(journal: Journal, members: list[SampleInPiece]) -> Contents:
                 image = content.image or _kept_image(content)
                 if image is None:
                     journal.discard([name])
-                    raise GbcError(f"{os.fsdecode(content.file)} has changed since it was checked. Run the command again.")
+                    raise GbcError(f"{os.fsdecode(content.file)} has changed since it was checked. Run this again.")
                 yield StoredSample(sample.key, image, *content.size, content.codec, content.record, content.meta)
 
     samples = [member.sample for member in members]

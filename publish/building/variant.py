@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from gbc_shards.errors import GbcError
 from gbc_shards.images.encoding import AVIF_SPEED, Encoding
+from gbc_shards.jobs.journal import Job, Journal
 from gbc_shards.native.dataset import INFO, Dataset, Provenance
 from gbc_shards.native.manifest import read_manifest
 from gbc_shards.native.release import Release, dataset_folders, open_dataset, open_release, release_root
@@ -18,7 +19,6 @@ from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.verify.keys import disagreement
 from publish.building.reencoding import Estimate, Reencoding
-from gbc_shards.jobs.journal import Job, Journal
 from publish.report import write_report
 
 

@@ -3,47 +3,14 @@
 A function is imported when its command runs, which keeps `--help` quick.
 """
 
-from typing import Annotated
-
-from typer import Argument, Option
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Argument, Option
-
-from publish.cli.terminal import counted, say, say_table, size
-from typing import Annotated
-
-from typer import Argument, Option
-
-from publish.cli.terminal import say, say_json, say_table, size
-from typing import Annotated
-
-from typer import Argument, Exit, Option
-
-from publish.cli.terminal import counted, say, say_json
 import os
 import shlex
 import sys
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from publish.cli.terminal import counted, duration, say, say_table, size
-from typing import Annotated
-
-from typer import Argument, Option
-
-from publish.cli.terminal import counted, say, say_table, size
-from typing import Annotated
-
-from typer import Argument, Option
-
-from publish.cli.terminal import counted, say, say_json, say_message, say_table
-from typing import Annotated
-
-from typer import Argument, Option
-
-from publish.cli.terminal import counted, say, say_json, say_message, say_table
+from publish.cli.terminal import counted, duration, say, say_json, say_message, say_table, size
 
 if TYPE_CHECKING:
     from gbc_shards.export.convert import Conversion
@@ -61,7 +28,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 def demo(out: Annotated[str, Argument(help="A new folder.")] = "demo") -> None:
     """Draw a small release, convert it, and stream it back.
 
-        gbc-webmix demo demo
+    gbc-webmix demo demo
     """
     from publish.demo import demo
 
@@ -96,8 +63,8 @@ def convert(
 ) -> None:
     """Export to a standard format. Run it again to finish an interrupted export.
 
-        gbc-webmix convert KBlueLeaf/GBC-1M-webmix out --variant 512-avif-q60
-        gbc-webmix convert demo tars --to webdataset --where "n_relations >= 2"
+    gbc-webmix convert KBlueLeaf/GBC-1M-webmix out --variant 512-avif-q60
+    gbc-webmix convert demo tars --to webdataset --where "n_relations >= 2"
     """
     from gbc_shards.export.convert import convert
 
@@ -142,7 +109,7 @@ def _say_summary(summary: "Conversion") -> None:
 def info(source: Source, as_json: AsJson = False, revision: Revision = None) -> None:
     """List the variants, splits, counts and sizes.
 
-        gbc-webmix info KBlueLeaf/GBC-1M-webmix
+    gbc-webmix info KBlueLeaf/GBC-1M-webmix
     """
     from gbc_shards.info import info
 
@@ -173,7 +140,7 @@ def show(
 ) -> None:
     """Print one sample's prompt, and draw its picture with boxes and names.
 
-        gbc-webmix show demo demo-train-0 --out picture.png
+    gbc-webmix show demo demo-train-0 --out picture.png
     """
     from publish.show import show
 
@@ -198,7 +165,7 @@ def verify(
 ) -> None:
     """List every fault in a release or an export. Exits 1 if there is one.
 
-        gbc-webmix verify tars --against demo --deep
+    gbc-webmix verify tars --against demo --deep
     """
     from gbc_shards.verify import verify
 
@@ -235,7 +202,7 @@ def pack(
 ) -> None:
     """Repair graphs and pack them with their images as a native release.
 
-        gbc-webmix pack graphs.jsonl release --images photos --hold-out test
+    gbc-webmix pack graphs.jsonl release --images photos --hold-out test
     """
     from publish.building.pack import pack
 
@@ -284,7 +251,7 @@ def variant(
 ) -> None:
     """Re-encode every image as a new native variant. Run it again to finish an interrupted one.
 
-        gbc-webmix variant demo 256-jpeg-q90
+    gbc-webmix variant demo 256-jpeg-q90
     """
     from publish.building.variant import variant
 
@@ -320,7 +287,7 @@ def report(
 ) -> None:
     """Compute export_report.json from the release's manifests.
 
-        gbc-webmix report demo
+    gbc-webmix report demo
     """
     from publish.report import report
 
@@ -335,7 +302,7 @@ def card(
 ) -> None:
     """Write README.md and its figures from the report.
 
-        gbc-webmix card demo
+    gbc-webmix card demo
     """
     from publish.readme import card
 
@@ -356,7 +323,7 @@ def publish(
 ) -> None:
     """Verify a folder and upload it to the Hub. Run it again to finish an interrupted upload.
 
-        gbc-webmix publish demo owner/name --dry-run
+    gbc-webmix publish demo owner/name --dry-run
     """
     from publish.upload.run import publish
 
@@ -391,7 +358,7 @@ def select(
 ) -> None:
     """Filter, deduplicate, rank, draw and split candidates by a recipe.
 
-        gbc-webmix select candidates.parquet --recipe gbc-1m-webmix --out selection
+    gbc-webmix select candidates.parquet --recipe gbc-1m-webmix --out selection
     """
     from publish.selection import select
 
@@ -427,7 +394,7 @@ def score(
 ) -> None:
     """Score predicted graphs or prompts against the true graphs.
 
-        gbc-webmix score demo predictions.jsonl --split val --out scores.json
+    gbc-webmix score demo predictions.jsonl --split val --out scores.json
     """
     from gbc_shards.scoring import score
 

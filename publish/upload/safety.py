@@ -5,7 +5,7 @@ from pathlib import Path
 from gbc_shards.errors import GbcError
 from gbc_shards.export import configs
 from gbc_shards.export.formats import export_folders
-from gbc_shards.export.manifest import MANIFEST, Manifest, read_manifest
+from gbc_shards.export.manifest import MANIFEST, Manifest
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES
 from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE
 from gbc_shards.verify.keys import disagreement
@@ -18,7 +18,7 @@ def check_plan(plan: Plan, may_replace: bool) -> None:
     if not plan.uploads and not plan.deletions:
         return
     folders = {*export_folders(plan.head), *export_folders(plan.head / plan.bundle.release_folder)}
-    exports = {f.path: manifest for f in sorted(folders, key=str) if (manifest := read_manifest(f / MANIFEST))}
+    exports = {f.path: manifest for f in sorted(folders, key=str) if (manifest := Manifest.read(f / MANIFEST))}
     check_leaks(plan, exports)
     if (replaced := plan.replaced) and not may_replace:
         raise GbcError(
