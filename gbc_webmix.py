@@ -90,13 +90,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    # There is no `__dir__` to match: `datasets` fetches every name that a builder's module lists.
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY})
 
 
 class GbcWebmix(datasets.ArrowBasedBuilder):

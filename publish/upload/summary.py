@@ -47,7 +47,7 @@ def summary(plan: Plan, is_new_repo: bool, public: bool, tag: str | None) -> Pub
     if public and not is_new_repo:
         notes.append("The repo exists, so --public leaves its visibility as it is.")
     for folder, manifest in plan.bundle.exports.items():
-        chosen = " and ".join(option(name) for name in ("where", "keys", "limit") if getattr(manifest.settings, name))
+        chosen = " and ".join(f"`{name}`" for name in ("where", "keys", "limit") if getattr(manifest.settings, name))
         if chosen:
             notes.append(f"{folder or 'buckets'} is only a subset of {manifest.variant}, made with {chosen}.")
     if plan.replaced:
