@@ -89,7 +89,7 @@ def _add_shard(manifest: pa.Table, split: Split, histograms: dict[str, Counter[i
     if "set" in manifest.column_names:
         sets = {str(item["values"]): item["counts"] for item in manifest["set"].value_counts().to_pylist()}
         split.by_set = dict(Counter(split.by_set) + Counter(sets))
-    for name in count_columns(manifest):
+    for name in count_columns(manifest.schema):
         counted = pc.value_counts(manifest[name].filter(has_graph).drop_null())
         values, counts = (field.to_pylist() for field in counted.flatten())
         histograms[name].update({max(value, 0): count for value, count in zip(values, counts, strict=True)})

@@ -101,7 +101,7 @@ def test_both_published_recipes(tmp_path, out):
 
 
 def test_a_short_edge_applies_before_the_choice(tmp_path, out):
-    with pytest.raises(GbcError, match="too small for --base 64"):
+    with pytest.raises(GbcError, match="too small for `base=64`"):
         convert(source_of(tmp_path / "source", [(100, 100)]), out, "buckets", base=64, image="63-jpeg-q90")
 
 
@@ -110,7 +110,7 @@ def test_one_variant_and_one_split(release, out):
     for options, says in (
         ({"split": "val"}, "made from split train"),
         ({"variant": data.LARGE}, "made from variant"),
-        ({"split": ["train", "val"]}, "one --split"),
+        ({"split": ["train", "val"]}, "one `split`"),
     ):
         with pytest.raises(GbcError, match=says):
             convert(release, out, "buckets", base=32, **options)

@@ -196,12 +196,12 @@ def test_a_newer_export_asks_for_an_upgrade(release, out):
     ("options", "says"),
     [
         ({"to": "csv"}, "parquet, arrow"),
-        ({"limit": 0}, "--limit"),
-        ({"workers": 0}, "--workers"),
+        ({"limit": 0}, "`limit`"),
+        ({"workers": 0}, "`workers`"),
         ({"shard_size": "1000"}, "with its unit"),
         ({"shard_size": "large"}, "with its unit"),
-        ({"image": "tiff"}, "--image"),
-        ({"image": "none", "variant": [SMALL, LARGE]}, "one --variant"),
+        ({"image": "tiff"}, "`image`"),
+        ({"image": "none", "variant": [SMALL, LARGE]}, "one `variant`"),
     ],
 )
 def test_wrong_options(release, out, options, says):

@@ -120,7 +120,7 @@ def test_the_shared_pictures(tmp_path, name, image):
         (b"not an image", "png", "does not decode"),
         (data.picture(codec="avif")[:-20], "avif", "does not decode"),
         (data.picture(8, 8), "png", "listed as 24x16"),
-        (b"\xff\x0a", "jxl", "--image keep"),
+        (b"\xff\x0a", "jxl", "image=.keep"),
     ],
     ids=["junk", "cut", "size", "jxl"],
 )

@@ -214,7 +214,7 @@ def with_bad_images(images):
 
 @pytest.mark.parametrize("says", BAD)
 def test_a_bad_line_stops_with_its_number(with_bad_images, out, says):
-    with pytest.raises(GbcError, match=f"graphs.jsonl, line 3: .*{says}.*--skip-bad"):
+    with pytest.raises(GbcError, match=f"graphs.jsonl, line 3: .*{says}.*`skip_bad=True`"):
         pack(write(with_bad_images, [line(), "", BAD[says]]), out, with_bad_images)
     assert hashes(out) == {}
 
@@ -269,7 +269,7 @@ def test_a_rerun_changes_nothing_and_other_input_is_refused(images, out, release
 
 
 def test_a_mistyped_hold_out_leaks_nothing(images, out):
-    with pytest.raises(GbcError, match="--hold-out names tset, but the splits are test"):
+    with pytest.raises(GbcError, match="`hold_out` names tset, but the splits are test"):
         pack(write(images, [line(split="test")]), out, images, hold_out="tset")
     assert list(hashes(out, hidden=True)) == [".gbc-webmix/lock"]
 

@@ -167,5 +167,5 @@ def test_jsonl_is_ground_truth_without_the_held_out_split(release, out):
     [{"caption": "detail"}, {"base": 256}, {"to": "jsonl", "image": "keep"}, {"to": "buckets", "image": "none"}],
 )
 def test_an_option_that_would_do_nothing_is_refused(release, out, options):
-    with pytest.raises(GbcError, match="does not go with --to"):
+    with pytest.raises(GbcError, match="does not go with `to="):
         convert(release, out, **options)

@@ -145,14 +145,14 @@ def test_too_little_disk_is_found_before_the_long_part(release, monkeypatch):
     assert list(gbc_webmix.info(release).variants) == [SMALL, LARGE]
 
 
-@pytest.mark.parametrize("when", ["pieces/*/train/*", "pieces/*/built/train/*"])
+@pytest.mark.parametrize("when", ["pieces/*/train/*", "receipts/*/train/shards/*"])
 def test_kill_9_keeps_finished_work_and_readers_never_see_half(large, tmp_path, when):
     arguments = ["variant", large, "8-jpeg-q80", "--out", out := tmp_path / "out"]
     process = subprocess.Popen(
         [COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
     )
     while len([path for path in (out / ".gbc-webmix").glob(when) if path.name[0] != "."]) < (
-        1 if "built" in when else 19
+        1 if "receipts" in when else 19
     ):
         assert process.poll() is None
         time.sleep(0.001)
@@ -162,7 +162,7 @@ def test_kill_9_keeps_finished_work_and_readers_never_see_half(large, tmp_path, 
         gbc_webmix.load(out)
     estimates = []
     variant(large, "8-jpeg-q80", out=out, on_estimate=estimates.append)
-    assert all(estimate.samples < 5900 for estimate in estimates) and bool(estimates) == ("built" not in when)
+    assert all(estimate.samples < 5900 for estimate in estimates) and bool(estimates) == ("receipts" not in when)
     variant(large, "8-jpeg-q80", out=tmp_path / "unbroken", workers=1)
     assert hashes(out, hidden=True) == hashes(tmp_path / "unbroken", hidden=True)
 
@@ -190,7 +190,7 @@ def test_an_unfinished_variant_goes_on_from_its_source(release, names_its_source
         mark = json.loads((file := release / "32-jpeg-q80" / ".unfinished.json").read_text())
         del mark["made_from"]
         file.write_text(json.dumps(mark))
-        with pytest.raises(GbcError, match=f"--from {SMALL}.*Repeat the command"):
+        with pytest.raises(GbcError, match=f'from_variant="{SMALL}".*Repeat the command'):
             variant(release, "32-jpeg-q80")
     estimates = []
     done = variant(

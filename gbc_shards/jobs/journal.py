@@ -32,7 +32,7 @@ class Job(msgspec.Struct):
 class Journal:
     """The record of one folder of an output. Every path is relative to the output.
 
-    - The folder is *marked* from `begin` until `finish`.
+    - The *job* is recorded from `begin` until `finish`. After `hide`, readers pass over the folder meanwhile.
     - A *receipt* says that a path is ours, and what it was made from. It is saved before the file gets its name, so
       that a file without one is never ours, and it outlives the run.
     - A *piece* is finished work that is not yet part of a file. It lasts as long as the job's stamp.
@@ -43,7 +43,7 @@ class Journal:
 
     @classmethod
     def unfinished_in(cls, output: Output) -> list["Journal"]:
-        """Those of the folders at the top of an output that are marked, or that have pieces."""
+        """Those of the folders at the top of an output that have a job or pieces."""
         marked = [folder for folder in output.root.folders() if (folder / UNFINISHED).exists()]
         names = {folder.name for folder in (*marked, *(output.root / _PIECES).folders())}
         return [cls(output, name) for name in sorted(names)]
@@ -54,24 +54,34 @@ class Journal:
 
     def job(self) -> Job | None:
         """The job that has begun here and has not finished."""
-        file = self.output.root / self._mark
+        file = self.output.root / (self._mark if self.is_hidden else self._job_file)
         try:
             return msgspec.json.decode(file.read_all(limits.MIB), type=Job) if file.exists() else None
         except msgspec.DecodeError:
             raise GbcError(f"{file} is damaged. Delete {self.location}, and run this again.") from None
 
     def begin(self, job: Job) -> None:
-        """Mark the folder. Unless this same job was stopped here, earlier pieces are discarded."""
+        """Unless this same job was stopped here, earlier pieces are discarded."""
         if self.job() != job:
             self.discard(self.pieces())
-            self.output.write(self._mark, msgspec.json.encode(job), durable=True)
+            self.output.write(self._mark if self.is_hidden else self._job_file, msgspec.json.encode(job), durable=True)
         self.remove_temporary_files()
 
+    def hide(self) -> None:
+        """Move the job's record into the folder. All that is written there is then the job's, and goes with it."""
+        self.output.write(self._mark, msgspec.json.encode(self.job()), durable=True)
+        self.output.remove(self._job_file)
+
+    @property
+    def is_hidden(self) -> bool:
+        return (self.output.root / self._mark).exists()
+
     def finish(self) -> None:
-        """Take the mark away, and the pieces."""
+        """Forget the job and its pieces."""
         self.remove_temporary_files()
         self.output.remove(self._mark)
         self.discard(self.pieces())
+        self.output.remove(self._job_file)
 
     def remove_temporary_files(self) -> None:
         """Those that killed workers have left."""
@@ -123,6 +133,10 @@ class Journal:
     @property
     def _mark(self) -> str:
         return f"{self.folder}/{UNFINISHED}".lstrip("/")
+
+    @property
+    def _job_file(self) -> str:
+        return f"{self._pieces}/.job.json".replace("//", "/")
 
     @property
     def _pieces(self) -> str:

@@ -46,17 +46,25 @@ def read_manifest(shard: Shard, columns: list[str] | None = None) -> pa.Table:
     return _without_held_out(shard, _parse(shard, _content(shard), columns))
 
 
+def numbers(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """One of the format's integer columns. `to_numpy` would import pandas, which takes longer than `info` does."""
+    return np.from_dlpack(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column)
+
+
+def _zeros(count: int) -> pa.Array:
+    return pa.Array.from_buffers(pa.int64(), count, [None, pa.py_buffer(bytes(8 * count))])
+
+
 def listed_bytes(shard: Shard) -> int:
     """What the manifest's sizes add up to as they are stored, which `dataset.json` repeats."""
     table = _parse(shard, _content(shard), ["image_bytes", "graph_bytes"])
-    return sum(int(column.to_numpy().sum()) for column in table.columns)
+    return sum(int(numbers(column).sum()) for column in table.columns)
 
 
 def _without_held_out(shard: Shard, table: pa.Table) -> pa.Table:
-    sizes = table["graph_bytes"].to_numpy()
-    if sizes.max() > NULL_RECORD_BYTES and not shard.is_withheld():
+    if numbers(table["graph_bytes"]).max() > NULL_RECORD_BYTES and not shard.is_withheld():
         return table
-    return table.set_column(table.column_names.index("graph_bytes"), "graph_bytes", pa.array(np.zeros_like(sizes)))
+    return table.set_column(table.column_names.index("graph_bytes"), "graph_bytes", _zeros(len(table)))
 
 
 def read_keys(dataset: Dataset) -> pa.ChunkedArray:
@@ -64,9 +72,9 @@ def read_keys(dataset: Dataset) -> pa.ChunkedArray:
     return joined(read_manifest(shard, ["key"])["key"] for shard in dataset.shards)
 
 
-def count_columns(manifest: pa.Table | pa.RecordBatch) -> list[str]:
+def count_columns(manifest: pa.Schema) -> list[str]:
     """Those of a graph's counts that the manifest has."""
-    return [name for name in COUNT_NAMES if name in manifest.column_names and pa.types.is_integer(manifest[name].type)]
+    return [name for name in COUNT_NAMES if name in manifest.names and pa.types.is_integer(manifest.field(name).type)]
 
 
 def read_graph_table(file: Location, wanted: Callable[[str], bool]) -> pa.Table:
@@ -101,13 +109,13 @@ def summarize_manifest(shard: Shard) -> ManifestSummary:
     """The manifest's hash and totals."""
     data = _content(shard)
     table = _without_held_out(shard, _parse(shard, data, ["w", "h", "image_bytes", "graph_bytes"]))
-    graph_bytes = table["graph_bytes"].to_numpy()
+    graph_bytes = numbers(table["graph_bytes"])
     return ManifestSummary(
         hashlib.sha256(data).hexdigest(),
         int(np.count_nonzero(graph_bytes)),
-        int(table["image_bytes"].to_numpy().sum()),
+        int(numbers(table["image_bytes"]).sum()),
         int(graph_bytes.sum()),
-        float((table["w"].to_numpy().astype(float) * table["h"].to_numpy()).sum()),
+        float((numbers(table["w"]).astype(float) * numbers(table["h"])).sum()),
     )
 
 
@@ -117,7 +125,7 @@ def _parse(shard: Shard, data: bytes, columns: list[str] | None) -> pa.Table:
         _checked_columns(file, shard)
         table = _read(file, columns)
         if "graph_bytes" not in table.column_names:  # not asked for, or left out of a held-out split
-            table = table.append_column("graph_bytes", pa.nulls(len(table), pa.int64()))
+            table = table.append_column("graph_bytes", _zeros(len(table)))
         for field in FORMAT_COLUMNS:
             if field.name in table.column_names:
                 position = table.column_names.index(field.name)
@@ -156,10 +164,10 @@ def _format_column(table: pa.Table, field: pa.Field, samples: int) -> pa.Chunked
     if column.null_count:
         if field.name != "graph_bytes":
             raise DataError(f"its column {field.name!r} has empty cells")
-        column = column.fill_null(0)
+        column = pc.coalesce(column, _zeros(len(column)))
     if len(column) != samples:
         raise DataError(f"it holds {len(column):,} of its {samples:,} rows")
-    if field.name == "index" and not np.array_equal(np.sort(column.to_numpy()), np.arange(samples)):
+    if field.name == "index" and not np.array_equal(np.sort(numbers(column)), np.arange(samples)):
         raise DataError("its column 'index' does not number the images")
     if field.name == "codec" and not all(c.isalnum() and len(c) < 16 for c in column.unique().to_pylist()):
         raise DataError("its column 'codec' holds something other than codec names")

@@ -128,7 +128,7 @@ def dataset_folders(root: Location) -> list[Location]:
     if (root / INFO).exists():
         return [root]
     if (root / UNFINISHED).exists():
-        raise GbcError(f"{root}: this folder is unfinished. Repeat the command that began it.")
+        raise GbcError(f"{root}: this variant is unfinished. Repeat the command that began it.")
     children = [child for child in root.folders() if not (child / UNFINISHED).exists()]
     below = [folder for child in children if not (child / INFO).exists() for folder in child.folders()]
     return list(filter(_is_dataset, below)) or list(filter(_is_dataset, children))

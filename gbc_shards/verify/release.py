@@ -50,7 +50,7 @@ class ReleaseCheck:
                 self.datasets.append(open_dataset(self.root, folder))
         for folder in self.root.folders():
             if (folder / UNFINISHED).exists():
-                inspection.faults.add("file", folder, "the folder is unfinished: repeat the command that began it")
+                inspection.faults.add("file", folder, "the variant is unfinished: repeat the command that began it")
         here = {dataset.variant for dataset in self.datasets if dataset.downloaded}
         if here:
             absent = sorted({dataset.variant for dataset in self.datasets} - here)
@@ -166,7 +166,7 @@ def _with_graph(file: Location, keys: pa.ChunkedArray) -> pa.ChunkedArray:
     if not file.name.endswith(".kvault"):
         table = read_graph_table(file, lambda _: True)
         rows = table.filter(pc.is_in(table["key"].cast(pa.string()), keys))
-        is_null = count_columns(rows) and not telling_columns(rows)
+        is_null = count_columns(rows.schema) and not telling_columns(rows)
         return keys[:0] if is_null else keys
     stored = Store(file, "graphs").keys(longer_than=NULL_RECORD_BYTES)
     return among(keys, pa.chunked_array([stored], pa.string()))

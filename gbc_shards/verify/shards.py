@@ -157,7 +157,7 @@ class RowsCheck:
     def _decoded_graphs(self, batch: Batch, faults: Faults) -> None:
         folder, manifest = self.shard.folder, batch.samples.manifest
         batch.values("prompt")  # refuses a graph whose prompt is past the limit
-        listed = manifest.select(["key", *count_columns(manifest)]).to_pylist()
+        listed = manifest.select(["key", *count_columns(manifest.schema)]).to_pylist()
         for graph, counts, width, height in zip(batch.graphs, listed, *batch.sizes, strict=True):
             if not graph:
                 continue

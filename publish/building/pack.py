@@ -183,8 +183,9 @@ def _abandon_other_packs(own: Journal, job: Job) -> None:
 
 
 def _abandon(journal: Journal) -> None:
-    remove_shards(journal)
-    _remove_spanning_files(journal)
+    if journal.is_hidden:
+        remove_shards(journal)
+        _remove_spanning_files(journal)
     journal.finish()
 
 
@@ -192,7 +193,7 @@ def _in_the_way(journal: Journal) -> list[Location]:
     """Another release, or files that ours would replace."""
     root, stopped = journal.output.root, journal.job()
     taken = dataset_folders(root)
-    if not stopped or stopped.command != _COMMAND:
+    if not (journal.is_hidden and stopped and stopped.command == _COMMAND):
         taken += [journal.location / path for path in journal.location.files()]
     ours = _own_spanning_files(journal)
     return taken + [root / path for path in _spanning_files(root) if path not in ours]
@@ -264,6 +265,7 @@ def _build_shards(
             part = own[start : start + shard_samples]
             shards.append(NewShard(split, f"shard_{number:05d}", len(part), partial(shard_contents, journal, part)))
     stamp = settings.stamp + identity + hashlib.sha256(msgspec.msgpack.encode(members)).hexdigest()
+    journal.hide()
     ShardBuilder(journal, stamp).build(shards, headers, workers, progress)
 
 

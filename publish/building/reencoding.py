@@ -101,6 +101,7 @@ class Reencoding:
         journal, made = self.journal, self.provenance
         command = f'`speed={self.encoding.speed}`, `from_variant="{made.made_from}"`'
         journal.begin(Job(command, self._builder.stamp, made.input_sha256, made.made_from))
+        journal.hide()
         self._encode(on_estimate)
         pieces = self._saved_pieces()
         if not journal.has_piece(_PSNR):

@@ -77,7 +77,7 @@ def variant(
         raise GbcError(f"{output.root} is a dataset, and cannot hold a variant. Give another `out`.")
     journal, notes = Journal(output, str(encoding)), []
     with output.locked():
-        stopped, finished = journal.job(), None
+        stopped, finished = journal.job() if journal.is_hidden else None, None
         if not stopped and journal.location.files():
             finished = open_release(journal.location).datasets[0].provenance
         found = survey(release, _source_variant(release, encoding, from_variant, stopped or finished))

@@ -4,7 +4,6 @@ import difflib
 from dataclasses import dataclass
 
 from gbc_shards.export.configs import export_folder
-from gbc_shards.export.manifest import option
 from gbc_shards.front_matter import README, Card
 from gbc_shards.native.release import Release
 from publish.upload.plan import Plan
