@@ -1,12 +1,13 @@
 """What a competent user writes today without the project: the peers' documented recipes.
 
-    python -m benchmarks.baseline parquet|webdataset|jpeg|stream|hash|variant DATASET_DIR [OUT] [--workers N]
+    python -m benchmarks.baseline parquet|webdataset|jpeg|mds|stream|hash|variant DATASET_DIR [OUT] [--workers N]
 
 DATASET_DIR is one split of one variant. `parquet` is Dataset.from_generator + to_parquet, `webdataset` is one
 ShardWriter per shard, `jpeg` adds a Pillow decode and encode to that, and `stream` is
 IterableDataset.from_generator without image decoding. They do less than the project does: no prompt text, no
 checksums, no validation. `hash` takes the sha256 of every file, and `variant` is a process pool over shards
-with Pillow's defaults.
+with Pillow's defaults. `mds` is one MDSWriter per shard, with graphs as JSON text and sha256; it prints its seconds
+without the import of its library, and runs in an environment of its own.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 import zipfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -121,6 +123,15 @@ def write_tars(out: Path, jpeg: bool, shard: Path) -> None:
             sink.write({"__key__": key, **member, "txt": graph["short_caption"], "json": meta, "graph.json": graph})
 
 
+def write_mds(out: Path, shard: Path) -> None:
+    from streaming import MDSWriter
+
+    columns = {"key": "str", "image": "bytes", "caption": "str", "graph": "json", "meta": "json"}
+    with MDSWriter(out=str(out / shard.name), columns=columns, hashes=["sha256"]) as writer:
+        for key, image, graph, meta in samples(shard):
+            writer.write({"key": key, "image": image, "caption": graph["short_caption"], "graph": graph, "meta": meta})
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -174,7 +185,7 @@ def pack(graphs: Path, images: Path, out: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=["parquet", "webdataset", "jpeg", "stream", "hash", "variant"])
+    parser.add_argument("job", choices=["parquet", "webdataset", "jpeg", "mds", "stream", "hash", "variant"])
     parser.add_argument("dataset", type=Path)
     parser.add_argument("out", type=Path, nargs="?")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
@@ -196,6 +207,13 @@ def main() -> None:
     with ProcessPoolExecutor(args.workers) as pool, tempfile.TemporaryDirectory() as cache:
         if args.job == "variant":
             list(pool.map(partial(write_variant, args.out), shards))
+        elif args.job == "mds":
+            from streaming.base.util import merge_index
+
+            started = time.perf_counter()
+            list(pool.map(partial(write_mds, args.out), shards))
+            merge_index(str(args.out), keep_local=True)
+            print(time.perf_counter() - started)
         elif args.job in ("webdataset", "jpeg"):
             list(pool.map(partial(write_tars, args.out, args.job == "jpeg"), shards))
         else:

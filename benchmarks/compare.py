@@ -2,7 +2,8 @@
 
     python -m benchmarks.compare WORK [JOB ...] [--data ML_GBC] [--rounds 3] [--chart FILE.png]
 
-WORK keeps the synthetic inputs between runs, and needs about 30 GB.
+WORK keeps the synthetic inputs between runs, and needs about 30 GB. The job `mds` makes WORK/mds, an environment of its
+own for MosaicML's library, which pins other versions than ours.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import random
 import shutil
 import statistics
+import sys
 import time
 import zipfile
 from functools import partial
@@ -26,6 +28,7 @@ from publish.report import report
 from tests.support.hub import LoopbackHub
 
 TWO = ("--workers", "2")
+MDS_PACKAGES = ("mosaicml-streaming==0.13.0", "kohakuvault", "msgpack", "pyarrow", "zstandard")
 BASELINE_COLUMNS = ["key", "image", "vertices", "short_caption", "detail_caption", "meta"]
 STREAM = f"""import sys, gbc_webmix
 rows = gbc_webmix.load(sys.argv[1], split="train", streaming=True, columns={BASELINE_COLUMNS})
@@ -64,6 +67,26 @@ def webdataset(bench):
         *converting(bench, train(bench), "webdataset", "--to", "webdataset", "--image", "keep"),
     )
     yield "convert to tars, JPEG", *converting(bench, train(bench, 4000), "jpeg", "--to", "webdataset")
+
+
+def mds(bench):
+    """The fastest peer. Its time leaves out its start-up, which takes seconds, and ours does not."""
+    dataset, their_python = train(bench), bench.work / "mds" / "bin" / "python"
+    if not their_python.exists():
+        bench.run([sys.executable, "-m", "venv", bench.work / "mds"])
+        bench.run([their_python, "-m", "pip", "install", *MDS_PACKAGES])
+    ours = [COMMAND, "convert", dataset, bench.out, *TWO]
+    rounds = [
+        (
+            bench.fresh(ours, warm=True)[0],
+            bench.fresh([*ours, "--to", "webdataset", "--image", "keep"], warm=True)[0],
+            float(bench.fresh([str(their_python), *module("baseline", "mds", dataset, bench.out, *TWO)[1:]], warm=True)[1]),
+        )
+        for _ in range(bench.rounds)
+    ]
+    to_parquet, to_tars, theirs = map(statistics.median, zip(*rounds))
+    yield "convert to Parquet, against MDSWriter", to_parquet, theirs
+    yield "convert to tars, against MDSWriter", to_tars, theirs
 
 
 def stream(bench):
@@ -226,7 +249,7 @@ def draw(results, file):
 def main():
     jobs = {
         job.__name__: job
-        for job in (parquet, webdataset, stream, pack, variant, verify, lookup, reporting, hub, memory)
+        for job in (parquet, webdataset, mds, stream, pack, variant, verify, lookup, reporting, hub, memory)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("work", type=Path)
