@@ -22,7 +22,7 @@ from gbc_shards.info import info
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.release import DEFAULT_SOURCE, open_release
 from gbc_shards.native.samples import Rows
-from gbc_shards.rows.restore import graph_of, meta_of, prompt
+from gbc_shards.rows.restore import graph_of, meta_of, prompt, prune, regions, relations
 from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.subset import Subset, checked_seed
@@ -49,6 +49,9 @@ __all__ = [
     "meta_of",
     "parse_prompt",
     "prompt",
+    "prune",
+    "regions",
+    "relations",
     "verify",
 ]
 

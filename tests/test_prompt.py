@@ -124,12 +124,16 @@ def test_other_spellings_of_the_defaults():
         "tag_spaces": ["_"],
         "root": ["", "a [b]", "a\nb", None],
         "placement": ["middle"],
+        "budget": [0, 7.5, "77", True],
+        "measure": [None, "tokens"],
+        "detail": [-0.1, 6, True, "0.6"],
+        "seed": [0.5, "a"],
     }.items(),
 )
 def test_wrong_options_are_refused(name, values):
     for value in values:
         for call, given in ((gbc_webmix.prompt, simple_graph()), (gbc_webmix.parse_prompt, "# [image]")):
-            with pytest.raises(gbc_webmix.GbcError, match=f"^'?{name}'? is "):
+            with pytest.raises(gbc_webmix.GbcError, match=f"^['`]{name}['`] is "):
                 call(given, **{name: value})
 
 

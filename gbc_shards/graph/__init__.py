@@ -1,1 +1,1 @@
-"""One graph: its stored record, its JSON form, its counts and its prompt."""
+"""One graph: its stored record, its JSON form, its regions and its prompt."""

@@ -32,6 +32,8 @@ Scores = tuple[tuple[tuple[Number, int], ...], tuple[tuple[Number, float], ...]]
 
 
 class Box(Struct, array_like=True, gc=False):
+    """In fractions of the image. It may stray outside."""
+
     left: float
     top: float
     right: float
@@ -60,11 +62,15 @@ class Desc(Struct, array_like=True, gc=False):
 
 
 class Edge(Struct, array_like=True, gc=False):
+    """`target` is the position of a vertex in its graph."""
+
     target: Number
     text: str
 
 
 class Vertex(Struct, array_like=True, gc=False):
+    """The image, an entity, a composition (a group of entities) or a relation, as `label` says."""
+
     id: str
     label: str
     box: Box | None
@@ -77,6 +83,8 @@ class Vertex(Struct, array_like=True, gc=False):
 
 
 class Tags(Struct, array_like=True, gc=False):
+    """A tagger's scores for the whole image and for parts of it. The numbers are places in `Graph.strings`."""
+
     image: Scores
     categories: tuple[tuple[Number, Number], ...]
     regions: tuple[tuple[str, Scores], ...]
@@ -84,6 +92,8 @@ class Tags(Struct, array_like=True, gc=False):
 
 
 class Graph(Struct, array_like=True, gc=False):
+    """A graph whose links are numbers. In this struct and its parts, the order of the fields is the stored order."""
+
     strings: tuple[str, ...]
     vertices: tuple[Vertex, ...]
     img_url: str | None
@@ -96,14 +106,17 @@ class Graph(Struct, array_like=True, gc=False):
     tags: Tags | None
 
     def named(self, scores: Scores) -> dict[str, float]:
+        """Each tag's score by its name."""
         in_units, floats = scores
-        return {self.strings[tag]: score / SCORE_UNIT for tag, score in in_units} | {
-            self.strings[tag]: score for tag, score in floats
-        }
+        named = {self.strings[tag]: score / SCORE_UNIT for tag, score in in_units}
+        return named | {self.strings[tag]: score for tag, score in floats}
 
 
 def check_links(graph: Graph) -> None:
-    """Every number must stand for something, and all of them together for no more text than the limit."""
+    """Every number must stand for something, and all of them together for no more text than the limit.
+
+    Following a bad number fails by itself, so ordinary graphs come here only to have that explained.
+    """
     vertices = graph.vertices
     ids = [len(vertex.id) for vertex in vertices]
     size = _text_size("vertex", [n for v in vertices for n in v.sub_masks + v.super_masks], ids)
@@ -127,7 +140,8 @@ def _text_size(kind: str, numbers: list[int], lengths: list[int]) -> int:
 def _tag_numbers(graph: Graph) -> list[int]:
     scored: list[Scores] = [vertex.scores for vertex in graph.vertices if vertex.scores]
     numbers: list[int] = []
-    if tags := graph.tags:
+    tags = graph.tags
+    if tags:
         scored += [tags.image, *(scores for _, scores in tags.regions + tags.crops)]
         numbers += [number for pair in tags.categories for number in pair]
     return numbers + [tag for in_units, floats in scored for tag, _ in (*in_units, *floats)]
@@ -154,10 +168,12 @@ def graph_counts(graph: Graph) -> dict[str, Any]:
 
 
 def manifest_counts(graph: Graph) -> dict[str, int]:
+    """A graph's counts, by `COUNT_NAMES`."""
     return named_counts(graph_counts(graph))
 
 
 def named_counts(of_graph: dict[str, Any]) -> dict[str, int]:
+    """What `graph_counts` gave, by `COUNT_NAMES`."""
     counts = dict(of_graph)
     for name, label in (("entities", "entity"), ("relations", "relation"), ("compositions", "composition")):
         counts[name] = counts["labels"].get(label, 0)
@@ -186,7 +202,8 @@ def depth_first(
 ) -> tuple[dict[Name, Name], list[tuple[Name, Name]]]:
     """Each vertex with the one it was first reached from, in that order; and the edges that close a cycle.
 
-    A start is reached from itself. Vertices that `children` has no entry for are passed over.
+    A start is reached from itself. Vertices that `children` has no entry for are passed over. The walk has its own
+    stack, so that depth cannot overflow Python's.
     """
     parents: dict[Name, Name] = {}
     closing = []

@@ -16,7 +16,6 @@ from gbc_shards.graph.text import edge_text, tidy
 _MOST_MARKS = 10 * limits.VERTICES
 _NUMBERED = re.compile(r"(.+?) (\d{1,9})(?: \d{1,9})?")  # `tree 1`, or `tree 1 2` where that was taken
 
-
 _DEFAULT_CANVAS = (1024, 1024)
 _NO_ROOT = "is neither a root such as `# [image]` nor a header with a root after it"
 _SIDE = r"[1-9]\d{0,8}"
@@ -33,7 +32,7 @@ Line = tuple[int, str]
 
 
 @dataclass(slots=True)
-class Entry:
+class _Entry:
     """What stands at one mention of a handle, or at all of them together. Each dict's values are line numbers."""
 
     box: Sides | None = None
@@ -43,21 +42,22 @@ class Entry:
     relations: dict[tuple[tuple[str, ...], str, int], int] = field(default_factory=dict)  # members, text, position
 
 
-class PromptReader:
+class _Reader:
     """Reads lines that are not blank into `entries`, the first of which is the root's."""
 
     def __init__(self, style: Style, canvas: tuple[int, int] | None, salvage: bool) -> None:
         self.style, self.canvas, self.salvage = style, canvas, salvage
-        self.entries: dict[str, Entry] = {}
-        self._path: list[Entry] = []  # the mentions that the next line may stand under
-        self._repeats: list[tuple[int, str, Entry]] = []
+        self.entries: dict[str, _Entry] = {}
+        self._path: list[_Entry] = []  # the mentions that the next line may stand under
+        self._repeats: list[tuple[int, str, _Entry]] = []
 
     def read(self, lines: list[Line]) -> None:
         """Salvage starts at the root line, wherever that is, and does without one if there are vertices."""
         root_at = next((at for at, (_, line) in enumerate(lines) if _ROOT.fullmatch(tidy(line))), None)
         for at, (number, line) in enumerate(lines[:root_at]):
-            header = _HEADER.search(line := tidy(line))
-            if at or not header or header[0] != line:
+            header = _HEADER.search(tidy(line))
+            is_header_line = at == 0 and header and header[0] == tidy(line)
+            if not is_header_line:
                 self.refuse(number, _NO_ROOT)
             if header:
                 self._header(number, header[1] or "")
@@ -94,7 +94,7 @@ class PromptReader:
 
     def _root(self, number: int, line: str) -> None:
         handle, _, rest = tidy(line).removeprefix("# [").partition("]")
-        self.entries[handle] = self._content(number, rest) or Entry()
+        self.entries[handle] = self._content(number, rest) or _Entry()
         self._path = [self.entries[handle]]
 
     def _line(self, number: int, line: str) -> None:
@@ -119,13 +119,14 @@ class PromptReader:
         if mention:
             self._path.append(mention)
         elif self.salvage and line.startswith("-"):  # what stands under a skipped vertex goes to its parent
-            self._path.append(Entry(children=parent.children, relations=parent.relations))
+            self._path.append(_Entry(children=parent.children, relations=parent.relations))
 
-    def _vertex(self, number: int, handle: str, rest: str, parent: Entry) -> Entry | None:
-        if not (mention := self._content(number, rest)):
+    def _vertex(self, number: int, handle: str, rest: str, parent: _Entry) -> _Entry | None:
+        mention = self._content(number, rest)
+        if mention is None:
             return None
         known = self.entries.setdefault(handle, mention)
-        check_count(len(self.entries))
+        _check_count(len(self.entries))
         if known is not mention:
             for earlier, given in ((known.box, mention.box), (known.caption, mention.caption)):
                 if earlier and given and earlier != given:
@@ -137,12 +138,13 @@ class PromptReader:
             self.refuse(number, "lists {} twice under one parent", handle)
         return mention
 
-    def _content(self, number: int, rest: str) -> Entry | None:
+    def _content(self, number: int, rest: str) -> _Entry | None:
         """What follows a handle. None if its box is bad."""
-        if not (found := self.style.boxes and _BOX.match(rest)):
+        found = _BOX.match(rest) if self.style.boxes else None
+        if found is None:
             # A caption may start like a box, but in damaged text a broken box is far likelier.
             broken = self.salvage and self.style.boxes and _BROKEN_BOX.match(rest)
-            return None if broken else Entry(None, rest[1:])
+            return None if broken else _Entry(None, rest[1:])
         left, top, right, bottom = map(float, found.groups())
         if self.style.order == "yxyx":
             left, top, right, bottom = top, left, bottom, right
@@ -151,9 +153,9 @@ class PromptReader:
         if min(box) < 0 or max(box) > 1:
             self.refuse(number, f"has a box that is off the canvas of {width}x{height}")
             return None
-        return Entry(box, rest[found.end() + 1 :])
+        return _Entry(box, rest[found.end() + 1 :])
 
-    def _merge(self, number: int, handle: str, mention: Entry) -> None:
+    def _merge(self, number: int, handle: str, mention: _Entry) -> None:
         for part in ("tags", "children", "relations"):
             known, given = getattr(self.entries[handle], part), getattr(mention, part)
             if known and given and known.keys() != given.keys():
@@ -161,7 +163,7 @@ class PromptReader:
             known |= given
 
 
-def check_count(vertices: int) -> None:
+def _check_count(vertices: int) -> None:
     if vertices > limits.VERTICES:
         raise DataError(f"the prompt is past the limit of {limits.VERTICES:,} vertices", OVER_LIMIT)
 
@@ -173,17 +175,21 @@ def _fault(number: int, problem: str) -> DataError:
 def parse_prompt(
     text: str, width: int | None = None, height: int | None = None, *, salvage: bool = False, **style: Any
 ) -> Plain:
-    """The graph, in ml-gbc's schema, that prompt text stands for. Other text raises a `GbcError` naming the line.
+    """Read prompt text, such as a captioner's output, into a graph in ml-gbc's schema.
 
-    The canvas (1024 by 1024 if not given) and the options are those of `prompt`, and a header's fields override
-    them. The text has no vertex types: a vertex whose children are all numbered alike (`tree 1`, `tree 2`) is read
-    as a composition. With `salvage`, the lines that do not parse are skipped, and text is refused only if it has
-    neither a root nor a vertex, or is past a limit.
+        graph = gbc_webmix.parse_prompt("# [image] A yard.\\n- [dog] [-256,-256,0,128] A dog.", 768, 512)
+
+    `width`, `height` and the options are those of `prompt`, and a header's fields override them. The canvas is 1024 by
+    1024 if nothing gives one. The text has no vertex types: a vertex whose children are all numbered alike (`tree 1`,
+    `tree 2`) is read as a composition.
+
+    Text that is not a prompt raises a `GbcError` that names the line. With `salvage`, such lines are skipped, and text
+    is refused only if it has neither a root nor a vertex, or is past a limit.
     """
     canvas = None if width is None and height is None else checked_canvas(width, height)
     if salvage not in (True, False):
-        raise GbcError(f"salvage is {salvage!r}; use True or False.")
-    reader = PromptReader(checked_style(style), canvas, salvage)
+        raise GbcError(f"`salvage` is {salvage!r}; use True or False.")
+    reader = _Reader(checked_style(style), canvas, salvage)
     reader.read(_lines(text))
     entries = _without_cycles(reader)
     caption, size = next(iter(entries.values())).caption, reader.canvas
@@ -202,7 +208,7 @@ def _lines(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
-def _without_cycles(reader: PromptReader) -> dict[str, Entry]:
+def _without_cycles(reader: _Reader) -> dict[str, _Entry]:
     """The entries in the order that gave them their handles, wherever their content stood."""
     children = {handle: entry.children for handle, entry in reader.entries.items()}
     reached, closing = depth_first(children, children)
@@ -211,7 +217,7 @@ def _without_cycles(reader: PromptReader) -> dict[str, Entry]:
     return {handle: reader.entries[handle] for handle in reached}
 
 
-def _vertices(entries: dict[str, Entry], reader: PromptReader) -> list[Plain]:
+def _vertices(entries: dict[str, _Entry], reader: _Reader) -> list[Plain]:
     root = next(iter(entries))
     entries[root].box = entries[root].box or (0.0, 0.0, 1.0, 1.0)
     names, labels = _names_and_labels(entries)
@@ -230,17 +236,18 @@ def _vertices(entries: dict[str, Entry], reader: PromptReader) -> list[Plain]:
             parts = [member.replace("|", "/") for member in members]
             name = f"[{'|'.join(parts)}]"
             uses[name] += 1
-            box = _union([box for member in members if (box := entries[member].box)])
+            boxes = [entries[member].box for member in members]
+            box = _union([box for box in boxes if box])
             relation = _vertex(name if uses[name] == 1 else f"{name} {uses[name]}", "relation", box, texts)
             for member, part in zip(members, parts, strict=True):
                 _add_edge(vertices[handle], names[member], relation)
                 _add_edge(relation, edge_text(part), vertices[member])  # or the repair would drop it
             relations.append(relation)
-            check_count(len(vertices) + len(relations))
+            _check_count(len(vertices) + len(relations))
     return [*vertices.values(), *relations]
 
 
-def _names_and_labels(entries: dict[str, Entry]) -> tuple[dict[str, str], dict[str, str]]:
+def _names_and_labels(entries: dict[str, _Entry]) -> tuple[dict[str, str], dict[str, str]]:
     """A vertex's name is its handle without the number that made it unique."""
     names: dict[str, str] = {}
     uses: dict[str, int] = {}  # of each name, so far
@@ -262,7 +269,7 @@ def _names_and_labels(entries: dict[str, Entry]) -> tuple[dict[str, str], dict[s
     return names, labels
 
 
-def _relations(entry: Entry, reader: PromptReader) -> list[tuple[tuple[str, ...], list[str]]]:
+def _relations(entry: _Entry, reader: _Reader) -> list[tuple[tuple[str, ...], list[str]]]:
     """The members and texts of each relation. Lines in a row with the same members are one relation."""
     lines = []
     for (members, text, _), number in entry.relations.items():

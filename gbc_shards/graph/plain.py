@@ -1,6 +1,7 @@
 """Between a linked graph and a plain one in ml-gbc's schema."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import msgspec
@@ -75,7 +76,8 @@ def link(plain: Any) -> Graph:
         return strings.setdefault(_text(text), len(strings))
 
     def scores(named: Any) -> Scores:
-        pairs = [(string_number(t), s) for t, score in _map(named).items() if (s := _float(score)) is not None]
+        given = {tag: _float(score) for tag, score in _map(named).items()}
+        pairs = [(string_number(tag), score) for tag, score in given.items() if score is not None]
         if all(0 <= score <= 1 and round(score * SCORE_UNIT) / SCORE_UNIT == score for _, score in pairs):
             return tuple((tag, round(score * SCORE_UNIT)) for tag, score in pairs), ()
         return (), tuple(pairs)
@@ -97,7 +99,8 @@ def link(plain: Any) -> Graph:
 
     linked_vertices = tuple(map(linked, vertices))
     tags = None
-    if named := _map(plain.get("tags")):
+    named = _map(plain.get("tags"))
+    if named:
         tags = Tags(
             scores(named.get("image")),
             tuple((string_number(t), string_number(c)) for t, c in _map(named.get("categories")).items()),
@@ -106,6 +109,33 @@ def link(plain: Any) -> Graph:
         )
     fields: list[Any] = [plain.get(name) for name in GRAPH_FIELDS]
     return Graph(tuple(strings), linked_vertices, *fields, tags)  # type: ignore[call-arg]
+
+
+def rewritten(plain: Plain, before: Graph, after: Graph, positions: list[int]) -> Plain:
+    """`plain` with the vertices, boxes, descs and edges that are left in `after`, and all its other fields.
+
+    `before` is its linked form, and `positions` has the place there of each vertex of `after`. The vertices are
+    copies. Their in-edges and masks are stale, and wait for `rebuild_links`.
+    """
+    vertices = []
+    for position, vertex in zip(positions, after.vertices, strict=True):
+        given = _map(plain["vertices"][position])
+        kept_descs = set(map(id, vertex.descs))
+        descs = [desc.raw for desc in before.vertices[position].descs if id(desc) in kept_descs]
+        sides = {side: getattr(vertex.box, side) for side in BOX_FIELDS[:4]} if vertex.box else None
+        edges = [{"source": vertex.id, "text": e.text, "target": after.vertices[e.target].id} for e in vertex.out_edges]
+        changed = {
+            "vertex_id": vertex.id,
+            "bbox": sides and {**given["bbox"], **sides},
+            "label": vertex.label,
+            "descs": deepcopy(descs),
+            "in_edges": [],
+            "out_edges": edges,
+            "sub_masks": list(map(_text, _list(given.get("sub_masks")))),
+            "super_masks": list(map(_text, _list(given.get("super_masks")))),
+        }
+        vertices.append(changed | {name: deepcopy(value) for name, value in given.items() if name not in changed})
+    return plain | {"vertices": vertices}
 
 
 def _desc(plain: Any, vertex_label: str) -> Desc:
@@ -127,12 +157,13 @@ def _edge_key(edge: Any) -> tuple[str, str, str]:
     return _text(edge.get("source")), _text(edge.get("text")), _text(edge.get("target"))
 
 
+# These run for every field. A tuple of types is much quicker than `|`, which builds a union at each call.
 def _map(value: Any) -> Mapping[str, Any]:
-    return value if isinstance(value, dict | Mapping) else {}
+    return value if isinstance(value, (dict, Mapping)) else {}
 
 
 def _list(value: Any) -> list[Any] | tuple[Any, ...]:
-    return value if isinstance(value, list | tuple) else []
+    return value if isinstance(value, (list, tuple)) else []
 
 
 def _text(value: Any) -> str:
@@ -149,6 +180,8 @@ class _NoClipScores(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
 
 
 class FullDesc(Struct, forbid_unknown_fields=True, gc=False):
+    """A desc with all of ml-gbc's fields, and no scores in them."""
+
     text: str
     label: str
     full_label: str | None
@@ -187,12 +220,14 @@ class _Vertex(Struct, gc=False):
 
 
 def json_form(graph: Graph) -> dict[str, Any]:
+    """A linked graph in ml-gbc's schema. Its parts are structs, which are built and encoded far faster than dicts."""
     try:
         form = {"vertices": _vertices(graph)} | {name: getattr(graph, name) for name in GRAPH_FIELDS}
     except IndexError:
         check_links(graph)
         raise
-    if tags := graph.tags:
+    tags = graph.tags
+    if tags:
         form["tags"] = {
             "image": graph.named(tags.image),
             "categories": {graph.strings[tag]: graph.strings[kind] for tag, kind in tags.categories},
@@ -202,7 +237,7 @@ def json_form(graph: Graph) -> dict[str, Any]:
     return form
 
 
-def _vertices(graph: Graph) -> Any:
+def _vertices(graph: Graph) -> list[_Vertex]:
     """Plain loops throughout: in Python 3.11 each comprehension costs a call."""
     ids = [vertex.id for vertex in graph.vertices]
     edges: list[_Edge] = []

@@ -1,82 +1,99 @@
 """A graph as prompt text."""
 
 from collections.abc import Iterator
+from functools import partial
 from math import ceil, floor
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.graph.model import Box, Graph, Vertex, depth_first
+from gbc_shards.graph.shorten import shortened
 from gbc_shards.graph.style import DEFAULT_STYLE, Style
-from gbc_shards.graph.text import tidy, unbracketed
+from gbc_shards.graph.text import all_tidy, preferred_text, tidy, unbracketed
 
 _NOISE = 5e-10  # of a pixel: as if rounded to nine decimals first, and far quicker
 # A vertex, the indent of its children, its targets still to write, and the relations among them.
 _Visit = tuple[int, str, Iterator[tuple[int, str]], list[int]]
+# The line that is kept free for a vertex's relations, their indent, and their numbers.
+_Gap = tuple[int, str, list[int]]
 
 
 def prompt_text(graph: Graph, width: int, height: int, style: Style = DEFAULT_STYLE) -> str | None:
-    """None where no prompt can be written. The walk has its own stack, so that depth cannot overflow Python's."""
+    """The prompt of a graph on a canvas of that size, or None where none can be written."""
+    if style.budget is None and style.detail is None:
+        return _whole_prompt(graph, width, height, style)
+    return shortened(graph, style, partial(_whole_prompt, width=width, height=height, style=style))
+
+
+def _whole_prompt(graph: Graph, width: int, height: int, style: Style) -> str | None:
+    """Every conversion comes here, hence the plain loops: in Python 3.11 a comprehension costs a call."""
     vertices = graph.vertices
-    for root in range(len(vertices)):  # quicker than a generator, and every conversion comes here
+    for root in range(len(vertices)):
         if vertices[root].label == "image":
             break
     else:
         return None
-    frame, ranks = style.frame(width, height), style.caption_ranks
     canvas = f"scale={style.scale}" if style.space == "relative" else f"canvas={width}x{height}"
-    lines = [
-        f"<gbc bbox={style.order} space={style.space} {canvas}>\n" if style.header else "",
-        f"# [{style.root}]{_caption(vertices[root], ranks)}\n",
-        _tags(graph, vertices[root], "", style),
-    ]
-    handles, taken, path = {root: style.root}, {style.root: 1}, {root}
+    header = f"<gbc bbox={style.order} space={style.space} {canvas}>\n" if style.header else ""
+    frame = style.frame(width, height)
+    captions = _captions(vertices, style.caption_ranks)
+    lines = [header, f"# [{style.root}]{captions[root]}\n", _tags(graph, vertices[root], "", style)]
+    handles, taken = {root: style.root}, {style.root: 1}
     homes = _name_and_place_last(vertices, root, handles, taken) if style.placement == "last" else None
-    relations: list[tuple[int, str, list[int]]] = []  # written last: members may be defined further down
-    stack: list[_Visit] = [(root, "", iter(_targets(vertices[root]).items()), [])]
+    gaps: list[_Gap] = []  # filled last, since a relation's members may be defined further down
     room, count = limits.VALUE_BYTES, len(vertices)
+
+    # The walk has its own stack, so that depth cannot overflow Python's.
+    stack: list[_Visit] = [(root, "", iter(_targets(vertices[root]).items()), [])]
+    path = {root}
     while stack:
-        parent, indent, targets, own_relations = stack[-1]
+        parent, indent, targets, relations = stack[-1]
         for number, text in targets:
             if number >= count or number in path:
                 return None
             vertex = vertices[number]
             if vertex.label == "relation":
-                own_relations.append(number)
+                relations.append(number)
                 continue
-            if is_new := number not in handles:
+            is_new = number not in handles
+            if is_new:
                 handles[number] = _new_handle(text, vertex, taken)
-            if has_content := is_new if homes is None else homes[number] == parent:
+            has_content = is_new if homes is None else homes[number] == parent
+            if has_content:
                 box = _box_text(vertex.box, frame, style) if vertex.box and style.boxes else ""
-                line = f"{indent}- [{handles[number]}]{box}{_caption(vertex, ranks)}\n"
+                line = f"{indent}- [{handles[number]}]{box}{captions[number]}\n"
                 if vertex.scores:
                     line += _tags(graph, vertex, indent + "  ", style)
             else:
                 line = f"{indent}- [{handles[number]}]\n"
             lines.append(line)
-            if (room := room - len(line)) < 0:
+            room -= len(line)
+            if room < 0:
                 raise _too_long()
             if has_content and vertex.out_edges:
                 path.add(number)
                 stack.append((number, indent + "  ", iter(_targets(vertex).items()), []))
                 break
         else:
-            if own_relations:
-                relations.append((len(lines), indent, own_relations))
+            if relations:
+                gaps.append((len(lines), indent, relations))
                 lines.append("")
             path.remove(parent)
             stack.pop()
 
-    written: dict[int, list[str] | None] = {}
-    for position, indent, numbers in relations:
+    written: dict[int, list[str]] = {}
+    for position, indent, relations in gaps:
         block = []
-        for number in numbers:
+        for number in relations:
             if number not in written:
-                written[number] = _relation_lines(vertices[number], handles, style.captions is not False)
-            if (relation_lines := written[number]) is None:
-                return None
-            for line in relation_lines:
+                relation_lines = _relation_lines(vertices[number], handles, style.captions is not False)
+                if relation_lines is None:
+                    return None
+                written[number] = relation_lines
+            for line in written[number]:
                 block.append(indent + line)
-                if (room := room - len(indent) - len(line)) < 0:
+                room -= len(block[-1])
+                if room < 0:
                     raise _too_long()
         lines[position] = "".join(block)
     all_seen = len(handles) + len(written) == count and all(written.values())
@@ -101,7 +118,8 @@ def _box_text(box: Box, frame: tuple[int, int, int, int], style: Style) -> str:
     """`frame` is the canvas, and the origin on it."""
     left, top, right, bottom = box.left, box.top, box.right, box.bottom
     if not (0.0 <= left <= right <= 1.0 and 0.0 <= top <= bottom <= 1.0):
-        if not (sides := box.clamped()):
+        sides = box.clamped()
+        if sides is None:
             return ""
         left, top, right, bottom = sides
     width, height, x, y = frame
@@ -114,14 +132,12 @@ def _box_text(box: Box, frame: tuple[int, int, int, int], style: Style) -> str:
     return f" [{y0},{x0},{y1},{x1}]" if style.order == "yxyx" else f" [{x0},{y0},{x1},{y1}]"
 
 
-def _caption(vertex: Vertex, ranks: dict[str, int]) -> str:
-    best, caption = len(ranks), ""
-    for desc in vertex.descs:
-        if (rank := ranks.get(desc.label, best)) < best:
-            best, caption = rank, desc.text
-            if not rank:
-                break
-    return f" {caption}" if (caption := tidy(caption)) else ""
+def _captions(vertices: tuple[Vertex, ...], ranks: dict[str, int]) -> list[str]:
+    """Each vertex's caption, after the space that goes before it."""
+    texts = []
+    for vertex in vertices:
+        texts.append("" if vertex.label == "relation" else preferred_text(vertex, ranks))
+    return [text and " " + text for text in all_tidy(texts)]
 
 
 def _relation_lines(relation: Vertex, handles: dict[int, str], with_text: bool) -> list[str] | None:
@@ -129,7 +145,8 @@ def _relation_lines(relation: Vertex, handles: dict[int, str], with_text: bool) 
     lines: list[str] = []
     members = ""
     for desc in relation.descs:
-        if desc.label == "relation" and (text := unbracketed(desc.text)):
+        text = unbracketed(desc.text) if desc.label == "relation" else ""
+        if text:
             if not members:
                 try:
                     members = "] [".join(map(handles.__getitem__, _targets(relation)))
@@ -146,7 +163,7 @@ def _relation_lines(relation: Vertex, handles: dict[int, str], with_text: bool) 
 def _targets(vertex: Vertex) -> dict[int, str]:
     """Targets in order of first appearance, each with the text of its last edge."""
     targets = {}
-    for edge in vertex.out_edges:  # in Python 3.11 a comprehension costs a call
+    for edge in vertex.out_edges:
         targets[edge.target] = edge.text
     return targets
 
@@ -157,7 +174,9 @@ def _children(vertices: tuple[Vertex, ...]) -> dict[int, dict[int, str]]:
 
 def _new_handle(text: str, vertex: Vertex, taken: dict[str, int]) -> str:
     """The first free of `name`, `name 2`, `name 3`, and so on. `taken` remembers where each search ended."""
-    handle = name = text if text.isalnum() else unbracketed(text) or unbracketed(vertex.id) or "vertex"
+    is_plain_word = text.isalnum()
+    name = text if is_plain_word else unbracketed(text) or unbracketed(vertex.id) or "vertex"
+    handle = name
     while handle in taken:
         taken[name] += 1
         handle = f"{name} {taken[name]}"
@@ -166,12 +185,7 @@ def _new_handle(text: str, vertex: Vertex, taken: dict[str, int]) -> str:
 
 
 def _tags(graph: Graph, vertex: Vertex, indent: str, style: Style) -> str:
-    if not vertex.scores or (threshold := style.tag_threshold) is None:
-        return ""
-    scores = graph.named(vertex.scores)
-    shown = sorted((tag for tag in scores if scores[tag] >= threshold), key=scores.__getitem__, reverse=True)
-    if style.tag_spaces:
-        shown = [tag.replace("_", " ") for tag in shown]
+    shown = style.shown_tags(graph.named(vertex.scores)) if vertex.scores else []
     return f"{indent}tags: {', '.join(map(tidy, shown))}\n" if shown else ""
 
 

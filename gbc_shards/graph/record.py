@@ -28,6 +28,7 @@ class StoredGraph(msgspec.Struct, gc=False):
     has_extras: bool = False  # tags, scores or desc fields that the row's columns lack
 
     def json_form(self) -> Any:
+        """The graph as it was stored, ready for a JSON encoder."""
         return json_form(self.linked) if self.raw is None else self.raw
 
 
@@ -60,12 +61,12 @@ class _UsualRecord(_Record):
     graph: _UsualGraph | None
 
 
-class _Outline(Graph):
+class _CaptionsGraph(Graph):
     vertices: msgspec.Raw  # type: ignore[assignment]
 
 
-class _OutlineRecord(_Record):
-    graph: _Outline | None
+class _CaptionsRecord(_Record):
+    graph: _CaptionsGraph | None
 
 
 class _PerThread(threading.local):
@@ -75,8 +76,8 @@ class _PerThread(threading.local):
 
 
 _per_thread = _PerThread()
-_decode_usual, _decode_any, _decode_outline = (
-    msgspec.msgpack.Decoder(kind).decode for kind in (_UsualRecord, _Record, _OutlineRecord)
+_decode_usual, _decode_any, _decode_captions = (
+    msgspec.msgpack.Decoder(kind).decode for kind in (_UsualRecord, _Record, _CaptionsRecord)
 )
 
 
@@ -92,11 +93,12 @@ class RecordDecoder:
 
     def __init__(self, vertices: bool = True) -> None:
         self._vertices = vertices
-        self._decode = _decode_whole if vertices else _decode_outline
+        self._decode = _decode_whole if vertices else _decode_captions
         self._zstd = _per_thread.zstd
         self._inflated = 0
 
     def __call__(self, stored: bytes) -> StoredGraph | None:
+        """None for a null graph. A damaged record raises a `DataError`."""
         packed = self._inflate(stored) if stored[:4] == _ZSTD_MAGIC else stored
         self._inflated += len(packed)
         if self._inflated > limits.BATCH_BYTES:
@@ -149,8 +151,10 @@ def _check_format(found: int) -> None:
 
 
 def _typed(graph: Graph, packed_bytes: int) -> StoredGraph:
+    """Fills in what the descs do not store, and notes whether the row's columns can hold it all."""
     has_extras = graph.tags is not None
-    if large := packed_bytes > _CANNOT_PASS_LIMIT:
+    large = packed_bytes > _CANNOT_PASS_LIMIT
+    if large:
         check_links(graph)
     for vertex in graph.vertices:
         if vertex.scores is not None:
@@ -177,7 +181,8 @@ def encode_record(plain: Plain) -> tuple[bytes, Graph]:
     graph = link(plain)
     packed = _typed_record(plain, graph)
     if not packed:
-        RecordDecoder()(packed := msgspec.msgpack.encode([FORMAT, [], None, None, plain]))  # refuses what readers would
+        packed = msgspec.msgpack.encode([FORMAT, [], None, None, plain])
+        RecordDecoder()(packed)  # refuses what readers would
     return _per_thread.compress(packed), graph
 
 

@@ -253,10 +253,7 @@ def without(
     for position, vertex in enumerate(vertices):
         if position in unwanted:
             continue
-        for edge in vertex.out_edges if vertex.label == "relation" else ():
-            if edge.target in unwanted or edge.target >= len(vertices):
-                break
-        else:
+        if vertex.label != "relation" or _has_its_members(vertex, unwanted, len(vertices)):
             numbers[position] = len(numbers)
 
     kept, steps = [], 0
@@ -280,6 +277,10 @@ def without(
         box = vertex.box if boxes is None else boxes[position]
         kept.append(Vertex(vertex.id, vertex.label, box, descs, tuple(edges), (), (), (), vertex.scores))
     return replace(graph, vertices=tuple(kept)), list(numbers)
+
+
+def _has_its_members(relation: Vertex, unwanted: Collection[int], count: int) -> bool:
+    return not any(edge.target in unwanted or edge.target >= count for edge in relation.out_edges)
 
 
 def _edges_below(vertices: tuple[Vertex, ...], lost: list[Edge], numbers: dict[int, int]) -> list[Edge]:

@@ -14,28 +14,36 @@ _Vertices = dict[str, Plain]
 
 
 def repair(graph: Plain) -> dict[str, int]:
-    """In place. Returns the counts of `REPAIRS`. Vertex ids must be distinct."""
+    """Mend a graph in place. Returns the counts of `REPAIRS`. Vertex ids must be distinct."""
     vertices: _Vertices = {vertex["vertex_id"]: vertex for vertex in graph["vertices"]}
     masked = [name for vertex in vertices.values() for name in vertex["sub_masks"] + vertex["super_masks"]]
     dangling = len([name for name in masked if name not in vertices])
     loose_edges = _drop_loose_edges(vertices)
     members = _drop_broken_relations(vertices)
-    if removed := len(graph["vertices"]) - len(vertices):
+    removed = len(graph["vertices"]) - len(vertices)
+    if removed:
         loose_edges += _drop_loose_edges(vertices)  # a dropped relation's own edges went with it, uncounted
     cycle_edges = _drop_cycles(vertices)
     for name, named in members.items():
-        boxes = [box for member in named if member in vertices and (box := vertices[member]["bbox"])]
-        if boxes:
-            union = {
-                side: pick([box[side] for box in boxes])
-                for side, pick in zip(_SIDES, (min, min, max, max), strict=True)
-            }
-            vertices[name]["bbox"] = union | {"confidence": None}
-    in_id_order = [vertices[name] for name in sorted(vertices)]
-    _rebuild_in_edges(vertices, in_id_order)
-    _rebuild_masks(in_id_order, graph.get("mask_inside_threshold"))
+        boxes = [vertices[member]["bbox"] for member in named if member in vertices]
+        if any(boxes):
+            vertices[name]["bbox"] = _union([box for box in boxes if box])
     graph["vertices"] = list(vertices.values())
+    rebuild_links(graph)
     return dict(zip(REPAIRS, (removed, loose_edges + cycle_edges, cycle_edges, dangling), strict=True))
+
+
+def rebuild_links(graph: Plain) -> None:
+    """In place, make the in-edges follow from the out-edges, and the masks from the boxes."""
+    in_id_order = sorted(graph["vertices"], key=lambda vertex: vertex["vertex_id"])
+    _rebuild_in_edges(in_id_order)
+    _rebuild_masks(in_id_order, graph.get("mask_inside_threshold"))
+
+
+def _union(boxes: list[Plain]) -> Plain:
+    starts = {side: min(box[side] for box in boxes) for side in ("left", "top")}
+    ends = {side: max(box[side] for box in boxes) for side in ("right", "bottom")}
+    return starts | ends | {"confidence": None}
 
 
 def _drop_loose_edges(vertices: _Vertices) -> int:
@@ -58,13 +66,16 @@ def _drop_broken_relations(vertices: _Vertices) -> dict[str, list[str]]:
             sources[edge["target"]].add(name)
     queued = set(pending)
     while pending:
-        queued.remove(name := pending.popleft())
-        if (matched := _members(vertices[name], vertices)) is not None:
+        name = pending.popleft()
+        queued.remove(name)
+        matched = _members(vertices[name], vertices)
+        if matched is not None:
             members[name] = matched
             continue
         del vertices[name]
         members.pop(name, None)
-        pending += (again := sorted((sources[name] - queued) & vertices.keys()))
+        again = sorted((sources[name] - queued) & vertices.keys())
+        pending += again
         queued.update(again)
     return members
 
@@ -107,12 +118,14 @@ def _drop_cycles(vertices: _Vertices) -> int:
     return len(closing)
 
 
-def _rebuild_in_edges(vertices: _Vertices, in_id_order: list[Plain]) -> None:
+def _rebuild_in_edges(in_id_order: list[Plain]) -> None:
+    vertices = {vertex["vertex_id"]: vertex for vertex in in_id_order}
     for vertex in in_id_order:
         vertex["in_edges"] = []
     for vertex in in_id_order:
-        for (_, target), edge in {(edge["text"], edge["target"]): edge for edge in vertex["out_edges"]}.items():
-            vertices[target]["in_edges"].append(edge)
+        distinct = {(edge["text"], edge["target"]): edge for edge in vertex["out_edges"]}
+        for edge in distinct.values():
+            vertices[edge["target"]]["in_edges"].append(edge)
 
 
 def _rebuild_masks(in_id_order: list[Plain], threshold: float | None) -> None:
