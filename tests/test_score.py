@@ -113,7 +113,7 @@ def test_bad_files_are_refused(truth, file):
     assert "predicted.jsonl: cannot read" in refusal("score", truth, file)
     for true, options, message in [
         (file, {}, "cannot read"),
-        (truth, {"split": "val"}, "Leave out --split"),
+        (truth, {"split": "val"}, "Leave out `split`"),
         (save(file.with_name("empty"), ""), {}, "no graph to score against"),
         (save(file.with_name("text"), {"key": "0", "prompt": "A dog."}), {}, "line 1 of the prompt"),
     ]:
@@ -177,7 +177,7 @@ def test_other_thresholds_are_not_comparable(truth, file):
     "taus", ["", "half", "50,75", "nan", [0], [None], [n / 200 for n in range(1, 200)]], ids=range(7)
 )
 def test_bad_thresholds_are_refused(truth, taus):
-    with pytest.raises(GbcError, match="--taus takes"):
+    with pytest.raises(GbcError, match="`taus` takes"):
         score(truth, truth, taus=taus)
 
 
@@ -192,7 +192,7 @@ def test_a_split_scores_as_its_export_does(release, out, file):
     report = score(out / "jsonl" / "val.jsonl", file)
     assert report.images == 6 and 0.3 < report.structure.score < 1
     assert report == score(release, file, split="val") == score(release / LARGE / "val", file)
-    with pytest.raises(GbcError, match="--split: train, val, test"):
+    with pytest.raises(GbcError, match="`split`: train, val, test"):
         score(release, file)
     assert "held out" in refusal("score", release, file, "--split", "test", "--variant", LARGE)
 

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.make_release import real_graphs
 from benchmarks.scoring import errors, plain_scores, renamed, without_text, write_lines
-from gbc_shards.scoring import score, search
+from gbc_shards.scoring import score
 from gbc_webmix import prompt
 from tests.support.data import SHARED, graph, random_graph, simple_graph, vertex
 from tests.support.run import python, succeeds
@@ -119,11 +119,29 @@ def brute_force(predicted, true, unrelated):
     return np.mean([np.max(level, axis=0) for level in levels], axis=0)
 
 
-@pytest.mark.parametrize("trials", [search._TRIALS, 0], ids=["as shipped", "integer programs only"])
-def test_both_tracks_equal_brute_force(scored, monkeypatch, trials):
-    monkeypatch.setattr(search, "_TRIALS", trials)
-    rng = random.Random(trials)
-    true, predicted = ([tied_graph(rng, 5) for _ in range(80)] for _ in "ab")
+def crowded_graph(rng):
+    """Five vertices that all may pair, which is too many pairings for the scorer to try them all."""
+    made = tied_graph(rng, 5)
+    while sum(v["label"] == "entity" for v in made["vertices"]) < 5:
+        made = tied_graph(rng, 5)
+    return made
+
+
+def unlinked_graph(rng):
+    """With edges from the image alone, each pair is worth the same whatever else is paired."""
+    vertices = [v for v in crowded_graph(rng)["vertices"] if v["label"] != "relation"]
+    children = [("", rng.choice(WORDS), v["vertex_id"]) for v in vertices[1:] if rng.random() < 0.6]
+    return graph([v | {"out_edges": []} for v in vertices], children)
+
+
+@pytest.mark.parametrize(
+    ("make", "count"),
+    [(lambda rng: tied_graph(rng, 5), 80), (crowded_graph, 5), (unlinked_graph, 6)],
+    ids=["mixed", "crowded", "unlinked"],
+)
+def test_both_tracks_equal_brute_force(scored, make, count):
+    rng = random.Random(0)
+    true, predicted = ([make(rng) for _ in range(count)] for _ in "ab")
     report, rows = scored(true, predicted, text_model=bag_of_words)
     wanted = [brute_force(*graphs, report.unrelated_cosines) for graphs in zip(predicted, true)]
     np.testing.assert_allclose([(row["structure"]["score"], row["full"]["score"]) for row in rows], wanted, atol=1e-9)
@@ -244,11 +262,10 @@ def test_a_perfect_prediction_scores_1_and_half_that_without_text(scored):
 
 def test_workers_do_not_wait_for_the_callers_solver_threads(tmp_path):
     rng = random.Random(0)
-    files = [write_lines(tmp_path / name, [tied_graph(rng, 7) for _ in range(70)]) for name in "ab"]
+    files = [write_lines(tmp_path / name, [crowded_graph(rng) for _ in range(2)] * 35) for name in "ab"]
     code = """if True:
         import sys, scipy.optimize as so, gbc_shards.scoring as scoring
         so.milp([-1, -1], integrality=1, constraints=([[2, 2]], 0, 3), options={"threads": 4})
-        scoring.search._TRIALS = 0
         print(scoring.score(*sys.argv[1:], workers=2).structure.score)
     """
     assert float(python(code, *files)) == score(*files, workers=1).structure.score

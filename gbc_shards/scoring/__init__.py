@@ -3,29 +3,31 @@
 import os
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from gbc_shards.errors import GbcError
-from gbc_shards.jobs.tasks import run_tasks
-from gbc_shards.scoring.inputs import Outline, read_lines, read_split
+from gbc_shards.jobs.tasks import Task, run_tasks
+from gbc_shards.scoring.inputs import ReducedGraph, read_lines, read_split
 from gbc_shards.scoring.report import (
     FORMAT,
     ROW_FORMAT,
     VERSION,
-    Report,
-    Row,
+    ScoreReport,
+    ScoreRow,
+    departures,
+    likely_mistakes,
     mean_scores,
     replaceable,
     structure_track,
     track,
 )
-from gbc_shards.scoring.task import ScoreTask
 from gbc_shards.scoring.text import Embed, load_model, unrelated_cosines
-from gbc_shards.scoring.tracks import PUBLISHED_TAUS
-from gbc_shards.scoring.warnings import departures, likely_mistakes
+from gbc_shards.scoring.tracks import PUBLISHED_TAUS, ImageResult, score_images
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 
@@ -49,13 +51,26 @@ def score(
     revision: str | None = None,
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
-) -> Report:
-    """Score a JSON Lines file of graphs or prompts against another, or against a split of a native dataset.
+) -> ScoreReport:
+    """Score predicted graphs or prompts against the true graphs.
 
-    `out` receives the report, and `rows` a line for each image. `text_model` adds the full track: it is a
-    sentence-transformers folder or Hub id, or a function from a list of texts to their vectors.
-    `taus` are the IoU thresholds to average over, in place of the benchmark's 0.50, 0.55, ..., 0.95.
-    `salvage` scores the lines of a damaged prompt that do parse.
+        report = score("truth.jsonl", "predictions.jsonl")
+        print(report.structure.score, report.warnings)
+
+    truth: a JSON Lines file, or a native dataset's folder, Hub id or URL.
+    predictions: JSON Lines, each line `{"key": ..., "graph": ...}` or `{"key": ..., "prompt": ...}`.
+    out, rows: local files that receive the report as JSON, and a JSON line for each image.
+    text_model: adds the full track, which also scores names and captions. It is a sentence-transformers folder or Hub
+        id, or a function from a list of texts to their vectors.
+    taus: the IoU thresholds to average over, in place of the benchmark's 0.50, 0.55, ..., 0.95.
+    salvage: score the lines of a damaged prompt that do parse.
+    split, variant: which part of a dataset is the truth. `split` is needed if there are several.
+    workers, progress: the number of processes, by default one for each core; whether to show a progress bar.
+    revision, token, storage_options: for a dataset on the Hub or in other remote storage.
+
+    In the report, `structure.score` and `full.score` run from 0 to 1, and each track has precision, recall and F1 in
+    `parts`. A prediction that is missing counts as an empty graph, and one that does not parse scores 0; `missing` and
+    `unparsed` count them. `comparable` says whether the settings are those of published scores. Needs SciPy.
     """
     if find_spec("scipy") is None:
         raise GbcError("Scoring needs SciPy, from the extra `eval`. Run: pip install scipy")
@@ -69,10 +84,10 @@ def score(
     if not _is_file(truth):
         entries = read_split(locate(truth, revision, token, storage_options), variant, split, with_text)
     elif split or variant or revision:
-        raise GbcError(f"{truth} is a file, not a dataset. Leave out --split, --variant and --revision.")
+        raise GbcError(f"{truth} is a file, not a dataset. Leave out `split`, `variant` and `revision`.")
     else:
         entries = read_lines(truth, with_text, is_truth=True)
-    true = {key: graph for key, graph in entries.items() if isinstance(graph, Outline)}
+    true = {key: graph for key, graph in entries.items() if isinstance(graph, ReducedGraph)}
     if not true:
         raise GbcError(f"{truth}: there is no graph to score against. Give a split or a file that has graphs.")
     given = read_lines(predictions, with_text, is_truth=False, salvage=salvage)
@@ -84,17 +99,17 @@ def score(
         unrelated = unrelated_cosines(embed, list(true.values()))
         workers = 1  # the model uses every core by itself
     images = [(given.get(key), graph) for key, graph in true.items()]
-    tasks = [
-        ScoreTask(os.fspath(predictions), images[start : start + _TASK_IMAGES], thresholds, embed, unrelated or {})
-        for start in range(0, len(images), _TASK_IMAGES)
-    ]
+    tasks = []
+    for start in range(0, len(images), _TASK_IMAGES):
+        some = images[start : start + _TASK_IMAGES]
+        tasks.append(Task(partial(score_images, some, thresholds, embed, unrelated or {}), predictions, len(some)))
     batches = run_tasks(tasks, workers, progress, " images")
     results = dict(zip(true, [result for batch in batches for result in batch], strict=True))
 
     tallies = list(zip(*[result.tallies for result in results.values()], strict=True))
     reasons = departures(thresholds, salvage, model_name)
     statuses = Counter(result.status for result in results.values())
-    report = Report(
+    report = ScoreReport(
         FORMAT,
         VERSION,
         comparable=not reasons,
@@ -117,22 +132,28 @@ def score(
         content = msgspec.json.format(msgspec.json.encode(report), indent=2) + b"\n"
         Output.at(report_file.parent).write(report_file.name, content)
     if rows_file:
-        with Output.at(rows_file.parent).create(rows_file.name) as sink:
-            for key, result in results.items():
-                scores = [mean_scores([tally]) for tally in result.tallies]
-                sink.write(msgspec.json.encode(Row(ROW_FORMAT, VERSION, key, result.status, result.problem, *scores)))
-                sink.write(b"\n")
+        _write_rows(rows_file, results)
     return report
 
 
+def _write_rows(file: Path, results: dict[str, ImageResult]) -> None:
+    with Output.at(file.parent).create(file.name) as sink:
+        for key, result in results.items():
+            scores = [mean_scores([tally]) for tally in result.tallies]
+            row = ScoreRow(ROW_FORMAT, VERSION, key, result.status, result.problem, *scores)
+            sink.write(msgspec.json.encode(row) + b"\n")
+
+
 def _thresholds(taus: str | float | Iterable[float | str]) -> list[float]:
-    given = taus.replace(",", " ").split() if isinstance(taus, str) else taus if isinstance(taus, Iterable) else [taus]
+    if isinstance(taus, str):
+        taus = taus.replace(",", " ").split()
+    given = taus if isinstance(taus, Iterable) else [taus]
     try:
         values = sorted({float(tau) for tau in given})
     except (TypeError, ValueError):
         values = []
     if not 0 < len(values) <= _MAX_TAUS or not all(0 < tau <= 1 for tau in values):
-        raise GbcError(f"--taus takes 1 to {_MAX_TAUS} IoU thresholds above 0 and up to 1. Write them like 0.5,0.75.")
+        raise GbcError(f"`taus` takes 1 to {_MAX_TAUS} IoU thresholds above 0 and up to 1. Write them like 0.5,0.75.")
     return values
 
 

@@ -24,11 +24,14 @@ from gbc_shards.values import too_deep
 MAX_VERTICES, MAX_EDGES, MAX_DESCRIPTIONS = 2_000, 10_000, 10_000
 IMAGE = -1  # its number as the source of an edge
 _USUAL_LABELS = {"image", "entity", "composition", "relation"}
+_LINE = 'Write one JSON object on each line: {"key": ..., "graph": ...} or {"key": ..., "prompt": ...}.'
+MAX_PROMPT_LINES = 20_000
+_HEADER_OR_JSON = re.compile(r"<gbc |\A\s*\{")
 
 Texts = tuple[str, ...]
 
 
-class _Box(Struct, gc=False):
+class _GivenBox(Struct, gc=False):
     left: float | None
     top: float | None
     right: float | None
@@ -36,32 +39,34 @@ class _Box(Struct, gc=False):
     confidence: float | None = None
 
 
-class _Desc(Struct, gc=False):
+class _GivenDesc(Struct, gc=False):
     text: str | None = None
 
 
-class _Edge(Struct, gc=False):
+class _GivenEdge(Struct, gc=False):
     target: str | int
     text: str | None = None
 
 
-class _Vertex(Struct, gc=False):
+class _GivenVertex(Struct, gc=False):
     vertex_id: str | int
     label: str
     name: Any = None  # only text counts
-    bbox: _Box | list[float | None] | None = None
-    descs: list[_Desc | str] | None = None
-    out_edges: list[_Edge] | None = None
+    bbox: _GivenBox | list[float | None] | None = None
+    descs: list[_GivenDesc | str] | None = None
+    out_edges: list[_GivenEdge] | None = None
 
 
 class GivenGraph(Struct, gc=False):
     """The part of ml-gbc's schema that is scored. Decoding skips the rest."""
 
-    vertices: list[_Vertex] | UnsetType | None = UNSET
+    vertices: list[_GivenVertex] | UnsetType | None = UNSET
     img_path: str | None = None
 
 
-class Outline(Struct, gc=False):
+class ReducedGraph(Struct, gc=False):
+    """What the metric sees of a graph. Its vertices are numbered, and exclude the image and the relations."""
+
     types: list[str]
     boxes: np.ndarray  # NaN where a vertex has none
     confidences: np.ndarray
@@ -74,7 +79,8 @@ class Outline(Struct, gc=False):
     damage: str | None = None  # the first fault of a salvaged prompt
 
 
-def outline(graph: GivenGraph, with_text: bool) -> Outline:
+def reduced(graph: GivenGraph, with_text: bool) -> ReducedGraph:
+    """Texts are kept only if asked for, since the structure track needs none."""
     given = graph.vertices or []
     check_limit(len(given), MAX_VERTICES, "vertices")
     check_limit(sum(len(vertex.out_edges or ()) for vertex in given), MAX_EDGES, "edges")
@@ -87,23 +93,24 @@ def outline(graph: GivenGraph, with_text: bool) -> Outline:
     names = [[vertex.name] for vertex in vertices]
     for source, vertex in (*enumerate(vertices), *((IMAGE, image) for image in images)):
         for edge in vertex.out_edges or ():
-            if (target := numbers.get(str(edge.target), source)) != source:
+            target = numbers.get(str(edge.target))
+            if target is not None and target != source:
                 edges.add((source, target))
                 names[target].append(edge.text)
-    relations: dict[frozenset[int], list[_Vertex]] = {}
+    relations: dict[frozenset[int], list[_GivenVertex]] = {}
     for vertex in given:
         if vertex.label == "relation":
             targets = [str(edge.target) for edge in vertex.out_edges or ()]
-            if members := frozenset([numbers[target] for target in targets if target in numbers]):
+            members = frozenset([numbers[target] for target in targets if target in numbers])
+            if members:
                 relations.setdefault(members, []).append(vertex)
 
     values = np.array(list(map(_box_and_confidence, vertices)), float).reshape(-1, 5)
     boxes, confidences = values[:, :4], np.where(np.isnan(values[:, 4]), 1, values[:, 4])
     ids = {str(vertex.vertex_id) for vertex in given}
+    labels = {vertex.label for vertex in given}
     oddities = {
-        "an unknown label, which pairs only with the same label": not _USUAL_LABELS.issuperset(
-            [v.label for v in given]
-        ),
+        "an unknown label, which pairs only with the same label": not labels <= _USUAL_LABELS,
         "a vertex_id that is used twice": len(ids) < len(given),
         "an edge to an absent vertex": not ids.issuperset([str(e.target) for v in given for e in v.out_edges or ()]),
         "a vertex without a box, which pairs with nothing": np.isnan(boxes).any(),
@@ -112,7 +119,7 @@ def outline(graph: GivenGraph, with_text: bool) -> Outline:
     }
     types = [sys.intern(vertex.label) for vertex in vertices]
     found = [oddity for oddity, present in oddities.items() if present]
-    result = Outline(types, boxes, confidences, edges, dict.fromkeys(relations, ()), [], [], (), found)
+    result = ReducedGraph(types, boxes, confidences, edges, dict.fromkeys(relations, ()), [], [], (), found)
     if with_text:
         result.names = [tuple(sorted(set(_texts(group)))) for group in names]
         result.descriptions = [_descriptions([vertex]) for vertex in vertices]
@@ -121,9 +128,9 @@ def outline(graph: GivenGraph, with_text: bool) -> Outline:
     return result
 
 
-def _box_and_confidence(vertex: _Vertex) -> list[float | None]:
+def _box_and_confidence(vertex: _GivenVertex) -> list[float | None]:
     box = vertex.bbox
-    if isinstance(box, _Box):
+    if isinstance(box, _GivenBox):
         return [box.left, box.top, box.right, box.bottom, box.confidence]
     if box is not None and len(box) not in (4, 5):
         problem = f"the box of vertex {str(vertex.vertex_id)[:80]!r} has {len(box)} numbers"
@@ -131,7 +138,7 @@ def _box_and_confidence(vertex: _Vertex) -> list[float | None]:
     return [*box, None][:5] if box else [None] * 5
 
 
-def _descriptions(vertices: list[_Vertex]) -> Texts:
+def _descriptions(vertices: list[_GivenVertex]) -> Texts:
     return _texts([desc if isinstance(desc, str) else desc.text for vertex in vertices for desc in vertex.descs or ()])
 
 
@@ -148,26 +155,21 @@ class TooLarge(DataError):
     """An error in a true graph. A prediction scores 0 for it."""
 
 
-EMPTY = outline(GivenGraph(), with_text=True)
+EMPTY = reduced(GivenGraph(), with_text=True)
 
 
-_LINE = 'Write one JSON object on each line: {"key": ..., "graph": ...} or {"key": ..., "prompt": ...}.'
-MAX_PROMPT_LINES = 20_000
-_HEADER_OR_JSON = re.compile(r"<gbc |\A\s*\{")
-
-
-class Failure(NamedTuple):
+class Unscored(NamedTuple):
     """Why a prediction scores 0."""
 
     status: str  # unparsed or over_limit
     problem: str
 
     @classmethod
-    def of(cls, error: DataError) -> "Failure":
+    def of(cls, error: DataError) -> "Unscored":
         return cls("over_limit" if isinstance(error, TooLarge) else "unparsed", error.problem)
 
 
-Entry = Outline | Failure | None  # None is a null graph
+Entry = ReducedGraph | Unscored | None  # None is a null graph
 Entries = dict[str, Entry]
 
 
@@ -180,6 +182,7 @@ class _Line(GivenGraph, gc=False):
 
 
 def read_lines(file: Source, with_text: bool, is_truth: bool, salvage: bool = False) -> Entries:
+    """The graphs of a JSON Lines file by key. A prediction that is bad text, or too large, is `Unscored`."""
     entries: Entries = {}
     first_seen: dict[str, int] = {}
     lines = JsonFile(file)
@@ -194,11 +197,12 @@ def read_lines(file: Source, with_text: bool, is_truth: bool, salvage: bool = Fa
             try:
                 graph, damage = _graph(line, salvage)
                 key = graph.img_path if key is None and graph else key
-                entry = _outline(line, graph, damage, with_text) if graph else None
+                entry = _reduced(line, graph, damage, with_text) if graph else None
             except DataError as error:
-                if is_truth or not (isinstance(error, TooLarge) or isinstance(_given(line), str)):
+                is_the_models_fault = isinstance(error, TooLarge) or isinstance(_given(line), str)
+                if is_truth or not is_the_models_fault:
                     raise
-                entry = Failure.of(error)
+                entry = Unscored.of(error)
             if key is None:
                 raise DataError("it has no key and no img_path", _LINE)
             if first_seen.setdefault(key, number) != number:
@@ -212,21 +216,25 @@ def read_lines(file: Source, with_text: bool, is_truth: bool, salvage: bool = Fa
 
 
 def read_split(root: Location, variant: str | None, split: str | None, with_text: bool) -> Entries:
+    """The graphs of one split of a native dataset by key."""
     release = open_release(root)
     variant = release.variant_named(variant)
-    if split is None and len(splits := [dataset.split for dataset in release.of(variant)]) > 1:
-        raise GbcError(f"{root} has several splits. Choose one with --split: {', '.join(splits)}.")
+    splits = [dataset.split for dataset in release.of(variant)]
+    if split is None and len(splits) > 1:
+        raise GbcError(f"{root} has several splits. Choose one with `split`: {', '.join(splits)}.")
     found = survey(release, variant, [] if split is None else [split])
     dataset = found.splits[0].dataset
     if found.splits[0].held_out:
         remedy = "Choose a split with graphs, or send the predictions to the dataset's maintainers."
         raise GbcError(f"{dataset.folder}: this split is held out, so it has no graphs to score against. {remedy}")
 
-    def entry(text: bytes) -> Outline | None:
-        return None if text == b"null" else outline(_decoded(text, GivenGraph), with_text)
+    def entry(text: bytes) -> ReducedGraph | None:
+        return None if text == b"null" else reduced(_decoded(text, GivenGraph), with_text)
 
     entries: Entries = {}
-    for samples in Reader().batches(dataset, range(dataset.samples), Part.GRAPH) if dataset.samples else ():
+    if not dataset.samples:
+        return entries
+    for samples in Reader().batches(dataset, range(dataset.samples), Part.GRAPH):
         batch = Batch(samples)
         for key, graph in zip(samples.keys, batch.collect(GRAPHS, map(entry, batch.graph_texts)), strict=True):
             if key in entries:
@@ -239,7 +247,9 @@ def _given(line: _Line) -> GivenGraph | str | None:
     """The first that is filled in, since a table's rows have null in the columns that they do not use."""
     if line.graph not in (UNSET, None):
         return line.graph or ""
-    return line if isinstance(line.vertices, list) else line.prompt if isinstance(line.prompt, str) else None
+    if isinstance(line.vertices, list):
+        return line
+    return line.prompt if isinstance(line.prompt, str) else None
 
 
 def _graph(line: _Line, salvage: bool) -> tuple[GivenGraph | None, str | None]:
@@ -259,13 +269,14 @@ def _graph(line: _Line, salvage: bool) -> tuple[GivenGraph | None, str | None]:
         return msgspec.convert(parse_prompt(given, *canvas, salvage=True), GivenGraph), error.problem
 
 
-def _outline(line: _Line, graph: GivenGraph, damage: str | None, with_text: bool) -> Outline:
+def _reduced(line: _Line, graph: GivenGraph, damage: str | None, with_text: bool) -> ReducedGraph:
     if graph.vertices is UNSET:
         raise DataError("the graph has no `vertices`", 'Write an empty graph as {"vertices": []}.')
-    result = outline(graph, with_text)
+    result = reduced(graph, with_text)
     result.damage = damage
     given = _given(line)
-    if isinstance(given, str) and not (line.width and line.height) and not _HEADER_OR_JSON.search(given):
+    has_size = line.width and line.height
+    if isinstance(given, str) and not has_size and not _HEADER_OR_JSON.search(given):
         result.oddities.append("a prompt without a header or a width and height, whose canvas is taken as 1024x1024")
     return result
 

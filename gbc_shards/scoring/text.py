@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gbc_shards.errors import GbcError
-from gbc_shards.scoring.inputs import Outline, Texts
+from gbc_shards.scoring.inputs import ReducedGraph, Texts
 
 PUBLISHED_MODEL = "google/embeddinggemma-300m"
 KINDS = NAMES, VERTEX_TEXT, RELATION_TEXT, IMAGE_TEXT = (
@@ -23,6 +23,7 @@ Embed = Callable[[list[str]], Any]  # one vector for each text
 
 
 def load_model(name: str) -> Embed:
+    """A sentence-transformers model, from a folder or the Hub."""
     try:
         from sentence_transformers import SentenceTransformer
     except ImportError as error:
@@ -37,12 +38,14 @@ def load_model(name: str) -> Embed:
     return lambda texts: model.encode(texts, show_progress_bar=False)
 
 
-def texts_of(graph: Outline, kind: str) -> list[str]:
+def texts_of(graph: ReducedGraph, kind: str) -> list[str]:
     groups = (graph.names, graph.descriptions, graph.relations.values(), [graph.image])[KINDS.index(kind)]
     return [text for group in groups for text in group]
 
 
 class Embeddings:
+    """The unit vectors of some texts, each embedded once."""
+
     def __init__(self, embed: Embed, texts: Iterable[str]) -> None:
         self._rows = {text: row for row, text in enumerate(sorted(set(texts)))}
         vectors = np.asarray(embed(list(self._rows)) if self._rows else np.zeros((0, 1)), float)
@@ -54,7 +57,7 @@ class Embeddings:
         return self._vectors[[self._rows[text] for text in texts]]
 
 
-def unrelated_cosines(embed: Embed, truth: Sequence[Outline]) -> dict[str, float]:
+def unrelated_cosines(embed: Embed, truth: Sequence[ReducedGraph]) -> dict[str, float]:
     """For each kind, the mean cosine of seeded pairs from different images, or 0 where there are none.
 
     The benchmark defines the generator and the order of its draws.
@@ -75,7 +78,7 @@ def unrelated_cosines(embed: Embed, truth: Sequence[Outline]) -> dict[str, float
 class Similarity:
     """Among the texts of some graphs, which are embedded together."""
 
-    def __init__(self, embed: Embed, unrelated: dict[str, float], graphs: Iterable[Outline]) -> None:
+    def __init__(self, embed: Embed, unrelated: dict[str, float], graphs: Iterable[ReducedGraph]) -> None:
         self._unrelated = unrelated
         self._embeddings = Embeddings(embed, (t for graph in graphs for kind in KINDS for t in texts_of(graph, kind)))
 

@@ -1,29 +1,132 @@
-"""One image's scores on the structure track and the full track."""
+"""Each image's scores on the structure track and the full track."""
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import parent_process
 from typing import NamedTuple
 
 import numpy as np
 
-from gbc_shards.scoring.diagnostics import Detections, greedy_matches
-from gbc_shards.scoring.hits import EDGES, RELATIONS, VERTICES, Hit, Pair, allowed_pairs, possible_hits
-from gbc_shards.scoring.inputs import Outline
-from gbc_shards.scoring.pairing import hits_by_threshold
-from gbc_shards.scoring.text import IMAGE_TEXT, KINDS, NAMES, RELATION_TEXT, VERTEX_TEXT, Similarity
+from gbc_shards.scoring.inputs import EMPTY, Entry, ReducedGraph, TooLarge, Unscored
+from gbc_shards.scoring.pairing import (
+    EDGES,
+    RELATIONS,
+    VERTICES,
+    Hit,
+    Pair,
+    allowed_pairs,
+    hits_by_threshold,
+    possible_hits,
+)
+from gbc_shards.scoring.text import IMAGE_TEXT, KINDS, NAMES, RELATION_TEXT, VERTEX_TEXT, Embed, Similarity
 
 PUBLISHED_TAUS = tuple(percent / 100 for percent in range(50, 100, 5))
 STRUCTURE_PARTS = ("vertices", "edges", "relations")
 PARTS = (*STRUCTURE_PARTS, *KINDS)
 
 
-class Tally(NamedTuple):
+class ImageTally(NamedTuple):
+    """One image's figures on one track."""
+
     scores: np.ndarray  # by threshold
     hits: np.ndarray  # by threshold and part; a text part has summed similarities
     counts: np.ndarray  # predicted and true, by part
 
 
-def structure_tally(predicted: Outline, true: Outline, taus: Sequence[float]) -> tuple[Tally, Detections]:
+class Detections(NamedTuple):
+    """What became of one image's predicted vertices."""
+
+    types: list[str]
+    true_types: list[str]
+    confidences: np.ndarray
+    paired: np.ndarray  # by threshold and vertex, under the best pairing
+    found: np.ndarray  # the same, under COCO's greedy matching
+
+
+@dataclass
+class ImageResult:
+    status: str  # scored, salvaged, missing, unparsed or over_limit
+    problem: str | None
+    tallies: list[ImageTally]  # by track
+    detections: Detections
+
+
+def score_images(
+    images: list[tuple[Entry, ReducedGraph]], taus: list[float], embed: Embed | None, unrelated: dict[str, float]
+) -> list[ImageResult]:
+    """Score some images, each a prediction and its truth. With `embed`, on the full track too."""
+    if parent_process() is None:
+        return _results(images, taus, embed, unrelated)
+    # The solver keeps a pool of helpers for each thread, and would wait for ever on those lost in a fork.
+    with ThreadPoolExecutor(1) as fresh:
+        return fresh.submit(_results, images, taus, embed, unrelated).result()
+
+
+def _results(
+    images: list[tuple[Entry, ReducedGraph]], taus: list[float], embed: Embed | None, unrelated: dict[str, float]
+) -> list[ImageResult]:
+    results = [_structure_result(predicted, true, taus) for predicted, true in images]
+    if embed is None:
+        return results
+    graphs = []
+    for (predicted, true), result in zip(images, results, strict=True):
+        # The model never sees the text of a loop that is already past a limit.
+        if isinstance(predicted, ReducedGraph) and result.status != "over_limit":
+            graphs += [predicted, true]
+    similarity = Similarity(embed, unrelated, graphs)
+    for (predicted, true), result in zip(images, results, strict=True):
+        _add_full_track(result, predicted, true, taus, similarity)
+    return results
+
+
+def _structure_result(predicted: Entry, true: ReducedGraph, taus: list[float]) -> ImageResult:
+    if not isinstance(predicted, Unscored):
+        try:
+            tally, detections = _structure_tally(predicted or EMPTY, true, taus)
+        except TooLarge as error:
+            predicted = Unscored.of(error)
+        else:
+            if predicted is None:
+                return ImageResult("missing", None, [tally], detections)
+            return ImageResult("salvaged" if predicted.damage else "scored", predicted.damage, [tally], detections)
+    tally, detections = _structure_tally(EMPTY, true, taus)
+    return ImageResult(predicted.status, predicted.problem, [_zero_tally(tally)], detections)
+
+
+def _add_full_track(
+    result: ImageResult, predicted: Entry, true: ReducedGraph, taus: list[float], similarity: Similarity
+) -> None:
+    if result.status != "over_limit" and not isinstance(predicted, Unscored):
+        try:
+            result.tallies.append(_full_tally(predicted or EMPTY, true, taus, similarity))
+            return
+        except TooLarge as error:  # the structure score stands, since text must never change it
+            result.status, result.problem = "over_limit", f"on the full track only, {error.problem}"
+    result.tallies.append(_zero_tally(_full_tally(EMPTY, true, taus, similarity)))
+
+
+def _greedy_matches(predicted: ReducedGraph, ious: dict[Pair, float], taus: Sequence[float]) -> np.ndarray:
+    """At each threshold, the most confident vertex first takes the free true vertex that it overlaps most."""
+    confidences = predicted.confidences.tolist()
+    ranked = sorted(ious, key=lambda pair: (-confidences[pair[0]], pair[0], -ious[pair], pair[1]))
+    found = np.zeros((len(taus), len(confidences)), bool)
+    for level, tau in enumerate(taus):
+        ranked = [pair for pair in ranked if ious[pair] >= tau]
+        matched: set[int] = set()
+        taken: set[int] = set()
+        for ours, theirs in ranked:
+            if ours not in matched and theirs not in taken:
+                matched.add(ours)
+                taken.add(theirs)
+        found[level, list(matched)] = True
+    return found
+
+
+def _structure_tally(
+    predicted: ReducedGraph, true: ReducedGraph, taus: Sequence[float]
+) -> tuple[ImageTally, Detections]:
     ious = allowed_pairs(predicted, true, taus[0])
     hits = possible_hits(predicted, true, ious)
     counts = _counts(predicted, true)
@@ -38,12 +141,14 @@ def structure_tally(predicted: Outline, true: Outline, taus: Sequence[float]) ->
     paired = np.zeros((len(taus), len(predicted.types)), bool)
     levels, pairs = np.nonzero(chosen[:, : len(ious)])  # the first hits are the pairs themselves
     paired[levels, np.array([ours for ours, _ in ious], int)[pairs]] = True
-    found = greedy_matches(predicted, ious, taus)
+    found = _greedy_matches(predicted, ious, taus)
     detections = Detections(predicted.types, true.types, predicted.confidences, paired, found)
-    return Tally(base + made @ weights, made, counts), detections
+    return ImageTally(base + made @ weights, made, counts), detections
 
 
-def full_tally(predicted: Outline, true: Outline, taus: Sequence[float], similarity: Similarity) -> Tally:
+def _full_tally(
+    predicted: ReducedGraph, true: ReducedGraph, taus: Sequence[float], similarity: Similarity
+) -> ImageTally:
     ious = allowed_pairs(predicted, true, taus[0])
     hits = possible_hits(predicted, true, ious)
     counts = _counts(predicted, true)
@@ -57,15 +162,15 @@ def full_tally(predicted: Outline, true: Outline, taus: Sequence[float], similar
     gains = (credits @ weights).tolist()
     made = np.array([credits[numbers].sum(axis=0) for numbers in hits_by_threshold(ious, hits, gains, taus)])
     made[:, PARTS.index(IMAGE_TEXT)] = similarity(IMAGE_TEXT, predicted.image, true.image)
-    return Tally((base + text_base) / 2 + made @ weights, made, np.hstack([counts, text_counts]))
+    return ImageTally((base + text_base) / 2 + made @ weights, made, np.hstack([counts, text_counts]))
 
 
-def zero_tally(of_empty: Tally) -> Tally:
-    """Scores 0 even where an empty graph would be right."""
+def _zero_tally(of_empty: ImageTally) -> ImageTally:
+    """MeanScores 0 even where an empty graph would be right."""
     return of_empty._replace(scores=0 * of_empty.scores)
 
 
-def _counts(predicted: Outline, true: Outline) -> np.ndarray:
+def _counts(predicted: ReducedGraph, true: ReducedGraph) -> np.ndarray:
     return np.array([[len(graph.types), len(graph.edges), len(graph.relations)] for graph in (predicted, true)])
 
 
@@ -76,7 +181,7 @@ def _weights(counts: np.ndarray) -> tuple[np.ndarray, float]:
     return np.array([2 / (total * parts) if total else 0.0 for total in totals]), float(not parts)
 
 
-def _tie_breakers(hits: list[Hit], ious: dict[Pair, float], true: Outline, counts: np.ndarray) -> np.ndarray:
+def _tie_breakers(hits: list[Hit], ious: dict[Pair, float], true: ReducedGraph, counts: np.ndarray) -> np.ndarray:
     """Among equal scores prefer the greatest total IoU. Together these stay below any difference between scores.
 
     Where that ties too, a trace that differs by part and by type keeps order from changing the diagnostics.
@@ -89,7 +194,7 @@ def _tie_breakers(hits: list[Hit], ious: dict[Pair, float], true: Outline, count
     return np.array(of_pairs + of_others) * least_difference / (2 * len(true.types) + 2)
 
 
-def _similarities(hit: Hit, predicted: Outline, true: Outline, similarity: Similarity) -> list[float]:
+def _similarities(hit: Hit, predicted: ReducedGraph, true: ReducedGraph, similarity: Similarity) -> list[float]:
     texts = {}
     if hit.part == VERTICES:
         texts[NAMES] = predicted.names[hit.predicted], true.names[hit.true]
