@@ -94,11 +94,11 @@ def test_a_cropped_row_describes_the_crop(tmp_path, extras):
     whole = graph(vertices, [("", name, name) for name in boxes]) | extras
     row = GbcDataset(data.write_graphs(tmp_path / "source", [native.graph_record(whole, raw=bool(extras))]))[0]
     image, cropped = crop_to_bucket(row["image"], (8, 8), row)
-    wanted = "canvas=8x8>\n# [image]\n- [gone]\n- [touching]\n- [half] [-2,-4,2,0]\n"
+    wanted = "canvas=8x8>\n# [image]\n- [half] [-2,-4,2,0]\n"
     assert cropped["prompt"].endswith(wanted) and gbc_webmix.prompt(cropped) == cropped["prompt"]
     assert reference_prompt(gbc_webmix.graph_of(cropped), 8, 8) == cropped["prompt"]
     assert (cropped["image"], cropped["width"], row["width"]) == (image, 8, 24)
-    assert collate([cropped])["box_mask"].tolist() == [[True, False, False, True]]
+    assert collate([cropped])["box_mask"].tolist() == [[True, True]]
 
 
 def test_a_crop_that_is_put_back_into_its_row(release):

@@ -34,9 +34,9 @@ def preferred_text(vertex: Vertex, ranks: dict[str, int]) -> str:
     best, text = len(ranks), ""
     for desc in vertex.descs:
         rank = ranks.get(desc.label, best)
-        if rank == 0:
-            return desc.text
         if rank < best:
+            if rank == 0:
+                return desc.text
             best, text = rank, desc.text
     return text
 
