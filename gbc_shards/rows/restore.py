@@ -14,8 +14,8 @@ from gbc_shards.graph.prompt import prompt_text
 from gbc_shards.graph.regions import Region, Relation, regions_in, relations_in, without
 from gbc_shards.graph.repair import repair
 from gbc_shards.graph.style import checked_canvas, checked_style
+from gbc_shards.rows.arrays import vertices_list
 from gbc_shards.rows.schema import COUNT_COLUMNS, OPTIONAL_META
-from gbc_shards.rows.vertices import vertices_list
 from gbc_shards.values import exact_json
 
 Row = Mapping[str, Any]
