@@ -1,16 +1,22 @@
-"""Our part of `export_report.json`: every figure and fact that a card shows."""
+"""`export_report.json`, and our part of it: every figure and fact that a card shows."""
 
+import json
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Annotated
 
 import msgspec
 
+from gbc_shards import limits
 from gbc_shards.errors import GbcError
 from gbc_shards.native.dataset import Psnr
+from gbc_shards.storage.location import Location
+from gbc_shards.versions import check_version
 
 REPORT, KEY, VERSION = "export_report.json", "gbc_webmix", 1
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+_PUNCTUATION = re.compile(r"\s*[{,:]\s*")
 
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True):
@@ -18,6 +24,8 @@ class _Strict(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Credit(_Strict):
+    """A source of images, or a model that wrote captions."""
+
     name: str
     description: str | None = None
     url: str | None = None
@@ -39,6 +47,8 @@ class Facts(_Strict):
 
 
 class Split(_Strict):
+    """The counts of one split. `graphs` is 0 if it is held out, and `by_set` counts the samples of each source."""
+
     samples: Count
     shards: Count
     graphs: Count
@@ -46,6 +56,8 @@ class Split(_Strict):
 
 
 class Variant(_Strict):
+    """One encoding of the images. `psnr` measures it against the variant that it was `made_from`."""
+
     samples: Count
     image_bytes: Count
     codecs: list[str]
@@ -56,35 +68,58 @@ class Variant(_Strict):
 
 
 class Graphs(_Strict):
+    """How large the graphs are, for each of the counts in the manifests, such as `vertices`."""
+
     means: dict[str, float]
     share_with_relation: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     distributions: dict[str, dict[Count, Count]] = {}  # for each count, the graphs that have each value
 
 
-class Step(_Strict):
+class SelectionStep(_Strict):
+    """The rows that were left after one step of `select`."""
+
     name: str
     kept: dict[str, Count]  # by source set
 
 
 class Repair(_Strict):
+    """How often `pack` made one kind of repair, and in how many graphs."""
+
     count: Count
     graphs: Count
 
 
 class Skipped(_Strict):
+    """A line of the input that `pack` left out."""
+
     line: Count
     key: str | None
     problem: str
 
 
 class Report(_Strict):
+    """The figures and facts of a release, as they are stored under `gbc_webmix` in `export_report.json`.
+
+    Attributes:
+        version: The version of this format.
+        samples: The samples of all splits together.
+        splits: For each split, its `samples`, `shards`, `graphs`, and the samples `by_set`.
+        variants: For each variant, its `samples`, `image_bytes`, `codecs` and how it was encoded.
+        columns: The type of each column that readers get.
+        graphs: The `means` and `distributions` of the graphs' counts, or None if the manifests have none.
+        selection: The steps that chose the samples, each with its `name` and the rows `kept` of each set.
+        repairs: For each kind of repair, its `count` and the `graphs` that needed it.
+        skipped: The `line`, `key` and `problem` of each sample that `pack` left out.
+        facts: What the maintainer has filled in, such as `name`, `license` and `citation`.
+    """
+
     version: int
     samples: Count
     splits: dict[str, Split]
     variants: dict[str, Variant]
     columns: dict[str, str] = {}
     graphs: Graphs | None = None
-    selection: list[Step] = []
+    selection: list[SelectionStep] = []
     repairs: dict[str, Repair] = {}
     skipped: list[Skipped] = []
     facts: Facts = msgspec.field(default_factory=Facts)
@@ -99,8 +134,10 @@ class Report(_Strict):
         return {name: sum(split.by_set.get(name, 0) for split in self.splits.values()) for name in names}
 
     def check(self, file: object) -> None:
+        """Refuse figures that contradict each other. `file` is named in the message."""
         if found := "; ".join(self._contradictions()):
-            raise GbcError(f"{file}: the figures contradict each other: {found}. Mend them, or run `report` again.")
+            remedy = "Mend them, or run `gbc-webmix report` again."
+            raise GbcError(f"{file}: the figures contradict each other: {found}. {remedy}")
 
     def _contradictions(self) -> Iterator[str]:
         total = sum(split.samples for split in self.splits.values())
@@ -127,3 +164,59 @@ class Report(_Strict):
         for name, repair in self.repairs.items():
             if repair.graphs > min(repair.count, self.graph_count):
                 yield f"repair {name} touches more graphs than it can"
+
+
+class ReportFile:
+    """The whole file. Only the values that we set are rewritten: the others keep their bytes."""
+
+    def __init__(self, file: Location) -> None:
+        self.file = file
+        try:
+            self.text = file.read_all(limits.VALUE_BYTES).decode("utf-8-sig") if file.exists() else "{}\n"
+            self.data = json.loads(self.text)
+        except (ValueError, RecursionError) as error:
+            raise GbcError(f"{file}: this is not valid UTF-8 JSON ({error}). Mend it.") from None
+        if not isinstance(self.data, dict):
+            raise GbcError(f"{file}: the report is not a JSON object. Mend it, or move it away.")
+
+    @property
+    def report(self) -> Report | None:
+        """Our part, or None if the file has none."""
+        ours = self.data.get(KEY)
+        if isinstance(ours, dict):
+            # A hand-written start needs nothing but its facts.
+            ours = {"version": VERSION, "samples": 0, "splits": {}, "variants": {}} | ours
+            if isinstance(ours["version"], int):
+                check_version(ours["version"], VERSION, self.file)
+        try:
+            return msgspec.convert(ours, Report | None, str_keys=True)
+        except msgspec.ValidationError as error:
+            raise GbcError(f"{self.file}: under {KEY}, {error}. Mend it; the manual lists the fields.") from None
+
+    def with_values(self, values: dict[str, object]) -> bytes:
+        """The file's content with these top-level keys set."""
+        text, newline = self.text, "\r\n" if "\r\n" in self.text else "\n"
+        for key, value in values.items():
+            written = json.dumps(msgspec.to_builtins(value), indent=1, ensure_ascii=False).replace("\n", f"{newline} ")
+            spans = _value_spans(text)
+            entry = f"{newline} {json.dumps(key)}: {written}"
+            if key in spans:
+                start, stop = spans[key]
+                text = text[:start] + written + text[stop:]
+            elif spans:
+                end = max(stop for _, stop in spans.values())
+                text = f"{text[:end]},{entry}{text[end:]}"
+            else:
+                end = text.index("{") + 1
+                text = text[:end] + entry + newline + text[end:].lstrip()
+        return text.encode(errors="backslashreplace")
+
+
+def _value_spans(text: str) -> dict[str, tuple[int, int]]:
+    """Where each top-level value of a valid JSON object starts and stops."""
+    decode, at = json.JSONDecoder().raw_decode, 0
+    spans = []  # a key, its value, the next key, and so on
+    while (before := _PUNCTUATION.match(text, at)) and text[before.end()] != "}":
+        at = decode(text, before.end())[1]
+        spans.append((before.end(), at))
+    return {json.loads(text[slice(*key)]): value for key, value in zip(spans[::2], spans[1::2], strict=True)}

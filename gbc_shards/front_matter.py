@@ -1,6 +1,7 @@
 """The YAML at the top of a dataset card, edited in place: what we do not change keeps its bytes."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ from gbc_shards.limits import MIB, NESTING
 from gbc_shards.storage.location import Location
 
 README = "README.md"
-Entry = dict[str, Any]
+Entry = dict[str, Any]  # of `configs` or `dataset_info`
 _BLOCK = re.compile(r"(\s*---)[ \t]*(\r?\n)(.*?)(^---[ \t]*(?:\r?\n|\Z).*)", re.DOTALL | re.MULTILINE)
 _CARD_BYTES = 16 * MIB
 _YAML_BYTES = MIB
@@ -36,6 +37,8 @@ _Dumper.add_representer(str, _represent_text)
 
 @dataclass(frozen=True)
 class Card:
+    """A README.md, cut so that its YAML can be edited apart from its prose. Every edit gives a new card."""
+
     file: str
     opening: str
     front: str
@@ -53,6 +56,7 @@ class Card:
 
     @classmethod
     def parse(cls, text: str, file: str) -> "Card":
+        """A text without YAML gets an empty block of it. `file` is named in messages."""
         if block := _BLOCK.match(text):
             card = cls(file, block[1] + block[2], block[3], block[4], block[2])
         else:
@@ -68,6 +72,7 @@ class Card:
 
     @property
     def body(self) -> str:
+        """The prose below the YAML."""
         return self.rest.partition("\n")[2]
 
     def with_body(self, body: str) -> "Card":
@@ -104,6 +109,7 @@ class Card:
 
     @cached_property
     def data(self) -> dict[str, Any]:
+        """The YAML as Python values."""
         root = self._composed()  # its own, since constructing changes the nodes
         try:
             return yaml.constructor.SafeConstructor().construct_document(root) if root else {}
@@ -123,6 +129,7 @@ class Card:
 
     @property
     def default_config(self) -> str | None:
+        """The config that `load_dataset` takes when none is named, if the card marks one."""
         configs = self.entries("configs").items()
         return next((name for name, config in configs if config.get("default") or name == "default"), None)
 
@@ -136,7 +143,8 @@ class Card:
         if not wanted or not isinstance(sequence, yaml.SequenceNode) or sequence.flow_style:
             return self.with_value(key, wanted or None)
         spans = [self._item_span(item) for item in sequence.value]
-        start, stop = spans[list(entries).index(name)] if name in entries else (spans[-1][1],) * 2
+        end = spans[-1][1]
+        start, stop = spans[list(entries).index(name)] if name in entries else (end, end)
         lines = self._dump([entry], sequence.start_mark.column) if entry else ""
         return self._spliced(start, stop, lines, self.data | {key: wanted})
 
@@ -148,7 +156,8 @@ class Card:
         if self._root and self._root.flow_style:
             return self._spliced(0, len(self.front), self._dump(wanted, 0), wanted)
         name, old = self._pair(key)
-        start, stop = (self._line_start(name.start_mark.index), self._line_end(old)) if name else (len(self.front),) * 2
+        end = len(self.front)
+        start, stop = (self._line_start(name.start_mark.index), self._line_end(old)) if name else (end, end)
         indent = self._root.start_mark.column if self._root else 0
         return self._spliced(start, stop, "" if value is None else self._dump({key: value}, indent), wanted)
 
@@ -174,11 +183,9 @@ class Card:
 
     def _spliced(self, start: int, stop: int, lines: str, wanted: dict[str, Any]) -> "Card":
         card = replace(self, front=self.front[:start] + lines + self.front[stop:])
-        try:
+        with suppress(GbcError):
             if repr(card.data) == repr(wanted):  # by text, since NaN differs from itself
                 return card
-        except GbcError:
-            pass
         raise self._fault("cannot be edited in place, probably because of anchors in its configs")
 
     def _invalid(self, error: Exception) -> GbcError:

@@ -20,7 +20,7 @@ _OF_THE_MOMENT = re.compile(r"current_(date|time.*|local.*|setting)|get_current_
 
 
 def sandboxed_duckdb(allowances: str = "", **config: Any) -> duckdb.DuckDBPyConnection:
-    """`allowances` is SQL that names the paths which stay open."""
+    """A database that can open no file or host. `allowances` is SQL that names the paths which stay open."""
     db = duckdb.connect(config={"threads": 1, "temp_directory": "", **config})
     db.execute(
         f"{allowances} SET autoinstall_known_extensions = false; SET autoload_known_extensions = false;"
@@ -51,14 +51,17 @@ def nan_as_null(value: str, kind: Any, depth: int = 0) -> str:
 
 
 def quoted(name: str) -> str:
+    """The name as a SQL identifier."""
     return '"' + name.replace('"', '""') + '"'
 
 
 def enclosed(expression: str) -> str:
-    return f"({expression}\n)"  # so that a stray last word is no alias; the line break ends a comment
+    """In brackets, so that a stray last word is no alias. The line break ends a comment."""
+    return f"({expression}\n)"
 
 
 def mentions(sql: str, name: str) -> bool:
+    """Whether the SQL may use this column. It errs towards yes."""
     return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", sql, re.IGNORECASE))
 
 
@@ -70,12 +73,8 @@ def check_expression(db: duckdb.DuckDBPyConnection, expression: str) -> None:
     def check(node: dict[str, Any]) -> None:
         function, column = node.get("function_name", "").lower(), node.get("column_names", [""])[-1]
         used = _NOT_OF_ONE_ROW.get(node.get("class", ""))
-        if (
-            used
-            or function in _unrepeatable_functions()
-            or _OF_THE_MOMENT.fullmatch(function or column)
-            or column.lower() == POSITION
-        ):
+        is_unrepeatable = function in _unrepeatable_functions() or _OF_THE_MOMENT.fullmatch(function or column)
+        if used or is_unrepeatable or column.lower() == POSITION:
             remedy = "SQL here may use only the row's own values, so that every run gives the same result."
             raise GbcError(f"{expression[:200]!r} uses {used or function or column}. {remedy}")
 

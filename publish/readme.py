@@ -2,30 +2,36 @@
 
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
-
-from card import figures
+from card.figures import draw_figures
 from card.render import FIGURES, SUPPLIED_BY, rendered, sections
-from card.report import REPORT, Report
-from card.report_file import ReportFile
+from card.report import REPORT, Report, ReportFile
 from gbc_shards.errors import GbcError
 from gbc_shards.front_matter import README, Card
-from gbc_shards.images.pixels import UNDECODABLE
-from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import Release, dataset_folders, open_release, release_root
-from gbc_shards.native.samples import Part
-from gbc_shards.rows.batch import Batch
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
-from publish.show import pictures
-
-_SAMPLES, _CANDIDATES, _LEGIBLE_VERTICES = 3, 32, 12
 
 
 def card(release: Source, report: Source | None = None) -> dict[str, str]:
-    """Returns the sections that were left out, each with what would supply it."""
+    """Write a release's dataset card, `README.md`, and its figures, from the release's report.
+
+        gbc_webmix.report("release")
+        for section, remedy in gbc_webmix.card("release").items():
+            print(f"Left out {section}: {remedy}")
+
+    Only the marked blocks of an existing card are rewritten, so your own prose and YAML stay.
+
+    Args:
+        release: The local folder of a release.
+        report: A report file to use in place of the release's `export_report.json`.
+
+    Returns:
+        The sections that were left out for lack of data, each with what would supply it.
+
+    Raises:
+        GbcError: If there is no report, or if it contradicts itself, the release or the card's licence.
+    """
     output = Output.existing(release)
     root = release_root(output.root)
     file = root / REPORT if report is None else Output.at(Path(report).parent).root / Path(report).name
@@ -38,7 +44,7 @@ def card(release: Source, report: Source | None = None) -> dict[str, str]:
     data = open_release(output.root) if dataset_folders(root) else None
     if data:
         _check_describes(stated, file, data)
-    drawn = _draw(stated, data)
+    drawn = draw_figures(stated, data)
     with output.locked():
         old = Card.read(output.root)
         blocks = sections(old, stated, drawn, root.path)
@@ -60,32 +66,4 @@ def _check_describes(report: Report, file: Location, data: Release) -> None:
         lacks_variant = dataset.downloaded and dataset.variant not in report.variants
         if not split or split.samples != dataset.samples or lacks_variant:
             cause = "it is stale or another release's"
-            raise GbcError(f"{file} does not describe {dataset.folder}: {cause}. Run `report`.")
-
-
-def _draw(report: Report, data: Release | None) -> dict[str, bytes]:
-    drawn = {}
-    if report.selection and report.selection[0].kept:
-        drawn["selection"] = figures.selection_chart(report.selection)
-    if report.graphs and report.graphs.distributions:
-        drawn["graphs"] = figures.graphs_chart(report.graphs)
-    if data and (samples := _samples(data)):
-        drawn["samples"] = figures.sample_sheet(samples)
-    return {FIGURES[name]: content for name, content in drawn.items()}
-
-
-def _samples(data: Release) -> list[Image.Image]:
-    """From the first split that has graphs, those whose size leaves the names legible."""
-    for dataset in data.of(data.variants[0]):
-        if not dataset.downloaded or not dataset.samples:
-            continue
-        rows = range(min(dataset.samples, _CANDIDATES))
-        batch = Batch(Reader().read(dataset, rows, Part.GRAPH | Part.IMAGE))
-        misfits = {
-            row: abs(len(graph.linked.vertices) - _LEGIBLE_VERTICES)
-            for row, graph in enumerate(batch.graphs)
-            if graph and batch.codecs[row] not in UNDECODABLE
-        }
-        if chosen := sorted(misfits, key=lambda row: misfits[row])[:_SAMPLES]:
-            return pictures(Batch(batch.samples.take(np.array(chosen)), batch.columns), figures.SHEET_HEIGHT)
-    return []
+            raise GbcError(f"{file} does not describe {dataset.folder}: {cause}. Run `gbc-webmix report`.")

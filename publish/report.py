@@ -6,8 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from card.report import KEY, REPORT, VERSION, Graphs, Repair, Report, Skipped, Split, Step, Variant
-from card.report_file import ReportFile
+from card.report import KEY, REPORT, VERSION, Graphs, Repair, Report, ReportFile, SelectionStep, Skipped, Split, Variant
 from gbc_shards.errors import GbcError
 from gbc_shards.keys import not_among
 from gbc_shards.native.dataset import Dataset
@@ -17,13 +16,29 @@ from gbc_shards.rows.schema import IMAGE, Columns
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
-from publish.selection.table import SELECTED, read_selection
+from publish.selection import SELECTED, read_selection
 
 _REPAIR_WORDS = ("remov", "cycle", "dangling", "drop", "repair")  # the published file's names are not known
 
 
 def report(release: Source, selection: Source | None = None) -> Report:
-    """Update `export_report.json` in a local release. Facts, and the file's other keys, stay as they are."""
+    """Count what a release holds, from its manifests alone, and save the figures in its `export_report.json`.
+
+        figures = gbc_webmix.report("release", selection="selected")
+        print(figures.samples, figures.splits["train"].graphs)
+
+    The facts that you have filled in stay, as do the file's keys other than `gbc_webmix`.
+
+    Args:
+        release: The local folder of a release.
+        selection: The folder that `select` wrote for this release. Its steps join the report, and reruns keep them.
+
+    Returns:
+        The `Report` that was saved, with `samples`, `splits`, `variants`, `graphs`, `facts` and more.
+
+    Raises:
+        GbcError: If the release or its earlier report cannot be read, or if the selection is another release's.
+    """
     opened = open_release(Output.existing(release).root)
     output = Output(opened.root)
     with output.locked():
@@ -33,6 +48,7 @@ def report(release: Source, selection: Source | None = None) -> Report:
 def write_report(
     release: Release, output: Output, selection: Source | None = None, skipped: list[Skipped] | None = None
 ) -> Report:
+    """Save the release's figures, keeping what an earlier report knows and data cannot give. The caller locks."""
     file, new = ReportFile(release.root / REPORT), compute_report(release)
     if old := file.report:
         new.facts, new.selection, new.skipped = old.facts, old.selection, old.skipped
@@ -40,7 +56,7 @@ def write_report(
             if new.variants[name].image_bytes == old.variants[name].image_bytes:
                 new.variants[name].psnr = new.variants[name].psnr or old.variants[name].psnr
     if selection is not None:
-        new.selection = [Step(step.name, step.kept) for step in read_selection(selection).steps]
+        new.selection = [SelectionStep(step.name, step.kept) for step in read_selection(selection).steps]
         _check_selected(release, Output.existing(selection).root / SELECTED)
     if skipped is not None:
         new.skipped = skipped
@@ -54,12 +70,14 @@ def _check_selected(release: Release, file: Location) -> None:
     if not table.num_columns:
         return
     for dataset in release.of(release.variants[0]):
-        if len(unlisted := not_among(read_keys(dataset), table["key"])):
+        unlisted = not_among(read_keys(dataset), table["key"])
+        if len(unlisted):
             remedy = "Give the selection that it was packed from."
             raise GbcError(f"{file} does not list the release's key {unlisted[0].as_py()!r}. {remedy}")
 
 
 def compute_report(release: Release) -> Report:
+    """The figures that follow from the manifests and `graphs/graphs.parquet`."""
     splits: dict[str, Split] = {}
     variants, schemas = {}, []
     histograms: dict[str, Counter[int]] = defaultdict(Counter)
@@ -71,8 +89,9 @@ def compute_report(release: Release) -> Report:
                 for manifest in map(read_manifest, dataset.shards):
                     schemas.append(manifest.schema)
                     _add_shard(manifest, splits[dataset.split], histograms)
-            elif (known := splits[dataset.split].samples) != dataset.samples:
-                raise GbcError(f"{dataset.folder}: the split has {known:,} samples in another variant. Run `verify`.")
+            elif splits[dataset.split].samples != dataset.samples:
+                problem = f"the split has {splits[dataset.split].samples:,} samples in another variant"
+                raise GbcError(f"{dataset.folder}: {problem}. Run `gbc-webmix verify`.")
         variants[name] = variant_figures(datasets)
     for split in splits.values():
         split.by_set = dict(sorted(split.by_set.items())) if sum(split.by_set.values()) == split.samples else {}
@@ -104,6 +123,7 @@ def _graphs(histograms: dict[str, Counter[int]], graphs: int) -> Graphs | None:
 
 
 def variant_figures(datasets: list[Dataset]) -> Variant:
+    """The size and the encoding of the variant that has these splits."""
     image_bytes, codecs = 0, set()
     for shard in (shard for dataset in datasets for shard in dataset.shards):
         manifest = read_manifest(shard, ["codec", "image_bytes"])
@@ -118,13 +138,14 @@ def variant_figures(datasets: list[Dataset]) -> Variant:
 
 
 def _repairs(release: Release, graphs: int, samples: int) -> dict[str, Repair]:
-    if not (file := release.root / GRAPH_TABLE).exists():
+    file = release.root / GRAPH_TABLE
+    if not file.exists():
         return {}
     table = read_graph_table(file, lambda name: any(word in name.lower() for word in _REPAIR_WORDS))
     if table.num_columns and len(table) not in (graphs, samples):  # it may list null graphs too
         raise GbcError(
             f"{file}: it has {len(table):,} rows, but the splits hold {graphs:,} graphs. "
-            "Download every split, or run `verify`."
+            "Download every split, or run `gbc-webmix verify`."
         )
     counts = [field.name for field in table.schema if pa.types.is_integer(field.type)]
     columns = {name: table[name].fill_null(0).to_numpy() for name in counts}

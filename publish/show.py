@@ -9,11 +9,9 @@ from typing import Any
 import pyarrow.compute as pc
 from PIL import Image, PngImagePlugin
 
-from card.boxes import draw_boxes
+from card.pictures import pictures
 from gbc_shards.errors import GbcError
-from gbc_shards.graph.regions import named_boxes
-from gbc_shards.images.pixels import decode_rgb
-from gbc_shards.native.dataset import IMAGES, Dataset
+from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_manifest
 from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import open_release
@@ -28,6 +26,15 @@ _MARK = "Drawn by gbc-webmix show"  # in the file, so that a later call may repl
 
 @dataclass
 class Shown:
+    """The sample that `show` found.
+
+    Attributes:
+        variant: The variant that it was read from.
+        split: The split that holds it.
+        has_graph: False if its graph is held out or null.
+        prompt: Its graph as text, or None if there is no graph or the graph is too broken to be written.
+    """
+
     variant: str
     split: str
     has_graph: bool
@@ -44,7 +51,25 @@ def show(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Shown:
-    """Find a sample by its key. With `out`, draw it into that PNG or JPEG file, unless that is the source's own."""
+    """Find one sample by its key, give its prompt, and draw its picture with the boxes of its graph.
+
+        print(gbc_webmix.show("demo", "demo-train-0", "sample.png").prompt)
+
+    Args:
+        source: A folder, a Hub id or a URL with native shards.
+        key: The sample's key.
+        out: A PNG or JPEG file to draw into. A file that belongs to the source is never replaced.
+        variant: The variant to read. By default, the source's default variant.
+        revision: A branch, tag or commit of a Hub repo.
+        token: A token for a private or gated Hub repo. By default, that of `hf auth login` or HF_TOKEN.
+        storage_options: Options for fsspec, for a source in an object store.
+
+    Returns:
+        A `Shown`: the sample's `variant`, `split` and `prompt`, and whether it `has_graph`.
+
+    Raises:
+        GbcError: If the source cannot be read or has no such key.
+    """
     release = open_release(locate(source, revision, token, storage_options))
     variant = release.variant_named(variant)
     datasets = [dataset for dataset in release.of(variant) if dataset.downloaded] or release.select(variant)
@@ -57,20 +82,13 @@ def show(
     return shown
 
 
-def pictures(batch: Batch, height: int | None = None) -> list[Image.Image]:
-    images = batch.collect(IMAGES, map(decode_rgb, batch.samples.images, batch.codecs, zip(*batch.sizes, strict=True)))
-    return [
-        draw_boxes(image, named_boxes(graph.linked) if graph else [], height)
-        for image, graph in zip(images, batch.graphs, strict=True)
-    ]
-
-
 def _find(datasets: list[Dataset], key: str) -> tuple[Dataset, int]:
     example = ""
     for dataset in datasets:
         for shard, start in zip(dataset.shards, dataset.starts, strict=False):
             keys = read_manifest(shard)["key"]
-            if (row := pc.index(keys, key.encode(errors="replace").decode()).as_py()) >= 0:
+            row = pc.index(keys, key.encode(errors="replace").decode()).as_py()
+            if row >= 0:
                 return dataset, start + row
             example = example or f" such as {keys[0].as_py()!r}"
     for dataset in datasets:
@@ -85,11 +103,12 @@ def _save(picture: Image.Image, path: Path, source: Path | None) -> None:
         raise GbcError(f"{path}: cannot tell the picture's format. End the name with .png or .jpg.")
     output = Output.at(path.parent)
     file = output.root / path.name
-    if source and file.exists() and _is_inside(str(output.root), source) and _MARK.encode() not in file.head(1024):
-        raise GbcError(f"{path} is a file of the source. Choose another --out, or delete it first.")
-    text = PngImagePlugin.PngInfo()
+    is_in_source = source and file.exists() and _is_inside(str(output.root), source)
+    if is_in_source and _MARK.encode() not in file.head(1024):
+        raise GbcError(f"{path} is a file of the source. Choose another `out`, or delete it first.")
+    text, buffer = PngImagePlugin.PngInfo(), io.BytesIO()
     text.add_text("Comment", _MARK)
-    picture.save(buffer := io.BytesIO(), _FORMATS[path.suffix.lower()], quality=92, comment=_MARK, pnginfo=text)
+    picture.save(buffer, _FORMATS[path.suffix.lower()], quality=92, comment=_MARK, pnginfo=text)
     output.write(path.name, buffer.getvalue())
 
 

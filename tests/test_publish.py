@@ -15,8 +15,7 @@ from gbc_webmix import GbcError, convert, verify
 from publish.building.pack import pack
 from publish.building.variant import variant
 from publish.readme import card
-from publish.report import compute_report, report
-from publish.upload import bundle
+from publish.report import report
 from publish.upload.run import publish
 from tests.support import data
 from tests.support import reference_writer as native
@@ -117,7 +116,7 @@ def test_after_every_commit_readers_get_the_old_rows_or_the_new(hub, repo, tmp_p
     for number, count in enumerate(counts):
         folder, new = many_files(tmp_path, "abc"[number], count, to)
         if old:
-            with pytest.raises(GbcError, match="--replace"):
+            with pytest.raises(GbcError, match="add `replace=True`"):
                 publish(folder, repo)
         known = len(hub.commits(repo)) if old else 0
         publish(folder, repo, replace=True)
@@ -128,12 +127,14 @@ def test_after_every_commit_readers_get_the_old_rows_or_the_new(hub, repo, tmp_p
         old = new
 
 
-def test_the_report_is_computed_once_for_all_commits(hub, repo, tmp_path, monkeypatch):
+def test_the_report_goes_with_the_last_commit(hub, repo, tmp_path):
     source = data.write_graphs(tmp_path / "source", [data.simple_graph()] * 30, per_shard=1)
     report(source)
-    computed = []
-    monkeypatch.setattr(bundle, "compute_report", lambda release: computed.append(release) or compute_report(release))
-    assert publish(source, repo).commits == 2 and len(computed) == 1
+    assert publish(source, repo).commits == 2
+    _, early, last = (hub.files(repo, commit) for commit in hub.commits(repo))
+    assert (
+        "export_report.json" not in early and last["export_report.json"] == (source / "export_report.json").read_bytes()
+    )
 
 
 def test_native_readers_never_see_half_a_variant(hub, owned, release):
@@ -228,6 +229,7 @@ def test_two_thousand_files(hub, repo, tmp_path):
     for path in out.rglob("*.tar"):  # as if another repo had them: no bytes need to move
         hub.stored(path.name, path.read_bytes())
     assert publish(out, repo).commits == 21
+    assert sum(entry[0] == "tree" for entry in hub.log) < 15  # the repo is not listed again for every commit
     hub.log = []
     assert publish(out, repo).commits == 0 and len(hub.log) < 15
 

@@ -1,9 +1,11 @@
 """What the Hub would refuse: a card, a repo's size, and a commit that grows with the dataset."""
 
+import os
+import sys
+
 import pytest
 
 from gbc_webmix import GbcError, convert, verify
-from publish.upload import run
 from publish.upload.run import publish
 from tests.support import data
 from tests.support.run import cli, hashes, refusal
@@ -19,17 +21,33 @@ def test_the_hub_checks_the_card_before_any_upload(hub, repo, release, options):
     assert hub.repos == hub.blobs == {}
 
 
-@pytest.mark.parametrize(("exists", "public"), [(False, False), (False, True), (True, False), (True, True)])
-def test_a_private_repo_past_the_free_storage(hub, repo, release, monkeypatch, caplog, exists, public):
-    monkeypatch.setattr(run, "_FREE_PRIVATE_BYTES", 100_000)
-    if exists:
-        hub.put(repo, {})
-        hub.repos[repo]["private"] = not public
+@pytest.mark.parametrize("public", [False, True])
+@pytest.mark.parametrize("deleted", [False, True], ids=["present", "in an old commit"])
+def test_a_private_repo_past_the_free_storage(hub, repo, release, caplog, public, deleted):
+    hub.put(repo, {"theirs.bin": b"x"})
+    hub.repos[repo]["private"] = not public
+    assert "100 GB" not in str(publish(release, repo, dry_run=True).notes)
+    hub.put(repo, {"large.bin": b"y"})
+    hub.at(repo)[2]["large.bin"]["size"] = 10**11
+    if deleted:
+        hub.put(repo, {"large.bin": None})
     said_in_time = []
     hub.hooks["preupload"] = lambda: said_in_time.append("100 GB" in caplog.text)
-    assert ("100 GB" in str(publish(release, repo, public=public and not exists, dry_run=True).notes)) != public
-    publish(release, repo, public=public and not exists)
+    assert ("100 GB" in str(publish(release, repo, dry_run=True).notes)) != public
+    publish(release, repo)
     assert said_in_time[0] != public
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a sparse file")
+@pytest.mark.parametrize("public", [False, True])
+def test_a_new_repo_past_the_free_storage(hub, repo, release, public):
+    (release / "figures").mkdir()
+    figure = release / "figures" / "gbc-webmix-samples.png"
+    figure.write_bytes(b"\x89PNG")
+    os.truncate(figure, 10**11)
+    notes = publish(release, repo, public=public, dry_run=True).notes
+    figure.unlink()
+    assert ("100 GB" in str(notes)) != public
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@ import re
 from collections import Counter
 from html.parser import HTMLParser
 
+import matplotlib
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -140,7 +141,7 @@ def test_a_card_from_data_invents_nothing_and_its_snippets_run(release, monkeypa
     convert(release, release)
     report(release)
     printed = succeeds("card", release)
-    assert "Left out selection: run `report --selection DIR`" in printed and "Left out license" in printed
+    assert "Left out selection: run `gbc-webmix report` with" in printed and "Left out license" in printed
     text, page = (release / "README.md").read_text(), Page(release)
     assert not re.search("[Ll]icen[cs]e|Selection|Citation|11,397|KBlueLeaf", text)
     assert ["test", "4", "0", "4", "held out", "1"] in page.rows and ["7", "3", "10.0%"] in [
@@ -156,9 +157,9 @@ def test_a_card_from_data_invents_nothing_and_its_snippets_run(release, monkeypa
         and capsys.readouterr().out.count(keys("train")[0]) == 2
         and list((tmp_path / "tars").rglob("*.tar"))
     )
-    before = hashes(release)
+    before, style = hashes(release), matplotlib.rcParams.copy()
     card(release)
-    assert hashes(release) == before
+    assert hashes(release) == before and matplotlib.rcParams.copy() == style
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shutil
 import sys
 
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pytest
 
 from gbc_shards.errors import GbcError
 from publish.selection import read_selection, select
+from tests.support.data import ROOT
 from tests.support.run import hashes, refusal
 from tests.test_select import made, selected, step
 
@@ -160,6 +162,30 @@ def test_a_rerun_replaces_only_its_own_files(tmp_path, out):
     assert hashes(out) == before
     selected(tmp_path, rows, "seed = 0")
     assert hashes(out).keys() == before.keys() - {"splits/val.txt"}
+
+
+def test_a_run_that_stops_between_two_selections_is_finished_by_the_next(tmp_path, out):
+    rows = made(1, 20)
+    selected(tmp_path, rows, '[splits]\ntrain = "rest"\nval = 5')
+    (out / "splits/train.txt").unlink()
+    (out / "splits/train.txt").mkdir()  # so that the new list cannot take its name
+    with pytest.raises(GbcError, match="cannot write"):
+        selected(tmp_path, rows, '[splits]\ntrain = "rest"\ntest = 5')
+    assert (out / "splits/test.txt").exists() and not (out / "selection.json").exists()
+    (out / "splits/train.txt").rmdir()
+    selected(tmp_path, rows, "seed = 0")
+    assert hashes(out).keys() == {"selection.json", "selected.parquet", "splits/train.txt"}
+    (out / "splits/test.txt").write_text("mine now")
+    with pytest.raises(GbcError, match="from an earlier selection.* choose another `out`"):
+        selected(tmp_path, rows, '[splits]\ntest = "rest"')
+
+
+@pytest.mark.parametrize("archive", sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
+def test_a_selection_of_an_earlier_version_is_replaced(tmp_path, out, archive):
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    (tmp_path / "selection").rename(out)
+    assert len(selected(tmp_path, made(1, 20), '[splits]\nother = "rest"')) == 20
+    assert hashes(out).keys() == {"selection.json", "selected.parquet", "splits/other.txt"}
 
 
 def test_shipped_recipes_go_by_name(tmp_path, out):

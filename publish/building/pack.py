@@ -34,7 +34,7 @@ from publish.building.pack_tasks import Entry, Member, Outline, PackChunk, Recip
 from publish.building.selected import load_selected
 from publish.building.workshop import Workshop
 from publish.report import write_report
-from publish.selection.table import SELECTED, read_selection
+from publish.selection import SELECTED, read_selection
 
 KEPT_VARIANT = "original"
 SHARD_SAMPLES = 50_000

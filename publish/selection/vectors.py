@@ -1,4 +1,4 @@
-"""The steps over embeddings.
+"""Clusters and near copies, by the candidates' embeddings.
 
 Unit vectors are rounded to multiples of 2^-11. Every partial sum of a dot product is then exact in float32, so
 neither the order of the rows, nor the threads, nor the processor can change a result.
@@ -9,17 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from tempfile import TemporaryFile
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
-from msgspec import Meta
 
 from gbc_shards.errors import GbcError
-from gbc_shards.sandbox import enclosed, quoted
-from publish.selection.expressions import check_against
-from publish.selection.pool import Pool, Rows, without
-from publish.selection.steps import ColumnName, Count, Reads, Sql, Step, best_first, require_rows
+from gbc_shards.sandbox import quoted
+from publish.selection.pool import Pool, RowNumbers
 
 MAX_DIMENSIONS = 16_384
 _GRID, _BLOCK = 2048, 2048
@@ -27,7 +24,8 @@ _TRAINING_ROWS = 64  # for each centre
 _EXHAUSTIVE_ROWS = 4096
 
 
-def _faiss() -> Any:
+def import_faiss() -> Any:
+    """faiss is an extra, which only these steps need."""
     try:
         import faiss
     except ImportError:
@@ -44,18 +42,18 @@ def _blocks(rows: np.ndarray) -> list[np.ndarray]:
 
 
 def _in_threads(pool: Pool, work: Callable[[Any], np.ndarray], items: Iterable[Any]) -> np.ndarray:
-    with ThreadPoolExecutor(pool.threads, initializer=_faiss().omp_set_num_threads, initargs=(1,)) as threads:
+    with ThreadPoolExecutor(pool.threads, initializer=import_faiss().omp_set_num_threads, initargs=(1,)) as threads:
         return np.concatenate(list(threads.map(work, items)))
 
 
 @contextmanager
-def _embeddings(pool: Pool, rows: Rows) -> Iterator[np.ndarray]:
+def _embeddings(pool: Pool, rows: RowNumbers) -> Iterator[np.ndarray]:
     """A scratch file indexed by row number, in float16, which holds the grid exactly."""
     column = f"try_cast({quoted(pool.embedding)} AS DOUBLE[])"
     lengths = pool.array(rows, f"coalesce(len({column}), 0)")
     size = int(np.sort(lengths)[len(rows) // 2])
 
-    def refuse(faulty: Rows) -> None:
+    def refuse(faulty: RowNumbers) -> None:
         if len(faulty):
             remedy = f"Give every row a list of finite numbers, not all zero, of one length up to {MAX_DIMENSIONS:,}."
             raise GbcError(f"key {pool.key(faulty)!r} has no usable {pool.embedding!r}. {remedy}")
@@ -79,12 +77,12 @@ def _embeddings(pool: Pool, rows: Rows) -> Iterator[np.ndarray]:
 
 
 def _nearest(pool: Pool, vectors: np.ndarray, rows: np.ndarray, centres: np.ndarray, count: int = 1) -> np.ndarray:
-    index = _faiss().IndexFlatIP(centres.shape[1])
+    index = import_faiss().IndexFlatIP(centres.shape[1])
     index.add(centres)
     return _in_threads(pool, lambda block: index.search(vectors[block].astype(np.float32), count)[1], _blocks(rows))
 
 
-def _centres(pool: Pool, vectors: np.ndarray, rows: Rows, count: int, iterations: int) -> np.ndarray:
+def _centres(pool: Pool, vectors: np.ndarray, rows: RowNumbers, count: int, iterations: int) -> np.ndarray:
     """Spherical k-means on a seeded sample. faiss's own loop would take the centres off the grid."""
     sample = pool.ordered(rows, pool.lottery("cluster"))[: count * _TRAINING_ROWS]
     centres = vectors[sample[:count]].astype(np.float32)
@@ -104,72 +102,44 @@ def _grouped(items: np.ndarray, labels: np.ndarray) -> dict[int, np.ndarray]:
     return dict(zip(present.tolist(), groups, strict=True))
 
 
-class _VectorStep(Step):
-    def prepare(self, pool: Pool) -> None:
-        super().prepare(pool)
-        check_against(pool, quoted(pool.embedding), "value")
-        _faiss()
+def cluster_numbers(pool: Pool, rows: RowNumbers, count: int, iterations: int) -> np.ndarray:
+    """Group the rows into `count` clusters, and give each row's cluster."""
+    with _embeddings(pool, rows) as vectors:
+        return _nearest(pool, vectors, rows, _centres(pool, vectors, rows, count, iterations))[:, 0]
 
 
-class Cluster(_VectorStep, tag="cluster"):
-    count: Count
-    iterations: Annotated[int, Meta(ge=1, le=1000)] = 20
-    into: ColumnName = "cluster"
+def near_copies(pool: Pool, ranked: np.ndarray, fixed: int, cosine: float, probes: int) -> np.ndarray:
+    """Those of the `ranked` rows that are close to an earlier one, apart from the first `fixed`.
 
-    def prepare(self, pool: Pool) -> None:
-        super().prepare(pool)
-        pool.declare(self.into, whole=True)
+    Each row meets the better rows of its nearest cells. With about √n cells, the work grows as n√n.
+    """
+    places, everyone = np.arange(len(ranked)), np.sort(ranked)
+    with _embeddings(pool, everyone) as vectors:
+        cells = np.zeros((len(ranked), 1), int)
+        if len(ranked) > _EXHAUSTIVE_ROWS:
+            centres = _centres(pool, vectors, everyone, math.isqrt(len(ranked)), iterations=8)
+            cells = _nearest(pool, vectors, ranked, centres, probes)
+        members = _grouped(places, cells[:, 0])
+        visitors = _grouped(np.repeat(places, cells.shape[1]), cells.ravel())
 
-    def keep_of(self, pool: Pool, rows: Rows) -> Rows:
-        require_rows(self.count, len(rows))
-        with _embeddings(pool, rows) as vectors:
-            centres = _centres(pool, vectors, rows, self.count, self.iterations)
-            pool.computed[self.into][rows] = _nearest(pool, vectors, rows, centres)[:, 0]
-        return rows
+        def beaten(cell: int) -> np.ndarray:
+            asking = visitors[cell][visitors[cell] >= fixed]
+            return _beaten(lambda some: vectors[ranked[some]], members[cell], asking, cosine)
+
+        return ranked[_in_threads(pool, beaten, members)]
 
 
-class NearDuplicates(_VectorStep, tag="near_duplicates"):
-    cosine: Annotated[float, Meta(gt=0, le=1)]
-    prefer: Sql | None = None
-    against: Sql | None = None  # input rows that win against all others, though an earlier step removed them
-    probes: Annotated[int, Meta(ge=1, le=64)] = 4
-
-    def reads(self) -> Reads:
-        return [(self.prefer, "number"), (self.against, "condition")]
-
-    def keep_of(self, pool: Pool, rows: Rows) -> Rows:
-        """Each row meets the better rows of its nearest cells. With about √n cells, the work grows as n√n."""
-        if not len(rows):
-            return rows
-        fixed = pool.everything[pool.array(pool.everything, f"{enclosed(self.against or 'false')} IS TRUE")]
-        ranked = np.concatenate([fixed, pool.ordered(without(rows, fixed), *best_first(self.prefer))])
-        places, everyone = np.arange(len(ranked)), np.sort(ranked)
-        with _embeddings(pool, everyone) as vectors:
-            cells = np.zeros((len(ranked), 1), int)
-            if len(ranked) > _EXHAUSTIVE_ROWS:
-                centres = _centres(pool, vectors, everyone, math.isqrt(len(ranked)), iterations=8)
-                cells = _nearest(pool, vectors, ranked, centres, self.probes)
-            members = _grouped(places, cells[:, 0])
-            visitors = _grouped(np.repeat(places, cells.shape[1]), cells.ravel())
-
-            def beaten(cell: int) -> np.ndarray:
-                asking = visitors[cell][visitors[cell] >= len(fixed)]
-                return self._beaten(lambda some: vectors[ranked[some]], members[cell], asking)
-
-            losers = _in_threads(pool, beaten, members)
-        return without(rows, ranked[losers])
-
-    def _beaten(self, vectors: Callable[[np.ndarray], np.ndarray], members: np.ndarray, asking: np.ndarray) -> Any:
-        """Which of `asking` are close to an earlier member. A beaten row asks no more, so copies cost little."""
-        losers = [asking[:0]]
-        for block in _blocks(members):
-            theirs = vectors(block).astype(np.float32)
-            asking = asking[asking > block[0]]
-            for some in _blocks(asking):
-                ours = vectors(some).astype(np.float32)
-                products = ours @ theirs.T
-                products /= np.linalg.norm(theirs, axis=1)
-                least = (self.cosine - 1e-6) * np.linalg.norm(ours, axis=1)
-                losers.append(some[((products >= least[:, None]) & (block < some[:, None])).any(axis=1)])
-            asking = np.setdiff1d(asking, np.concatenate(losers))
-        return np.concatenate(losers)
+def _beaten(vectors: Callable[[np.ndarray], np.ndarray], members: np.ndarray, asking: np.ndarray, cosine: float) -> Any:
+    """Which of `asking` are close to an earlier member. A beaten row asks no more, so copies cost little."""
+    losers = [asking[:0]]
+    for block in _blocks(members):
+        theirs = vectors(block).astype(np.float32)
+        asking = asking[asking > block[0]]
+        for some in _blocks(asking):
+            ours = vectors(some).astype(np.float32)
+            products = ours @ theirs.T
+            products /= np.linalg.norm(theirs, axis=1)
+            least = (cosine - 1e-6) * np.linalg.norm(ours, axis=1)
+            losers.append(some[((products >= least[:, None]) & (block < some[:, None])).any(axis=1)])
+        asking = np.setdiff1d(asking, np.concatenate(losers))
+    return np.concatenate(losers)

@@ -2,6 +2,7 @@
 
 import enum
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -34,13 +35,17 @@ from publish.report import compute_report
 
 
 class Role(enum.Enum):
+    """What a file is to readers, which decides when it may be sent."""
+
     DATA = enum.auto()  # found through a manifest or a card, so it can be sent ahead
     LAST_DATA = enum.auto()  # readers find it by themselves
-    INDEX = enum.auto()  # describes data, so changing it takes no --replace
+    INDEX = enum.auto()  # describes data, so changing it needs no `replace=True`
 
 
 @dataclass
 class LocalFile:
+    """A file to send, with its size and times as they were just after `verify`."""
+
     source: Location
     stat: Stat
     role: Role
@@ -50,9 +55,9 @@ class LocalFile:
     def path(self) -> Path:
         return Path(str(self.source))
 
-    def matches(self, remote: HubFile | None) -> bool:
-        """By whichever hash the Hub has for the file."""
-        if remote is None or remote.size != self.stat.size:
+    def matches(self, remote: HubFile) -> bool:
+        """Whether the repo's file is this one, by whichever hash the Hub has for it."""
+        if remote.size != self.stat.size:
             return False
         if remote.sha256:
             return remote.sha256 == self._sha256
@@ -70,16 +75,37 @@ class LocalFile:
 
     @cached_property
     def _git_oids(self) -> tuple[str, str]:
-        return git_oids(self.path.read_bytes())
+        return _git_oids(self.path.read_bytes())
 
 
-def git_oids(content: bytes) -> tuple[str, str]:
+Additions = dict[str, LocalFile | bytes]  # by path in the repo
+
+
+def not_yet_in(listing: dict[str, HubFile], additions: Mapping[str, LocalFile | bytes]) -> Additions:
+    """Those of `additions` that a commit with this listing lacks, or has with another content."""
+
+    def is_there(content: LocalFile | bytes, remote: HubFile) -> bool:
+        return remote.oid in _git_oids(content) if isinstance(content, bytes) else content.matches(remote)
+
+    return {path: new for path, new in additions.items() if path not in listing or not is_there(new, listing[path])}
+
+
+def exports_in(*folders: Location) -> dict[Location, Manifest]:
+    """The finished exports in these folders, which may be one and the same."""
+    places = [place for folder in dict.fromkeys(folders) for place in export_folders(folder)]
+    manifests = {place: read_manifest(place / MANIFEST) for place in dict.fromkeys(places)}
+    return {place: manifest for place, manifest in manifests.items() if manifest}
+
+
+def _git_oids(content: bytes) -> tuple[str, str]:
     blob = b"blob %d\0" % len(content) + content
     return hashlib.sha1(blob, usedforsecurity=False).hexdigest(), hashlib.sha256(blob).hexdigest()
 
 
 @dataclass
 class Bundle:
+    """The files of a local folder, each with the path that it gets in the repo."""
+
     root: Location
     release_folder: str = ""  # where the repo keeps its native data and its report; the card and exports are on top
     files: dict[str, LocalFile] = field(default_factory=dict)  # by path in the repo
@@ -92,23 +118,24 @@ class Bundle:
 
     @classmethod
     def of(cls, root: Location, release_folder: str) -> "Bundle":
-        """`root` has passed `verify`."""
+        """Gather the files of `root`, which has passed `verify`."""
         bundle, inner = cls(root, release_folder), release_root(root)
         if dataset_folders(inner):
             bundle.release = open_release(root)
             for dataset in bundle.release.datasets:
                 if dataset.downloaded:
                     bundle._add_dataset(dataset, inner)
-        for folder in dict.fromkeys([*export_folders(root), *export_folders(inner)]):
-            bundle._add_export(folder)
+        for folder, manifest in exports_in(root, inner).items():
+            bundle._add_export(folder, manifest)
         lists = [f"{SPLITS}/{name}" for name in split_list_names(inner)]
         # Without the lists, nothing has shown that graphs/ holds no graph of an absent split.
         if lists and bundle.release:
             for path in (*lists, ALL_GRAPHS, GRAPH_TABLE):
                 bundle._add(bundle.in_release(path), inner / path, Role.LAST_DATA)
         for path in FIGURES.values():
-            if _is_png(bundle.card_folder / path):
-                bundle._add(path, bundle.card_folder / path, Role.INDEX)
+            figure = bundle.card_folder / path
+            if figure.exists() and figure.head(4) == b"\x89PNG":
+                bundle._add(path, figure, Role.INDEX)
         return bundle
 
     def in_release(self, path: str) -> str:
@@ -125,6 +152,7 @@ class Bundle:
 
     @cached_property
     def computed_report(self) -> Report | None:
+        """The figures of the native data, which are read only once."""
         return compute_report(self.release) if self.release else None
 
     @property
@@ -140,10 +168,12 @@ class Bundle:
         return path.startswith((*exports, *shards))
 
     def left_behind(self) -> list[str]:
+        """The local files that are not published."""
         sent = {file.source for file in self.files.values()} | {self.card_folder / README, self.report_file}
         return [path for path in self.root.files() if self.root / path not in sent]
 
     def check_unchanged(self) -> None:
+        """Refuse to go on if a file was written to since it was verified."""
         for file in self.files.values():
             if file.source.stat() != file.stat:
                 raise GbcError(f"{file.path} changed after it was verified. Publish again once nothing writes to it.")
@@ -161,16 +191,15 @@ class Bundle:
         for shard in dataset.shards:
             for name in SHARD_FILES:
                 # A first manifest without its dataset.json reads as a broken dataset.
-                role = Role.LAST_DATA if (shard.folder.name, name) == ("shard_00000", SHARD_MANIFEST) else Role.DATA
+                is_first_manifest = shard.folder.name == "shard_00000" and name == SHARD_MANIFEST
+                role = Role.LAST_DATA if is_first_manifest else Role.DATA
                 self._add(f"{folder}/shards/{shard.folder.name}/{name}", shard.folder / name, role)
         if is_held_out(dataset):  # a store that was emptied still has its old values in its free pages
             stores = {shard.folder / GRAPHS for shard in dataset.shards}
             for path in [path for path, file in self.files.items() if file.source in stores]:
                 self.never_sent[path] = self.files.pop(path)
 
-    def _add_export(self, folder: Location) -> None:
-        manifest = read_manifest(folder / MANIFEST)
-        assert manifest
+    def _add_export(self, folder: Location, manifest: Manifest) -> None:
         format = FORMATS[manifest.settings.to](manifest.settings, manifest.variant, STANDARD_COLUMNS)
         self.exports[format.folder] = manifest
         self.export_places[format.folder] = folder
@@ -178,7 +207,3 @@ class Bundle:
         for role, entries in ((Role.DATA, manifest.data_files()), (Role.INDEX, manifest.indexes)):
             for entry in entries:
                 self._add(format.path(entry.path), folder / entry.path, role, entry.sha256)
-
-
-def _is_png(file: Location) -> bool:
-    return file.exists() and file.head(4) == b"\x89PNG"

@@ -4,17 +4,14 @@ from collections.abc import Iterable
 
 from msgspec.structs import asdict, replace
 
-from card.blocks import find_blocks
-from card.render import FIGURES, rendered, sections
-from card.report import KEY, REPORT, Report
-from card.report_file import ReportFile
+from card.render import FIGURES, find_blocks, rendered, sections
+from card.report import KEY, REPORT, Report, ReportFile
 from gbc_shards.errors import DataError
 from gbc_shards.export import configs
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.front_matter import README, Card, Entry
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.storage.location import Location
-from gbc_shards.storage.source import locate
 from publish.report import variant_figures
 from publish.upload.bundle import Bundle
 
@@ -63,11 +60,13 @@ def _with_exports(card: Card, bundle: Bundle, head: Location, notes: list[str]) 
         if not format.in_card:
             continue
         # An export's own folder has no card: its entries are two levels up.
-        local = Card.read(locate(bundle.files[f"{folder}/manifest.json"].path.parents[2]))
+        local = Card.read(bundle.export_places[folder].parent.parent)
         config = local.entries("configs").get(name, {})
         obstacle = configs.obstacle(card, head, name, folder, format.suffix)
-        if obstacle or configs.export_folder(config) != folder:
-            notes.append(f"The card does not list {folder}: {obstacle or f'{local.file} does not either'}.")
+        if not obstacle and configs.export_folder(config) != folder:
+            obstacle = f"{local.file} does not either"
+        if obstacle:
+            notes.append(f"The card does not list {folder}: {obstacle}.")
         else:
             info = local.entries("dataset_info").get(name, {})
             card = configs.with_config(card, name, {"data_files": config["data_files"]}, info)
@@ -100,11 +99,12 @@ def _merged_report_file(
 
 
 def _merged_report(bundle: Bundle, ours: Report | None, theirs: Report | None) -> Report | None:
-    if not (base := theirs or ours):
+    base = theirs or ours
+    if not base:
         return None
     report = replace(base, variants=base.variants | (ours.variants if ours else {}))
-    if computed := bundle.computed_report:
-        _update_figures(report, computed, bundle.is_whole_release)
+    if bundle.computed_report:
+        _update_figures(report, bundle.computed_report, bundle.is_whole_release)
     if ours:
         report.selection = ours.selection or report.selection
         report.skipped = ours.skipped or report.skipped
@@ -119,10 +119,11 @@ def _add_variants(report: Report, bundle: Bundle, present: list[Dataset], notes:
         datasets = [dataset for dataset in present if dataset.variant == name]
         stamp = "".join(shard.stamp() for dataset in datasets for shard in dataset.shards)
         try:
-            figures = bundle.remote_variants[stamp] = bundle.remote_variants.get(stamp) or variant_figures(datasets)
+            figures = bundle.remote_variants.get(stamp) or variant_figures(datasets)
         except DataError as error:
             notes.append(f"The report leaves out the repo's variant {name}: {error.file}: {error.problem}.")
             continue
+        bundle.remote_variants[stamp] = figures
         if figures.samples == report.samples:
             report.variants[name] = figures
 

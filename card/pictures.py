@@ -1,18 +1,31 @@
-"""A sample's picture with the boxes and names of its graph."""
+"""Samples' pictures, with the boxes and names of their graphs."""
 
 from itertools import cycle
-from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
+
+from gbc_shards.graph.regions import named_boxes
+from gbc_shards.images.pixels import decode_rgb
+from gbc_shards.native.dataset import IMAGES
+from gbc_shards.rows.batch import Batch
 
 _COLOURS = ("#d7263d", "#1b6ca8", "#1e8449", "#c45500", "#7d3c98", "#117a7a", "#a8326e", "#6b5b00")
 _SHORT_EDGE = 512
 _LONGEST_EDGE = 4096
 _MOST_BOXES = 200
-_Rectangle = tuple[float, float, float, float]
+Rectangle = tuple[float, float, float, float]  # left, top, right, bottom
 
 
-def draw_boxes(image: Image.Image, boxes: list[tuple[str, _Rectangle]], height: int | None = None) -> Image.Image:
+def pictures(batch: Batch, height: int | None = None) -> list[Image.Image]:
+    """The image of each sample with its named boxes, scaled to `height` if that is given."""
+    images = batch.collect(IMAGES, map(decode_rgb, batch.samples.images, batch.codecs, zip(*batch.sizes, strict=True)))
+    return [
+        _draw_boxes(image, named_boxes(graph.linked) if graph else [], height)
+        for image, graph in zip(images, batch.graphs, strict=True)
+    ]
+
+
+def _draw_boxes(image: Image.Image, boxes: list[tuple[str, Rectangle]], height: int | None) -> Image.Image:
     """A copy with each named box, given in fractions of the image. A small picture is enlarged for the names."""
     wanted = height / image.height if height else max(1, _SHORT_EDGE / min(image.size))
     scale = min(wanted, _LONGEST_EDGE / max(image.size))
@@ -27,30 +40,28 @@ def draw_boxes(image: Image.Image, boxes: list[tuple[str, _Rectangle]], height: 
     ]
     for _, box, colour in placed:
         draw.rectangle(box, outline=colour, width=stroke)
-    taken: list[_Rectangle] = []
+    line_height = sum(font.getmetrics()) + 2  # type: ignore[union-attr]
+    taken: list[Rectangle] = []
     for name, box, colour in placed:  # after the boxes, so that no line crosses a name
         text = name if len(name) <= 40 else name[:39] + "…"
-        label = _free_place(box, (draw.textlength(text, font) + 8, _line_height(font)), picture.size, taken)
+        label = _free_place(box, (draw.textlength(text, font) + 8, line_height), picture.size, taken)
         taken.append(label)
         draw.rectangle(label, fill=colour)
         draw.text((label[0] + 4, (label[1] + label[3]) / 2), text, "white", font, anchor="lm")
     return picture
 
 
-def _line_height(font: Any) -> float:
-    return sum(font.getmetrics()) + 2
-
-
 def _free_place(
-    box: _Rectangle, size: tuple[float, float], canvas: tuple[int, int], taken: list[_Rectangle]
-) -> _Rectangle:
+    box: Rectangle, size: tuple[float, float], canvas: tuple[int, int], taken: list[Rectangle]
+) -> Rectangle:
     """Above the box if there is room, else down its left side until no other name is in the way."""
     width, height = size
     left = max(0, min(box[0], canvas[0] - width))
-    tops = [top for step in range(-1, 8) if 0 <= (top := box[1] + step * height) <= canvas[1] - height]
+    tops = [box[1] + step * height for step in range(-1, 8)]
+    tops = [top for top in tops if 0 <= top <= canvas[1] - height]
     places = [(left, top, left + width, top + height) for top in tops or [0]]
     return next((place for place in places if not any(_overlap(place, other) for other in taken)), places[0])
 
 
-def _overlap(a: _Rectangle, b: _Rectangle) -> bool:
+def _overlap(a: Rectangle, b: Rectangle) -> bool:
     return a[0] < b[2] and b[0] < a[2] and a[1] + 0.5 < b[3] and b[1] + 0.5 < a[3]
