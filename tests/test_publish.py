@@ -48,7 +48,7 @@ def many_files(tmp_path, name, count, to="webdataset"):
     """An export with one file for each row, so that it takes several commits."""
     row_keys = [f"{name}{n}" for n in range(count)]
     source = data.write_graphs(tmp_path / name / "source", [data.simple_graph()] * count, keys=row_keys)
-    convert(source, tmp_path / name / "out", to, image="keep", shard_size="1B")
+    convert(source, tmp_path / name / "out", to, image="keep", shard_size="1B", workers=1)
     return tmp_path / name / "out", row_keys
 
 
@@ -81,19 +81,25 @@ def test_the_one_liner_comes_true_and_nothing_of_the_owners_is_lost(hub, owned, 
     assert hub.commits(owned) == commits and not [entry for entry in hub.log if entry[1] not in ("GET", "HEAD")]
 
 
-@pytest.mark.parametrize("public", [False, True])
-def test_a_whole_release_to_a_new_repo(hub, repo, release, public):
+def test_a_whole_release_to_a_new_repo(hub, repo, release):
     convert(release, release)
     report(release)
     card(release)
     (release / SMALL / "secret.txt").write_text("x")
-    assert publish(release, repo, public=public).left_behind == [f"{SMALL}/secret.txt"]
+    assert publish(release, repo).left_behind == [f"{SMALL}/secret.txt"]
     files = hub.files(repo)
-    assert hub.repos[repo]["private"] != public and b"*.db filter=lfs" in files.pop(".gitattributes")
+    assert hub.repos[repo]["private"] and b"*.db filter=lfs" in files.pop(".gitattributes")
     assert files.keys() == hashes(release).keys() - {f"{SMALL}/secret.txt"}
     assert f'load_dataset("{repo}", "{SMALL}"'.encode() in files["README.md"]
     assert stock_keys(repo) == keys("train") and native_rows(repo) == native_rows(release)
     assert publish(release, repo).commits == 0
+
+
+def test_only_a_new_repo_is_made_public(hub, repo, release):
+    assert publish(release / SMALL, repo, public=True).is_new_repo and not hub.repos[repo]["private"]
+    hub.repos[repo]["private"] = True
+    assert "`public=True` leaves its visibility" in str(publish(release / SMALL, repo, public=True).notes)
+    assert hub.repos[repo]["private"]
 
 
 def test_a_dry_run_changes_nothing(hub, owned, repo, release, out):
@@ -220,18 +226,18 @@ def test_after_kill_9_only_what_is_missing_is_sent(hub, repo, tmp_path, then):
     assert stock_keys(repo) == wanted and hub.files(repo).keys() == {".gitattributes", *hashes(folder)}
 
 
-def test_two_thousand_files(hub, repo, tmp_path):
-    source = native.write_dataset(
-        tmp_path / "source", [native.Sample(f"k{n}", b"x", 1, 1, "png", None, {}) for n in range(2000)]
-    )
-    convert(source, out := tmp_path / "out", "webdataset", image="keep", shard_size="1B")
+def test_the_repo_is_not_listed_again_for_every_commit(hub, repo, tmp_path):
+    samples = [native.Sample(f"k{n}", b"x", 1, 1, "png", None, {}) for n in range(400)]
+    source = native.write_dataset(tmp_path / "source", samples)
+    convert(source, out := tmp_path / "out", "webdataset", image="keep", shard_size="1B", workers=1)
     hub.put(repo, {})
+    hub.page = 200  # so that a full listing takes three requests
     for path in out.rglob("*.tar"):  # as if another repo had them: no bytes need to move
         hub.stored(path.name, path.read_bytes())
-    assert publish(out, repo).commits == 21
-    assert sum(entry[0] == "tree" for entry in hub.log) < 15  # the repo is not listed again for every commit
+    assert publish(out, repo, workers=1).commits == 5
+    assert sum(entry[0] == "tree" for entry in hub.log) < 10
     hub.log = []
-    assert publish(out, repo).commits == 0 and len(hub.log) < 15
+    assert publish(out, repo, workers=1).commits == 0 and len(hub.log) < 15
 
 
 @pytest.mark.parametrize("only_xet_hashes", [False, True])

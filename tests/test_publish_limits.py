@@ -72,6 +72,24 @@ def replaced(hub, repo, exports):
     assert "open" not in [pull["status"] for pull in hub.repos[repo]["pulls"]]
 
 
+def test_early_commits_outlive_a_lost_reply_and_someone_elses_commit(hub, repo, exports):
+    theirs = [{"theirs.txt": b"kept"}]
+    hub.hooks["commit"] = lambda: theirs and hub.put(repo, theirs.pop())
+    hub.faults["commit"] = [None, None, "drop"]
+    publish(exports[0], repo, workers=1)
+    assert [entry[3] for entry in hub.log if entry[0] == "commit"] == [200, 412, 200, 200]
+    assert hub.files(repo).keys() == {".gitattributes", "theirs.txt", *hashes(exports[0])}
+    assert sum(entry[0] == "put" for entry in hub.log) == 230
+
+
+def test_an_ignored_file_is_refused_before_the_first_commit(hub, repo, exports):
+    last = max(path for path in hashes(exports[0]) if path.endswith(".tar"))
+    hub.put(repo, {".gitignore": last.encode()})
+    with pytest.raises(GbcError, match=f"gitignore drops {last}"):
+        publish(exports[0], repo, workers=1)
+    assert hub.files(repo).keys() == {".gitignore"}
+
+
 def test_no_commit_grows_with_the_dataset(hub, repo, replaced):
     assert "older commits" in cli("publish", replaced, repo, "--replace").stdout
     steps = [hub.files(repo, at) for at in hub.commits(repo, "refs/pr/1")[1:]]

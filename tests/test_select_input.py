@@ -176,7 +176,7 @@ def test_a_run_that_stops_between_two_selections_is_finished_by_the_next(tmp_pat
     selected(tmp_path, rows, "seed = 0")
     assert hashes(out).keys() == {"selection.json", "selected.parquet", "splits/train.txt"}
     (out / "splits/test.txt").write_text("mine now")
-    with pytest.raises(GbcError, match="from an earlier selection.* choose another `out`"):
+    with pytest.raises(GbcError, match=r"from an earlier selection.* choose another `out`"):
         selected(tmp_path, rows, '[splits]\ntest = "rest"')
 
 

@@ -302,7 +302,8 @@ def read_recipe(given: Source) -> tuple[Recipe, str]:
             text = stream.read(MIB + 1)
         if len(text) > MIB:
             raise GbcError(f"{given}: this is longer than a recipe's limit of 1 MiB. Give a TOML recipe.")
-        if not (settings := tomllib.loads(text)):
+        settings = tomllib.loads(text)
+        if not settings:
             raise GbcError(f"{given}: the recipe is empty. {_REMEDY}")
         return msgspec.convert({"name": file.stem} | settings, Recipe), text
     except OSError as error:

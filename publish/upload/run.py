@@ -169,7 +169,7 @@ def _send(client: Client, checked: UploadPlan, head: HubTree, replace: bool) -> 
         if not early and plan is not checked:  # others may have committed since
             check_plan(plan, replace)
         if ".gitignore" in plan.remote:
-            client.check_not_ignored([path for commit in (*early[:1], last) for path in commit.additions])
+            client.check_not_ignored(sorted({path for commit in (*early, last) for path in commit.additions}))
         sent_again = sent.intersection(plan.uploads)
         if sent_again or commits > len(bundle.files) + _SPARE_COMMITS:
             path = min(sent_again or last.paths)
