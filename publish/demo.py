@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 
 from card.pictures import Rectangle
 from gbc_shards.errors import GbcError
-from gbc_shards.export.convert import Summary, convert
+from gbc_shards.export.convert import Conversion, convert
 from gbc_shards.graph.plain import Plain, plain_desc
 from gbc_shards.native.release import SPLITS
 from gbc_shards.storage.output import Output
@@ -37,7 +37,7 @@ class Demo:
         picture: The file that shows that sample with its boxes.
     """
 
-    converted: Summary
+    converted: Conversion
     rows_streamed: dict[str, int]
     key: str
     prompt: str

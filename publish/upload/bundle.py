@@ -10,9 +10,8 @@ from pathlib import Path
 from card.render import FIGURES
 from card.report import REPORT, Report, Variant
 from gbc_shards.errors import GbcError
-from gbc_shards.export.find import export_folders
-from gbc_shards.export.formats import FORMATS
-from gbc_shards.export.manifest import MANIFEST, Manifest, read_manifest
+from gbc_shards.export.formats import FORMATS, export_folders
+from gbc_shards.export.manifest import MANIFEST, Manifest
 from gbc_shards.front_matter import README
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, Dataset
 from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
@@ -93,7 +92,7 @@ def not_yet_in(listing: dict[str, HubFile], additions: Mapping[str, LocalFile | 
 def exports_in(*folders: Location) -> dict[Location, Manifest]:
     """The finished exports in these folders, which may be one and the same."""
     places = [place for folder in dict.fromkeys(folders) for place in export_folders(folder)]
-    manifests = {place: read_manifest(place / MANIFEST) for place in dict.fromkeys(places)}
+    manifests = {place: Manifest.read(place / MANIFEST) for place in dict.fromkeys(places)}
     return {place: manifest for place, manifest in manifests.items() if manifest}
 
 
