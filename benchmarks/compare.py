@@ -80,7 +80,9 @@ def mds(bench):
         (
             bench.fresh(ours, warm=True)[0],
             bench.fresh([*ours, "--to", "webdataset", "--image", "keep"], warm=True)[0],
-            float(bench.fresh([str(their_python), *module("baseline", "mds", dataset, bench.out, *TWO)[1:]], warm=True)[1]),
+            float(
+                bench.fresh([str(their_python), *module("baseline", "mds", dataset, bench.out, *TWO)[1:]], warm=True)[1]
+            ),
         )
         for _ in range(bench.rounds)
     ]
