@@ -240,3 +240,11 @@ def test_a_fault_in_a_late_piece_of_json_lines_leaves_no_file(tmp_path, out):
     source = data.write_graphs(tmp_path / "source", [data.simple_graph()] * 1500 + [b"junk"])
     assert "key 'k1500'" in refusal("convert", source, out, "--to", "jsonl", "--workers", 2)
     assert not list((out / "jsonl").iterdir())
+
+
+@pytest.mark.parametrize("to", ["parquet", "arrow", "webdataset", "jsonl"])
+def test_a_file_is_the_same_when_workers_share_its_rows(large, tmp_path, to):
+    options = {"limit": 700} if to != "webdataset" else {"limit": 119, "shard_size": "1GB", "image": "8-jpeg-q80"}
+    for workers in (1, 16):
+        convert(large, tmp_path / str(workers), to, workers=workers, **options)
+    assert hashes(tmp_path / "1") == hashes(tmp_path / "16")
