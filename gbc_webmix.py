@@ -9,7 +9,7 @@ for row in gbc_webmix.load(split="train", streaming=True):
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 import datasets
 import pyarrow as pa
@@ -26,12 +26,12 @@ from gbc_shards.rows.restore import graph_of, meta_of, prompt
 from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.subset import Subset, checked_seed
+from gbc_shards.training import adapter
 from gbc_shards.training.collate import collate
 from gbc_shards.training.crop import crop_to_bucket
 from gbc_shards.training.indexed import GbcDataset
-from gbc_shards.training.order import stream_shards
-from gbc_shards.training.pipeline import native_stream
-from gbc_shards.training.stream import NativeRows
+from gbc_shards.training.stream import NativeStream
+from gbc_shards.training.stream_rows import StreamRows, stream_shards
 from gbc_shards.verify import verify
 
 __all__ = [
@@ -53,8 +53,22 @@ __all__ = [
 ]
 
 
-class GbcWebmix(datasets.ArrowBasedBuilder):
-    """The `datasets` builder, with one config per variant of `source`."""
+class GbcWebmix(adapter.Builder):
+    """The `datasets` builder behind `load`, with one config for each variant of `source`.
+
+    Use it to look at the features and the sizes of the splits before any image is read:
+
+        builder = gbc_webmix.GbcWebmix("KBlueLeaf/GBC-1M-webmix", splits=["val"])
+        print(list(builder.builder_configs), builder.info.features, builder.info.splits["val"].num_examples)
+        rows = builder.as_streaming_dataset("val")
+
+    Args:
+        source: A folder, a Hub id or a URL with native shards.
+        config_name: The variant. By default it is the one that the card names, else the smallest.
+        splits: The names of the splits to read. By default, all are read.
+        columns, where, shuffle, revision, token, storage_options: As in `load`.
+        builder_options: Passed on to `datasets.DatasetBuilder`, such as `cache_dir`.
+    """
 
     VERSION = datasets.Version("2.0.0")  # part of the cache's path: raise it when rows change
 
@@ -94,6 +108,31 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
     def builder_configs(self) -> dict[str, datasets.BuilderConfig]:
         return {config.name: config for config in self.BUILDER_CONFIGS}
 
+    def as_streaming_dataset(self, split: Any = None, base_path: str | None = None) -> Any:
+        """A stream of one split or of an expression such as `train+val`, a list for a list, or a dict of all."""
+        splits = {dataset.split: dataset for dataset in self.rows}
+        if split is None:
+            return datasets.IterableDatasetDict({name: self._stream(dataset) for name, dataset in splits.items()})
+        if isinstance(split, list):
+            return [self.as_streaming_dataset(one) for one in split]
+        self._check_spelling(split)
+        if "[" in str(split):
+            raise GbcError(f"A stream cannot be sliced, as in {str(split)!r}. Use .take() and .skip().")
+        streams = [self._stream(splits[name]) for name in _named_splits(split) or splits]
+        return streams[0] if len(streams) == 1 else datasets.concatenate_datasets(streams, self.info, split)
+
+    def _stream(self, dataset: Dataset) -> datasets.IterableDataset:
+        shards = stream_shards(self.rows[dataset], self.seed)
+        return NativeStream.of(StreamRows(dataset, shards, self.columns, self.info.features, self.seed), self.info)
+
+    def _check_spelling(self, split: Any) -> None:
+        known = sorted(dataset.split for dataset in self.rows)
+        for name in _named_splits(split):
+            if name not in known:
+                raise GbcError(f"There is no split {name!r}. Spell it as one of: {', '.join(known)}.")
+
+    # The three methods that `datasets` asks of every builder.
+
     def _info(self) -> datasets.DatasetInfo:
         splits = datasets.SplitDict()
         for dataset, rows in self.rows.items():
@@ -107,26 +146,101 @@ class GbcWebmix(datasets.ArrowBasedBuilder):
         ]
 
     def _generate_tables(self, dataset: Dataset, shards: list[Rows]) -> Iterator[tuple[str, pa.Table]]:
-        return NativeRows(dataset, shards, self.columns, self.info.features, self.seed).iter_arrow()
-
-    def _prepare_split_single(self, *arguments: Any, **options: Any) -> Iterator[Any]:
-        """`datasets` wraps our error in its own, whose cause is lost on the way back from a worker."""
-        try:
-            yield from super()._prepare_split_single(*arguments, **options)
-        except datasets.exceptions.DatasetGenerationError as error:
-            if isinstance(error.__cause__, GbcError):
-                # A copy: the original would become its own context, which cannot always be pickled.
-                raise type(error.__cause__)(*error.__cause__.args) from None
-            raise
-
-    def _as_streaming_dataset_single(self, split: datasets.SplitGenerator) -> datasets.IterableDataset:
-        return native_stream(self.info, split.name, columns=self.columns, seed=self.seed, **split.gen_kwargs)
+        return StreamRows(dataset, shards, self.columns, self.info.features, self.seed).tables()
 
 
+_Split: TypeAlias = str | datasets.NamedSplit
+_Loaded: TypeAlias = (
+    datasets.DatasetDict
+    | datasets.Dataset
+    | list[datasets.Dataset]
+    | datasets.IterableDatasetDict
+    | datasets.IterableDataset
+    | list[datasets.IterableDataset]
+)
+
+
+class _KeywordOptions(TypedDict, total=False):
+    where: str | None
+    shuffle: int | None
+    revision: str | None
+    token: str | bool | None
+    storage_options: dict[str, Any] | None
+    cache_dir: str | None
+    num_proc: int | None
+
+
+class _LoadOptions(_KeywordOptions, total=False):
+    columns: Sequence[str] | None
+
+
+@overload
+def load(
+    source: Source = ...,
+    name: str | None = ...,
+    *,
+    split: None = ...,
+    streaming: Literal[False] = ...,
+    **options: Unpack[_LoadOptions],
+) -> datasets.DatasetDict: ...
+@overload
+def load(
+    source: Source = ...,
+    name: str | None = ...,
+    *,
+    split: None = ...,
+    streaming: Literal[True],
+    **options: Unpack[_LoadOptions],
+) -> datasets.IterableDatasetDict: ...
+@overload
+def load(
+    source: Source = ...,
+    name: str | None = ...,
+    *,
+    split: list[str],
+    streaming: Literal[False] = ...,
+    **options: Unpack[_LoadOptions],
+) -> list[datasets.Dataset]: ...
+@overload
+def load(
+    source: Source = ...,
+    name: str | None = ...,
+    *,
+    split: list[str],
+    streaming: Literal[True],
+    **options: Unpack[_LoadOptions],
+) -> list[datasets.IterableDataset]: ...
+@overload
+def load(
+    source: Source = ...,
+    name: str | None = ...,
+    *,
+    split: _Split,
+    streaming: Literal[False] = ...,
+    **options: Unpack[_LoadOptions],
+) -> datasets.Dataset: ...
+@overload
+def load(
+    source: Source = ...,
+    name: str | None = ...,
+    *,
+    split: _Split,
+    streaming: Literal[True],
+    **options: Unpack[_LoadOptions],
+) -> datasets.IterableDataset: ...
+@overload
+def load(
+    source: Source = ...,
+    name: str | None = ...,
+    split: _Split | list[str] | None = ...,
+    streaming: bool = ...,
+    columns: Sequence[str] | None = ...,
+    **options: Unpack[_KeywordOptions],
+) -> _Loaded: ...
 def load(
     source: Source = DEFAULT_SOURCE,
     name: str | None = None,
-    split: str | datasets.Split | list[str] | None = None,
+    split: _Split | list[str] | None = None,
     streaming: bool = False,
     columns: Sequence[str] | None = None,
     *,
@@ -137,12 +251,33 @@ def load(
     storage_options: dict[str, Any] | None = None,
     cache_dir: str | None = None,
     num_proc: int | None = None,
-) -> Any:
-    """What `datasets.load_dataset` returns, for a folder, a Hub id or a URL with native shards.
+) -> _Loaded:
+    """Load native shards as `datasets.load_dataset` would load their Parquet export.
 
-    `name` is the variant, by default the smallest. Only the files that `columns` need are read.
-    `where` is a SQL condition, applied before any image is read. `shuffle` is a seed, for an order that
-    changes with `set_epoch` and that `load_state_dict` resumes exactly.
+        rows = gbc_webmix.load("KBlueLeaf/GBC-1M-webmix", split="train", streaming=True, shuffle=0)
+        for row in rows.take(3):
+            print(row["key"], row["image"].size, row["prompt"])
+
+    Args:
+        source: A folder, a Hub id, `hf://datasets/owner/name@revision/folder`, or any fsspec URL.
+        name: The variant. By default it is the one that the card names, else the smallest.
+        split: A name, an expression such as `train+val`, or a list of those. Slices need `streaming=False`.
+        streaming: Read rows as they are asked for. Otherwise they are first copied into the `datasets` cache.
+        columns: The columns to give. The others cost no reads and no work.
+        where: A SQL condition such as `n_relations >= 2`, applied before any image is read.
+        shuffle: A seed, for an order that changes with `set_epoch` and that `load_state_dict` resumes exactly.
+        revision: A branch, tag or commit of a source on the Hub.
+        token: A token for the Hub. By default it is your saved one.
+        storage_options: Options for the file system of an fsspec URL.
+        cache_dir: Where the `datasets` cache is, if not in its usual place.
+        num_proc: How many processes fill that cache.
+
+    Returns:
+        A `Dataset`, or with `streaming` an `IterableDataset`. A list of splits gives a list of those, and no `split`
+        gives a dict of them by name.
+
+    Raises:
+        GbcError: The source or an argument is wrong. The message gives the cause and the remedy.
     """
     builder = GbcWebmix(
         source,
@@ -156,24 +291,11 @@ def load(
         storage_options=storage_options,
         cache_dir=cache_dir,
     )
-    named = {dataset.split for dataset in builder.rows}
-    if unknown := [name for name in _named_splits(split) if name not in named]:
-        raise GbcError(f"There is no split {unknown[0]!r}. Spell it as one of: {', '.join(sorted(named))}.")
-    if streaming and any("[" in str(one) for one in (split if isinstance(split, list) else [split])):
-        raise GbcError(f"A stream cannot be sliced, as in {str(split)!r}. Use .take() and .skip().")
-    if not streaming:
-        builder.download_and_prepare(num_proc=num_proc)
-        return builder.as_dataset(split)
-    if isinstance(split, list):
-        return [_stream(builder, one) for one in split]
-    return builder.as_streaming_dataset() if split is None else _stream(builder, split)
-
-
-def _stream(builder: GbcWebmix, split: Any) -> datasets.IterableDataset:
-    """One split, or several joined as in `train+val`, which `datasets` 4.8 does not do itself."""
-    names = _named_splits(split) or [dataset.split for dataset in builder.rows]
-    streams = [builder.as_streaming_dataset(name) for name in names]
-    return streams[0] if len(streams) == 1 else datasets.concatenate_datasets(streams, builder.info, split)
+    if streaming:
+        return builder.as_streaming_dataset(split)
+    builder._check_spelling(split)
+    builder.download_and_prepare(num_proc=num_proc)
+    return builder.as_dataset(split)
 
 
 def _named_splits(split: Any) -> list[str]:

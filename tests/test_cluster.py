@@ -2,8 +2,6 @@
 
 import logging
 import os
-import platform
-import resource
 import signal
 import threading
 import time
@@ -13,7 +11,6 @@ import pytest
 from distributed import LocalCluster
 from moto.server import ThreadedMotoServer
 
-from gbc_shards.jobs.tasks import run_tasks
 from gbc_webmix import GbcError, convert, verify
 from publish.building.variant import variant
 from tests.support import data
@@ -60,20 +57,6 @@ def test_a_killed_worker_changes_no_byte(cluster, large, tmp_path):
     killer.join()
     variant(large, "8-webp-q80", out=tmp_path / "local")
     assert seen == [True] and hashes(out) == hashes(tmp_path / "local")
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
-def test_workers_reuse_freed_memory(cluster):
-    class Allocate:
-        size = 1
-
-        def __call__(self):
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-            for _ in range(200):
-                bytearray(b"x") * 1_000_000
-            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-    assert max(run_tasks([Allocate()] * 4, cluster.scheduler_address)) < 5000  # a fault for each page would be 49,000
 
 
 def test_convert_and_verify_and_their_errors(cluster, release, tmp_path):

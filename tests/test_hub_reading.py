@@ -190,32 +190,44 @@ def test_an_early_exit_is_clean(hub, repo, large):
 
 
 FORK_AFTER_A_READ = """
-import os, sys, threading, traceback
+import os, sys, time, fsspec
+from fsspec.implementations.local import LocalFileSystem
 
-def reading():
-    frames = [frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident()]
-    return any("reader.py" in step.filename for frame in frames for step in traceback.extract_stack(frame))
+reading, delay = [], 0
 
-os.register_at_fork(before=lambda: print(reading(), flush=True))  # registered first, so it runs last
+class SlowFiles(LocalFileSystem):
+    protocol = "slow"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("slow://"))
+
+    def cat_file(self, *arguments, **options):
+        reading.append(True)
+        time.sleep(delay)
+        reading.pop()
+        return super().cat_file(*arguments, **options)
+
+fsspec.register_implementation("slow", SlowFiles)
+os.register_at_fork(before=lambda: print(bool(reading), flush=True))  # registered first, so it runs last
 import gbc_webmix
 
-stream = gbc_webmix.load(sys.argv[1], streaming=True)["train"].decode(False)
+stream = gbc_webmix.load("slow://" + sys.argv[1], streaming=True)["train"].decode(False)
 rows = iter(stream)
-count = 0
-while not reading():
+count, delay = bool(next(rows)), 0.02
+while not reading:
     count += bool(next(rows))
-if not (child := os.fork()):
+child, delay = os.fork(), 0
+if not child:
     os._exit(next(iter(stream))["key"] != "k0")
 print(os.waitpid(child, 0)[1], count + sum(1 for _ in rows))
 """
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
-def test_a_fork_waits_until_no_thread_is_inside_a_read(hub, repo, large):
+def test_a_fork_waits_until_no_thread_is_inside_a_read(large):
     """Or the child could inherit SQLite's mutex locked, about once in fifty forks."""
-    hub.put_folder(repo, large)
-    hub.latency = 0.05
-    assert python(FORK_AFTER_A_READ, repo).split() == ["False", "0", "6000"]
+    assert python(FORK_AFTER_A_READ, large).split() == ["False", "0", "6000"]
 
 
 def test_an_early_exit_does_not_wait_for_a_failing_server(hub, repo, large):

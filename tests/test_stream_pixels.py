@@ -135,7 +135,8 @@ def test_a_cast_applies_after_any_step(source):
     assert next(iter(stream.decode(False)))["picture"]["bytes"]
 
 
-def test_the_safe_way_on_a_stock_stream(source, out):
+def test_the_safe_way_on_a_stock_stream(source, out, monkeypatch):
+    monkeypatch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)  # 5 s for each pass
     gbc_webmix.convert(source, out)
     rows = datasets.load_dataset(str(out), split="train", streaming=True)
     rows = rows.decode(False).remove_columns("meta").rename_column("width", "w").decode()

@@ -4,6 +4,7 @@ import json
 import pickle
 import random
 import shutil
+import traceback
 from itertools import islice
 
 import datasets
@@ -235,6 +236,14 @@ def test_what_is_no_state_is_refused(source):
             load(source).load_state_dict(state)
 
 
+def assert_workers_refuse(loader):
+    with pytest.raises(GbcError, match="among DataLoader workers") as raised:
+        list(loader)
+    # Let go of the workers now. If the cycle collector stops them, it waits five seconds for each.
+    traceback.clear_frames(raised.tb)
+    del raised
+
+
 @pytest.mark.parametrize(("context", "persistent"), [("fork", False), ("fork", True), ("spawn", True)])
 def test_states_beside_dataloader_workers(source, context, persistent):
     def loader_of(stream):
@@ -252,8 +261,7 @@ def test_states_beside_dataloader_workers(source, context, persistent):
         assert keys_of(loader) == keys_of(loader) == second
         loader = loader_of(loaded(split_dataset_by_node(load(source), 0, 2), midway))
         for _ in range(2):
-            with pytest.raises(GbcError, match="among DataLoader workers"):
-                list(loader)
+            assert_workers_refuse(loader)
 
 
 def test_a_state_loaded_after_persistent_workers_began_is_refused(source):
@@ -261,8 +269,7 @@ def test_a_state_loaded_after_persistent_workers_began_is_refused(source):
     state, loader = state_after(stream, 10), DataLoader(stream, None, num_workers=2, persistent_workers=True)
     assert len(keys_of(loader)) == ROWS
     stream.load_state_dict(state)
-    with pytest.raises(GbcError, match="among DataLoader workers"):
-        list(loader)
+    assert_workers_refuse(loader)
 
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])

@@ -1,4 +1,3 @@
-import gc
 import itertools
 import json
 import pickle
@@ -13,7 +12,7 @@ import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
 from packaging.version import Version
-from PIL import Image
+from PIL import AvifImagePlugin, Image
 from torch.utils.data import DataLoader
 
 import gbc_webmix
@@ -152,15 +151,20 @@ def test_resume_is_exact(large, shuffle, way):
     assert seen == whole
 
 
-def test_resume_inside_a_long_shuffled_shard(tmp_path):
-    samples = [native.Sample(f"k{n}", b"", 1, 1, "png", None, {}) for n in range(10)]
-    source = native.write_dataset(tmp_path, samples)
-    stream = stream_of(source, shuffle=1)
-    stream._ex_iterable.shards = [np.arange(5000) % 10]  # only a split of 130,000 rows has shards this long
+def test_resume_inside_a_long_shuffled_shard(large, tmp_path):
+    # Only a split of 400,000 rows has shards that are mixed in parts. This one lists the same 2,500 again and again.
+    info = json.loads((large / "dataset.json").read_text())
+    shards = [info["shards"][0] | {"name": f"shard_{n:05d}"} for n in range(180)]
+    (tmp_path / "dataset.json").write_text(json.dumps(info | {"shards": shards, "samples": 450_000}))
+    (tmp_path / "shards").mkdir()
+    for number in range(180):
+        data.shard(tmp_path, number).symlink_to(data.shard(large))
+    stream = stream_of(tmp_path, shuffle=1)
+    stream = stream.shard(stream.num_shards // 2, 0)
     whole = keys_of(stream)
     assert len(keys_of(itertools.islice(stream, 2100))) == 2100
     stream.load_state_dict(stream.state_dict())
-    assert keys_of(stream) == whole[2100:]
+    assert keys_of(stream) == whole[2100:] and len(whole) > 2 * 2100
 
 
 def test_where(release):
@@ -190,13 +194,16 @@ def test_workers_after_the_parent_has_read(release, hub, repo, context, place):
         assert sorted(key for batch in batches for key in batch["key"]) == keys("val") and len(batches) == 2
 
 
-def threads_in_use(rows):
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("gbc-webmix")]
+def threads_and_pillows_setting(rows):
+    return threading.active_count(), AvifImagePlugin.DEFAULT_MAX_THREADS
 
 
-def test_a_worker_decodes_on_its_own_core(release):
+def test_a_worker_decodes_on_its_own_core_and_leaves_pillow_as_it_was(release):
+    def seen_by_a_worker(rows):
+        return list(DataLoader(rows, 2, num_workers=1, collate_fn=threads_and_pillows_setting))
+
     stream = gbc_webmix.load(release, split="val", streaming=True)
-    assert list(DataLoader(stream, 2, num_workers=1, collate_fn=threads_in_use)) == [[]] * 3
+    assert seen_by_a_worker(stream) == seen_by_a_worker(stream.skip(0)) == seen_by_a_worker(range(6))
 
 
 TWO_RANKS = """
@@ -287,15 +294,25 @@ def test_removed_columns_are_not_read(release):
 
 
 @pytest.mark.parametrize("epoch", [0, 2])
-def test_the_stock_shuffle_buffers_no_decoded_image(large, epoch):
-    def images_alive():
-        gc.collect()
-        return sum(issubclass(type(item), Image.Image) for item in gc.get_objects())
+def test_the_stock_shuffle_buffers_no_decoded_image(tmp_path, epoch):
+    def shuffled(folder, image_of):
+        samples = [native.Sample(key, image_of(key), 24, 16, "png", None, {}) for key in ALL[:192]]
+        stream = stream_of(native.write_dataset(tmp_path / folder, samples), columns=["key", "image"])
+        stream = split_dataset_by_node(stream, 0, 2).shuffle(seed=1)
+        stream.set_epoch(epoch)
+        return stream
 
-    stream = split_dataset_by_node(stream_of(large, columns=["key", "image"]), 0, 2).shuffle(seed=1)
-    stream.set_epoch(epoch)
-    before, rows = images_alive(), iter(stream)
-    assert next(rows)["image"].size == (24, 16) and images_alive() - before < 10
+    first = next(iter(shuffled("sound", lambda key: data.picture())))["key"]
+    only_the_first_decodes = shuffled("junk", lambda key: data.picture() if key == first else b"junk")
+    assert next(iter(only_the_first_decodes))["image"].size == (24, 16)
+
+
+def test_a_stream_that_is_joined_with_a_stock_one_decodes_both_on_every_rank(release, out):
+    gbc_webmix.convert(release, out, variant=LARGE, split="train", shard_size="1kB", workers=1)
+    ours, stock = stream_of(release, name=LARGE, columns=None), datasets.load_dataset(str(out), streaming=True)["train"]
+    joined = datasets.concatenate_datasets([ours, stock])
+    for world in (1, 2):
+        assert {row["image"].size for row in split_dataset_by_node(joined, 0, world)} == {data.SIZES[LARGE]}
 
 
 def test_an_image_that_does_not_decode_names_its_key(tmp_path):

@@ -1,10 +1,12 @@
-"""Decode a row's image on the cores that this process may use."""
+"""Decode a row's image to the same pixels, whether we do it or `datasets` does."""
 
 import os
 import sys
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import astuple, replace
 from typing import Any
 
+import datasets
 import pyarrow as pa
 from PIL import Image
 
@@ -18,19 +20,23 @@ from gbc_shards.rows.batch import Batch
 _MOST_THREADS = 8  # past this, the Python that builds the rows is the limit
 
 
-def in_loader_worker() -> bool:
-    data = sys.modules.get("torch.utils.data")
-    return bool(data and data.get_worker_info())
+def loader_worker() -> tuple[int, int]:
+    """How many DataLoader workers there are and which this is, or zeros outside one."""
+    torch_data = sys.modules.get("torch.utils.data")
+    worker = torch_data and torch_data.get_worker_info()
+    return (worker.num_workers, worker.id) if worker else (0, 0)
 
 
 def decoding_threads() -> int:
-    """None inside a DataLoader's worker, since the workers already share the cores."""
+    """This process's share of the cores. Zero inside a DataLoader's worker, since the workers already share them."""
+    workers, _ = loader_worker()
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     cores = usable_cores() // (max(1, int(ranks)) if ranks.isdecimal() else 1)
-    return 0 if in_loader_worker() or cores < 2 else min(cores, _MOST_THREADS)
+    return 0 if workers or cores < 2 else min(cores, _MOST_THREADS)
 
 
 def decoded(batch: Batch, position: int, mode: str | None = None) -> Image.Image:
+    """One image of the batch, as RGB or in `mode`. A fault names its file and key."""
     size = batch.sizes[0][position], batch.sizes[1][position]
     try:
         image = decode_rgb(batch.samples.images[position], batch.codecs[position], size)
@@ -56,3 +62,47 @@ def _plain(data: Any, codec: str, size: Size) -> tuple[Any, str]:
         if opened(data):
             raise
         return data, codec  # such as JPEG XL, which is of use to those who do not decode
+
+
+def without_format(image: Image.Image) -> Image.Image:
+    """An image that keeps its pixels when `datasets` encodes it again, as it does after many steps of a stream.
+
+    It encodes in the format that the image remembers, which loses detail for AVIF, JPEG and WebP, and otherwise as PNG.
+    """
+    # A copy, since an image file whose `format` was only cleared gets it back from `deepcopy`.
+    return image.copy() if image.format else image
+
+
+class LosslessImage(datasets.Image):
+    """Equal to the stock feature, and decodes to images without a format."""
+
+    def decode_example(self, *arguments: Any, **options: Any) -> Any:
+        image = super().decode_example(*arguments, **options)
+        return without_format(image) if isinstance(image, Image.Image) else image
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, datasets.Image) and astuple(self) == astuple(other)
+
+
+class StoredImage(LosslessImage):
+    """For our own column: a stored file is decoded as everywhere else, and on one thread, whichever step asks."""
+
+    def decode_example(self, value: Any, *arguments: Any, **options: Any) -> Any:
+        is_stored_file = self.decode and isinstance(value, dict) and value["bytes"] and value["path"]
+        if not is_stored_file:  # then it is the user's own image, encoded by `datasets`
+            return super().decode_example(value, *arguments, **options)
+        try:
+            image = without_format(decode_rgb(value["bytes"]))
+        except DataError as error:
+            raise error.at(value["path"]) from None
+        return image.convert(self.mode) if self.mode else image
+
+
+def lossless(features: datasets.Features, stored: Collection[str | None]) -> datasets.Features:
+    """The same features, with one of the classes above for each column of images. `stored` names our own."""
+    replaced = {
+        name: (StoredImage if name in stored else LosslessImage)(feature.mode, feature.decode)
+        for name, feature in features.items()
+        if type(feature) is datasets.Image
+    }
+    return datasets.Features({**features, **replaced})

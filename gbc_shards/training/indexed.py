@@ -27,8 +27,22 @@ _OPEN_SHARDS = 256
 class GbcDataset:
     """A map-style dataset of the rows that `load` gives, by position or by key.
 
-    `shards` keeps only the native shards with those names or numbers. With `decode=False` an image is
-    `{"bytes", "path"}`. `transform` is applied to each row.
+        dataset = gbc_webmix.GbcDataset("path/to/release", split="val", columns=["key", "image", "vertices"])
+        row = dataset[0]
+        same_row = dataset[row["key"]]
+        batches = DataLoader(dataset, batch_size=32, shuffle=True, collate_fn=gbc_webmix.collate)
+
+    On a remote source each lookup costs requests, so download the variant first.
+
+    Args:
+        source: A folder, a Hub id or a URL with native shards.
+        name: The variant. By default it is the one that the card names, else the smallest.
+        split: The name of one split. By default it is the only one, or `train`.
+        columns: The columns to give. The others cost no reads and no work.
+        shards: The names or numbers of the native shards to keep.
+        decode: With False, an image is the stored file, as `{"bytes", "path"}`.
+        transform: A function of each row, whose result is given in its place.
+        revision, token, storage_options: For a remote source, as in `load`.
     """
 
     def __init__(
@@ -62,6 +76,7 @@ class GbcDataset:
 
     @property
     def shards(self) -> list[str]:
+        """The names of the native shards that are read."""
         return [shard.folder.name for shard in self._dataset.shards]
 
     @cached_property

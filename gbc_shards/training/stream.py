@@ -1,155 +1,309 @@
-"""Native shards as a `datasets` stream."""
+"""The stream that `load` gives. Its steps keep the pixels, and its saved state resumes exactly or is refused."""
 
 import hashlib
 from collections.abc import Iterator
-from copy import deepcopy
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import Annotated, Any, Literal
 
 import datasets
-import numpy as np
-import pyarrow as pa
-from datasets.iterable_dataset import _BaseExamplesIterable
-from PIL import AvifImagePlugin
+import msgspec
+from datasets import Features, IterableDataset
+from msgspec import structs
 
-from gbc_shards.jobs.threads import map_ahead
-from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.reader import BATCH_ROWS, Reader
-from gbc_shards.native.samples import Part, Rows, as_array
-from gbc_shards.rows.batch import Batch
-from gbc_shards.rows.schema import Columns
-from gbc_shards.rows.sharding import cut
-from gbc_shards.training.decoding import decoded, decoding_threads, in_loader_worker, with_plain_images
-from gbc_shards.training.lossless import without_format
-from gbc_shards.training.order import runs
+from gbc_shards.errors import GbcError
+from gbc_shards.training import adapter
+from gbc_shards.training.decoding import loader_worker, lossless
+from gbc_shards.training.stream_rows import StreamRows
 
-_OPEN_SHARDS = 32
-_NAMING_ROWS = 64  # whose keys tell a source from another of the same size
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_AFRESH = "or begin an epoch afresh with set_epoch and no state"
+# What a stream and its DataLoader workers tell each other, when it is not the epoch that the workers have read.
+_NOTHING, _STATE_LOADED = -1, -2
 
 
-@dataclass(eq=False)
-class NativeRows(_BaseExamplesIterable):
-    """Gives Arrow tables to whatever asks for them, and builds decoded Python rows directly for the rest.
+class StreamState(msgspec.Struct, frozen=True, kw_only=True):
+    """How far a pass has come, and over what."""
 
-    `datasets` asks for rows if `features` equal the dataset's. Otherwise it takes tables and decodes at the end of
-    the pipeline, which is slower, but right for steps that drop rows or hold many: `skip`, `shuffle`, and ranks that
-    take every n-th row.
+    version: Literal[1] = 1
+    source: str  # a digest of the rows and their order
+    steps: str  # a digest of the columns and the steps
+    datasets: str  # its version
+    ranks: int
+    rank: int
+    workers: int
+    worker: int
+    batch_size: int | None = None  # of `iter`, whose batches are then counted as rows
+    epoch: int
+    rows: _Count = 0
+    finished: bool = False
+    position: dict[str, Any] | None = None  # the steps' own state, where it is exact
+
+    def ended_before(self, epoch: int) -> bool:
+        """Whether nothing is left to resume in that epoch."""
+        return self.finished and self.epoch < epoch
+
+
+def _read_state(saved: object) -> StreamState:
+    """What `state_dict` gave, perhaps by way of JSON."""
+    try:
+        return msgspec.convert(saved, StreamState)
+    except msgspec.ValidationError as error:
+        raise GbcError(
+            f"This is no state of such a stream, or one from gbc-webmix 0.2 ({error}). "
+            f"Give what state_dict() returned, {_AFRESH}."
+        ) from None
+
+
+def _check_fit(saved: StreamState, start: StreamState) -> None:
+    """Refuse a state that cannot be resumed in the pass that begins at `start`."""
+    if saved.source != start.source:
+        cause = "is of another stream"
+        remedy = "Resume with the same source, variant, split, where, shards and shuffle seeds"
+    elif saved.datasets != start.datasets:
+        cause, remedy = f"was saved under datasets {saved.datasets}", "Resume with that version"
+    elif saved.ranks != start.ranks:
+        cause, remedy = f"is for a world size of {saved.ranks}, not {start.ranks}", "Resume with as many ranks"
+    elif saved.steps != start.steps:
+        cause = "is of a stream with other columns or steps"
+        remedy = "Save from and load into the last object of the same pipeline"
+    elif saved.epoch != start.epoch:
+        cause = f"is from epoch {saved.epoch}, but the stream is set to epoch {start.epoch}"
+        remedy = f"Call set_epoch({saved.epoch})"
+    elif saved.rows and (saved.workers, saved.worker) != (start.workers, start.worker):
+        cause = f"was saved {_place(saved)}, and cannot be resumed {_place(start)}"
+        remedy = "Resume with as many workers, saving and loading through torchdata's StatefulDataLoader"
+    elif saved.rows and saved.batch_size != start.batch_size:
+        cause, remedy = f"was saved with a batch size of {saved.batch_size}", "Iterate as before"
+    else:
+        return
+    raise GbcError(f"The state {cause}. {remedy}, {_AFRESH}.")
+
+
+def _place(state: StreamState) -> str:
+    return f"in DataLoader worker {state.worker} of {state.workers}" if state.workers else "without DataLoader workers"
+
+
+@dataclass
+class _Pass:
+    """One iteration over a stream."""
+
+    start: StreamState | None  # None until it is known
+    stream: Any = None  # the copy that is iterated, once it has given a row
+    rows: int = 0
+    finished: bool = False
+    exact: bool = False  # the steps' position is that of the last row given
+
+
+class NativeStream(IterableDataset):
+    """Any stream that reads native rows, whichever function of `datasets` built it.
+
+    It resumes from the steps' own position where that is exact, and otherwise by dropping the rows that were given.
+    It is bare while no step follows its rows. Steps on columns then change what is read, and it stays bare.
     """
 
-    dataset: Dataset
-    shards: list[Rows]
-    columns: Columns
-    row_features: datasets.Features  # of the columns, in their order, under the names that rows get
-    seed: int | None = None
-    direct: bool = False  # nothing is known to follow that drops rows
-    buffers: int = 0  # the stock shuffles that follow
-    rows_only: bool = False  # for a step that would ask for tables, only to decode them
-    last: bool = False  # no step follows, so nothing will encode an image again
-    state_is_loaded: bool = False  # into the stream, for its next pass
-    ranks: Any = None  # how the stream is split by node, for versions of `datasets` that forget
-    reader: Reader = field(default_factory=lambda: Reader(_OPEN_SHARDS))
+    _epoch_was_set = False
+    _loaded: StreamState | None = None  # for the next pass
+    _pass: _Pass | None = None  # the latest
+    _news: Any  # in memory that is shared with the DataLoader's workers
 
-    _state_dict: Any = field(init=False, default=None)
+    @classmethod
+    def of(cls, rows: StreamRows, info: datasets.DatasetInfo) -> IterableDataset:
+        """A bare stream of the rows."""
+        rows = replace(rows, features=lossless(rows.features, [rows.image_name]))
+        return adapter.new_stream(rows, info, rows.dataset.split, cls._adopt)
 
-    def __post_init__(self) -> None:
-        super().__init__()
-        self._sleep_on_threads_shutdown = False
+    @classmethod
+    def _adopt(cls, stream: IterableDataset) -> None:
+        """Turn a stock stream into one of this class."""
+        stream.__class__ = cls
+        stream._news = adapter.shared_with_workers(_NOTHING)
+        if stream.features:
+            stream.info.features = lossless(stream.features, [rows.image_name for rows in adapter.sources(stream)])
 
-    @property
-    def features(self) -> datasets.Features | None:
-        return self.row_features if self.rows_only or (self.direct and not self.buffers) else None
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        self._news = adapter.shared_with_workers(self._news)
 
-    @property
-    def is_typed(self) -> bool:
-        return self.rows_only
+    # Steps
 
-    @property
-    def image_name(self) -> str | None:
-        return dict(zip(self.columns.names, self.row_features, strict=True)).get("image")
+    def map(self, *arguments: Any, **options: Any) -> IterableDataset:
+        return IterableDataset.map(self._without_tables(), *arguments, **options)
 
-    @property
-    def num_shards(self) -> int:
-        return len(self.shards)
+    def filter(self, *arguments: Any, **options: Any) -> IterableDataset:
+        return IterableDataset.filter(self._without_tables(), *arguments, **options)
 
-    @property
-    def iter_arrow(self) -> Any:
-        return None if self.rows_only else self._iter_arrow
+    def cast(self, features: Features) -> IterableDataset:
+        return self._recast(super().cast(features))
 
-    def _init_state_dict(self) -> dict[str, Any]:
-        self._state_dict = {"done": 0}
-        return self._state_dict
+    def cast_column(self, column: str, feature: Any) -> IterableDataset:
+        return self._recast(super().cast_column(column, feature))
 
-    def identity(self) -> tuple[Any, ...]:
-        """What tells these rows, in this order, from others. It stays the same when the files are copied or moved."""
-        numbers = hashlib.sha256()
-        for rows in self.shards:
-            numbers.update(as_array(rows).astype("<i8").tobytes())
-        stored = [(shard.samples, shard.bytes) for shard in self.dataset.shards]
-        first = self.shards[0][:_NAMING_ROWS] if self.shards else range(0)
-        keys = self.reader.read(self.dataset, first, Part.NONE).keys if len(first) else []
-        return stored, keys, numbers.hexdigest(), self.num_shards, self.seed and int(self.seed)
+    def select_columns(self, column_names: str | list[str]) -> IterableDataset:
+        selected, rows = super().select_columns(column_names), adapter.bare_rows(self)
+        return adapter.with_rows(self, rows.with_columns(selected.features)) if rows else selected
 
-    def batches(self, most_rows: int = BATCH_ROWS) -> Iterator[Batch]:
-        """From where the state stands. Nothing that is skipped is read."""
-        done = self._state_dict["done"] if self._state_dict else 0
-        left = runs(self.shards, self.seed, done)
-        for samples in self.reader.batches_of_runs(self.dataset, left, self.columns.parts, most_rows):
-            yield Batch(samples, self.columns)
+    def remove_columns(self, column_names: str | list[str]) -> IterableDataset:
+        # After the stock form of this and of renaming, `datasets` encodes and decodes each image again, which is slow.
+        if not self.features:
+            return super().remove_columns(column_names)
+        names = [column_names] if isinstance(column_names, str) else column_names
+        return self.select_columns([name for name in self.features if name not in names])
 
-    def _count(self, rows: int) -> None:
-        """Called as rows are handed on, and not as they are read, which happens ahead."""
-        if self._state_dict:
-            self._state_dict["done"] += rows
+    def rename_columns(self, column_mapping: dict[str, str]) -> IterableDataset:
+        if not self.features or adapter.gives_tables(self):
+            return super().rename_columns(column_mapping)
+        features = Features(_renamed(column_mapping, self.features))
+        if len(features) < len(self.features) or not column_mapping.keys() <= self.features.keys():
+            raise GbcError(f"Cannot rename {column_mapping}. Give new names to some of: {', '.join(self.features)}.")
+        rows = adapter.bare_rows(self)
+        if rows:
+            return adapter.with_rows(self, replace(rows, features=features))
+        return self.map(partial(_renamed, column_mapping), remove_columns=list(self.features), features=features)
 
-    def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        # Few objects live at once, which spares the cycle collector. Prompts need more rows to repay their set-up.
-        batches = self.batches(32 if "prompt" in self.columns.names else 8)
-        names, image_name = list(self.row_features), self.image_name or ""
-        for batch, number, image in self._with_images(batches):
-            if number == 0:
-                rows = batch.rows(names)
-            row = next(rows)
-            if image is not None:
-                row[image_name] = image if self.last else without_format(image)
-            self._count(1)
-            yield batch.samples.keys[number], row
+    def _without_tables(self) -> IterableDataset:
+        """For a step that works on decoded rows, which we build faster than `datasets` does from tables."""
+        rows = adapter.bare_rows(self)
+        return adapter.with_rows(self, rows, rows_only=True) if rows else self
 
-    def _with_images(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, int, Any]]:
-        """Each row's number in its batch, with its decoded image if that is wanted. Only images are made ahead."""
-        rows = ((batch, number, None) for batch in batches for number in range(len(batch)))
-        if not (feature := self.row_features.get(self.image_name)) or not feature.decode:
-            return rows
-        threads = decoding_threads()
-        return map_ahead(lambda row: (*row[:2], decoded(row[0], row[1], feature.mode)), rows, threads, 8 * threads)
+    def _recast(self, cast: IterableDataset) -> IterableDataset:
+        rows = adapter.bare_rows(self)
+        if rows:  # it stays bare if only the image's decoding changes, as with `decode(False)`
+            image = cast.features.get(rows.image_name)
+            only_image = list(cast.features.items()) == list((self.features | {rows.image_name: image}).items())
+            if isinstance(image, datasets.Image) and only_image:
+                return adapter.with_rows(self, replace(rows, features=cast.features))
+        elif adapter.ignores_casts(self) and cast.features != self.features:
+            return self.map().cast(cast.features)  # a `map` makes it forget the types
+        return cast
 
-    def _iter_arrow(self) -> Iterator[tuple[str, pa.Table]]:
-        if in_loader_worker():  # `datasets` will decode, and Pillow would give each worker every core
-            AvifImagePlugin.DEFAULT_MAX_THREADS = AvifImagePlugin.DEFAULT_MAX_THREADS or 1
-        feature = self.row_features.get(self.image_name)
-        for batch in self.batches():
-            if feature and feature.decode:
-                batch = with_plain_images(batch)
-            table = batch.table().rename_columns(list(self.row_features))
-            self._count(len(table))
-            yield batch.samples.keys[0], table
+    # Passes and their state
 
-    def shuffle_data_sources(self, generator: np.random.Generator) -> "NativeRows":
-        """What both `shuffle` and `set_epoch` call. The generator lacks our seed, so that is mixed in here."""
-        drawn = int(deepcopy(generator).integers(2**32))
-        seed = None if self.seed is None else drawn ^ self.seed
-        order = np.random.RandomState(drawn if seed is None else seed).permutation(self.num_shards)
-        return replace(self, shards=[self.shards[n] for n in order], seed=seed, buffers=self.buffers + 1)
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next passes. Going on to a later epoch drops a state that is still loaded."""
+        adapter.set_epoch(self, epoch)
+        self._epoch_was_set = True
+        if self._loaded and self._loaded.epoch < epoch:
+            self._hold(None)
+            self._tell(_NOTHING)
 
-    def shift_rngs(self, value: int) -> "NativeRows":
-        """Follows the shuffle of `set_epoch`, which has no buffer."""
-        return replace(self, buffers=max(0, self.buffers - 1))
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest pass stands, as plain data."""
+        workers, _ = loader_worker()
+        if not workers and int(self._news) == self.epoch:
+            raise GbcError(
+                "DataLoader workers read copies of this stream, so it does not know how far they are. "
+                "Save the state of torchdata's StatefulDataLoader, or use num_workers=0."
+            )
+        latest = self._pass
+        if self._loaded:
+            state = self._loaded
+        elif not latest or not latest.start or latest.start.epoch != self.epoch:
+            state = self._start()
+        elif latest.finished:
+            state = structs.replace(latest.start, rows=latest.rows, finished=True, position=None)
+        elif latest.stream is None:
+            state = latest.start
+        else:
+            position = latest.stream.state_dict() if latest.exact else None
+            state = structs.replace(latest.start, rows=latest.rows, position=position)
+        return msgspec.to_builtins(state)
 
-    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "NativeRows":
-        numbers = self.split_shard_indices_by_worker(num_shards, index, contiguous=contiguous)
-        if not contiguous:  # dealt by length, so that ranks get equal rows in whatever order the shards stand
-            by_length = sorted(range(self.num_shards), key=lambda n: -len(self.shards[n]))
-            numbers = sorted(by_length[n] for n in numbers)
-        return replace(self, shards=[self.shards[n] for n in numbers], direct=True)
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Have the next pass go on from the state, in its epoch. Later passes are whole."""
+        state = _read_state(state_dict)
+        if not self._epoch_was_set:
+            adapter.set_epoch(self, state.epoch)
+        self._hold(state)
+        workers, _ = loader_worker()
+        if not workers:
+            self._tell(_STATE_LOADED if state.rows and not state.ended_before(self.epoch) else _NOTHING)
 
-    def reshard_data_sources(self) -> "NativeRows":
-        return replace(self, shards=[half for rows in self.shards for half in cut(rows, min(2, len(rows)))])
+    def __iter__(self) -> Iterator[Any]:
+        return self._begin()
+
+    def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
+        return self._begin(batch_size, drop_last_batch)
+
+    def _hold(self, state: StreamState | None) -> None:
+        """Keep a state for the next pass, or none."""
+        self._loaded = state
+        adapter.mark_state_loaded(self, state is not None)
+
+    def _begin(self, batch_size: int | None = None, drop_last_batch: bool = False) -> Iterator[Any]:
+        """Takes the loaded state at once: after a finished pass, torchdata drops its first iterator unread."""
+        self._pass = _Pass(self._loaded)
+        self._hold(None)
+        return self._rows(self._pass, batch_size, drop_last_batch)
+
+    def _rows(self, this: _Pass, batch_size: int | None, drop_last_batch: bool) -> Iterator[Any]:
+        start = this.start = self._resumed(this.start, structs.replace(self._start(), batch_size=batch_size))
+        self._tell(start.epoch if start.workers else _NOTHING)
+        this.rows = start.rows
+        if not start.finished:
+            stream = adapter.stock_copy(self, start.epoch, start.position)
+            exact = adapter.has_exact_position(self) and not (start.position and adapter.POSITION_STALLS)
+            is_bare = adapter.bare_rows(self) is not None and batch_size is None
+            rows = iter(stream) if batch_size is None else stream.iter(batch_size, drop_last_batch)
+            for row in islice(rows, 0 if start.position else start.rows, None):
+                this.stream, this.rows, this.exact = stream, this.rows + 1, exact
+                self._pass = this  # another may have begun meanwhile, only to look at a row
+                yield row
+                # If the next row fails or is interrupted, steps are left beyond it. Our own rows never are.
+                this.exact = exact and is_bare
+        this.finished = True
+
+    def _resumed(self, saved: StreamState | None, start: StreamState) -> StreamState:
+        """Where a pass begins that would begin at `start` without a saved state."""
+        if start.workers and int(self._news) == _STATE_LOADED:
+            raise GbcError(
+                "A state that is loaded into the stream cannot be shared out among DataLoader workers. "
+                "Resume with num_workers=0, or save and load the state of torchdata's StatefulDataLoader."
+            )
+        # torchdata hands a worker its state only after the `set_epoch` that would have dropped it.
+        if saved is None or saved.ended_before(start.epoch) or (start.workers and saved.epoch < start.epoch):
+            return start
+        try:
+            _check_fit(saved, start)
+        except GbcError:
+            self._hold(saved)  # a second try must not begin afresh
+            raise
+        if not saved.rows:
+            return start
+        if saved.rank == start.rank:
+            return saved
+        # Ranks go in step, so this one has given as many rows. It may have one more to give.
+        position = saved.position if adapter.has_exact_position(self, on_any_rank=True) else None
+        return structs.replace(start, rows=saved.rows, position=position)
+
+    def _tell(self, news: int) -> None:
+        self._news = adapter.assigned(self._news, news)
+
+    def _start(self) -> StreamState:
+        """The state before the first row."""
+        source, steps = self._digests
+        ranks, rank = adapter.rank_of(self)
+        workers, worker = loader_worker()
+        return StreamState(
+            source=source,
+            steps=steps,
+            datasets=datasets.__version__.rsplit(".", 1)[0],
+            ranks=ranks,
+            rank=rank,
+            workers=workers,
+            worker=worker,
+            epoch=self.epoch,
+        )
+
+    @cached_property
+    def _digests(self) -> tuple[str, str]:
+        return _digest([rows.identity() for rows in adapter.sources(self)]), _digest(adapter.describe_steps(self))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def _renamed(new_names: dict[str, str], row: dict[str, Any]) -> dict[str, Any]:
+    return {new_names.get(name, name): value for name, value in row.items()}

@@ -1,0 +1,142 @@
+"""The rows of a stream: which they are, in what order they come, and reading them from any place in that order."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from gbc_shards.jobs.threads import map_ahead
+from gbc_shards.native.dataset import Dataset
+from gbc_shards.native.reader import BATCH_ROWS, Reader
+from gbc_shards.native.samples import Part, Rows, as_array
+from gbc_shards.rows.batch import Batch
+from gbc_shards.rows.schema import Columns
+from gbc_shards.rows.sharding import cut, shard_count
+from gbc_shards.training.decoding import decoded, decoding_threads, with_plain_images, without_format
+
+_SHARD_ROWS = 4096
+_FEWEST_SHARDS = 64  # so that a small split still has work for every rank and worker
+_BLOCK_ROWS = 512  # neighbours in the source, read together
+_MIXED_ROWS = 2048  # rows that are read as a whole and then mixed
+_OPEN_SHARDS = 32
+_NAMING_ROWS = 64  # whose keys tell a source from another of the same size
+
+
+def stream_shards(rows: Rows, seed: int | None = None) -> list[Rows]:
+    """Cut rows into the parts that ranks and workers share out. With a seed, each has blocks from all over."""
+    if seed is not None:
+        blocks = np.array_split(as_array(rows), max(min(len(rows), _FEWEST_SHARDS), len(rows) // _BLOCK_ROWS))
+        rows = np.concatenate([blocks[n] for n in np.random.RandomState(seed).permutation(len(blocks))])
+    return cut(rows, shard_count(len(rows), max(_FEWEST_SHARDS, -(-len(rows) // _SHARD_ROWS))))
+
+
+@dataclass(frozen=True, eq=False)
+class StreamRows:
+    """Some rows of one split, in an order that depends on `shards` and `seed` alone, so no buffer needs saving."""
+
+    dataset: Dataset
+    shards: list[Rows]
+    columns: Columns
+    features: datasets.Features  # of the columns, in their order, under the names that rows get
+    seed: int | None = None
+    reader: Reader = field(default_factory=lambda: Reader(_OPEN_SHARDS))
+
+    @property
+    def image_name(self) -> str | None:
+        """What the image's column is called now, or None if it was dropped."""
+        return dict(zip(self.columns.names, self.features, strict=True)).get("image")
+
+    def identity(self) -> tuple[Any, ...]:
+        """What tells these rows, in this order, from others. It stays the same when the files are copied or moved."""
+        numbers = hashlib.sha256()
+        for rows in self.shards:
+            numbers.update(as_array(rows).astype("<i8").tobytes())
+        stored = [(shard.samples, shard.bytes) for shard in self.dataset.shards]
+        first = self.shards[0][:_NAMING_ROWS] if self.shards else range(0)
+        keys = self.reader.read(self.dataset, first, Part.NONE).keys if len(first) else []
+        return stored, keys, numbers.hexdigest(), len(self.shards), self.seed and int(self.seed)
+
+    def with_columns(self, features: datasets.Features) -> Self:
+        """Only the columns that `features` names. The others are no longer read."""
+        stored_names = dict(zip(self.features, self.columns.names, strict=True))
+        return replace(self, features=features, columns=self.columns.select([stored_names[name] for name in features]))
+
+    def with_shards(self, numbers: Sequence[int]) -> Self:
+        """Only these shards, in this order."""
+        return replace(self, shards=[self.shards[n] for n in numbers])
+
+    def dealt(self, hands: int, hand: int) -> Self:
+        """One share of the shards. They are dealt by length, so shares are equal in whatever order the shards stand."""
+        by_length = sorted(range(len(self.shards)), key=lambda n: -len(self.shards[n]))
+        return self.with_shards(sorted(by_length[hand::hands]))
+
+    def halved(self) -> Self:
+        """The same rows in twice as many shards."""
+        return replace(self, shards=[half for rows in self.shards for half in cut(rows, min(2, len(rows)))])
+
+    def reshuffled(self, draw: int) -> Self:
+        """The shards in another order, and their rows too if these are shuffled. `draw` is mixed with our seed."""
+        seed = None if self.seed is None else draw ^ self.seed
+        order = np.random.RandomState(draw if seed is None else seed).permutation(len(self.shards))
+        return replace(self.with_shards(order.tolist()), seed=seed)
+
+    def tables(self, skip: int = 0) -> Iterator[tuple[str, pa.Table]]:
+        """The rows after the first `skip` as Arrow tables, each with its first key."""
+        for batch in self._batches(skip, BATCH_ROWS):
+            if self._decodes:
+                batch = with_plain_images(batch)
+            yield batch.samples.keys[0], batch.table().rename_columns(list(self.features))
+
+    def dicts(self, skip: int, keep_format: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The rows after the first `skip`, decoded, each with its key. This is much faster than by way of Arrow."""
+        # Few objects live at once, which spares the cycle collector. Prompts need more rows to repay their set-up.
+        batches = self._batches(skip, 32 if "prompt" in self.columns.names else 8)
+        names, image_name = list(self.features), self.image_name or ""
+        for batch, number, image in self._with_images(batches):
+            if number == 0:
+                rows = batch.rows(names)
+            row = next(rows)
+            if image is not None:
+                row[image_name] = image if keep_format else without_format(image)
+            yield batch.samples.keys[number], row
+
+    @property
+    def _decodes(self) -> bool:
+        return self.image_name is not None and self.features[self.image_name].decode
+
+    def _with_images(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, int, Any]]:
+        """Each row's number in its batch, with its decoded image if that is wanted. Only images are made ahead."""
+        rows = ((batch, number, None) for batch in batches for number in range(len(batch)))
+        if not self._decodes:
+            return rows
+        mode, threads = self.features[self.image_name].mode, decoding_threads()
+
+        def with_image(row: tuple[Batch, int, None]) -> tuple[Batch, int, Any]:
+            batch, number, _ = row
+            return batch, number, decoded(batch, number, mode)
+
+        return map_ahead(with_image, rows, threads, 8 * threads)
+
+    def _batches(self, skip: int, most_rows: int) -> Iterator[Batch]:
+        for samples in self.reader.batches_of_runs(self.dataset, self._runs(skip), self.columns.parts, most_rows):
+            yield Batch(samples, self.columns)
+
+    def _runs(self, skip: int) -> Iterator[Rows]:
+        """The numbers of the rows after the first `skip`. Nothing that is skipped is read."""
+        for shard in self.shards:
+            if skip < len(shard):
+                yield from _shard_runs(shard, self.seed, skip)
+            skip = max(0, skip - len(shard))
+
+
+def _shard_runs(shard: Rows, seed: int | None, skip: int) -> Iterator[Rows]:
+    if seed is None:
+        yield shard[skip:]
+        return
+    for start in range(skip - skip % _MIXED_ROWS, len(shard), _MIXED_ROWS):
+        rows = as_array(shard[start : start + _MIXED_ROWS])
+        yield np.random.RandomState([seed, rows[0] % 2**32]).permutation(rows)[max(0, skip - start) :]
