@@ -17,7 +17,7 @@ from gbc_webmix import GbcError
 from tests.support import data
 from tests.support import reference_writer as native
 
-ROWS = 200  # in 100 shards, which 2 ranks divide and 3 do not
+ROWS = 200  # in 96 shards, which 2 ranks divide and 5 do not
 
 
 def write(folder, prefix="k", image=data.picture):
@@ -79,11 +79,11 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_pipeline_resumes_exactly_on_any_rank(large, seed):
+def test_any_pipeline_resumes_exactly_on_any_rank(large, tmp_path, seed):
     rng = random.Random(seed)
-    # Six shards of 15 and 16 rows, and four of 93 and 94, which is more than is read at once.
-    short = load(large, where="key[2:]::INT < 1003").shard(11, 0, contiguous=False)
-    long = load(large, shuffle=None, where="key != 'k0'").shard(16, 0, contiguous=False)
+    # Six shards of 15 and 16 rows, and four of 78 and 79, which is more than is read at once.
+    short = load(large, where="key[2:]::INT < 1490").shard(16, 0, contiguous=False)
+    long = load(data.write_repeated(large, tmp_path, 3), shuffle=None).shard(24, 0, contiguous=False)
     for _ in range(15):
         base = rng.choice([short, short, long])
         names, ending = rng.sample(list(STEPS), rng.randint(0, 3)), rng.choice(list(ENDINGS))
@@ -163,7 +163,7 @@ def test_a_state_between_passes(source):
     assert keys_of(loaded(stream, ended)) == keys_of(stream)
 
 
-@pytest.mark.parametrize(("before", "after"), [(3, 6), (6, 3), (2, 4), (1, 3), (2, 1)])
+@pytest.mark.parametrize(("before", "after"), [(5, 10), (10, 5), (2, 4), (1, 3), (2, 1)])
 def test_another_world_size_is_refused(source, before, after):
     state = state_after(split_dataset_by_node(load(source), 0, before), 10)
     with pytest.raises(GbcError, match=f"world size of {before}, not {after}"):
@@ -273,7 +273,7 @@ def test_a_state_loaded_after_persistent_workers_began_is_refused(source):
 
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
-@pytest.mark.parametrize(("world", "step"), [(2, "select"), (3, "filter"), (2, "shuffle")])
+@pytest.mark.parametrize(("world", "step"), [(2, "select"), (5, "filter"), (2, "shuffle")])
 def test_torchdatas_stateful_loader(source, workers, persistent, world, step):
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
 

@@ -34,7 +34,7 @@ def keys_of(rows):
 
 
 @pytest.mark.parametrize("shuffle", [None, 3])
-@pytest.mark.parametrize("world", [2, 8, 3])
+@pytest.mark.parametrize("world", [2, 8, 3, 5])
 def test_ranks_get_every_key_once_and_equal_rows(large, world, shuffle):
     stream = stream_of(large, shuffle=shuffle)
     assert stream.num_shards >= 64 and stream.reshard().num_shards > stream.num_shards
@@ -42,7 +42,23 @@ def test_ranks_get_every_key_once_and_equal_rows(large, world, shuffle):
     assert sorted(itertools.chain(*parts)) == sorted(ALL) and {len(part) for part in parts} == {6000 // world}
 
 
-@pytest.mark.parametrize(("rows", "world"), [(1002, 2), (1336, 8)])  # no count of shards from 64 to 127 divides these
+def test_the_count_of_shards_suits_the_usual_numbers_of_ranks(large, tmp_path):
+    few = [stream_of(large, where=f"key[2:]::INT < {rows}").num_shards for rows in (1, 47, 48, 95, 96, 6000)]
+    many = [stream_of(data.write_repeated(large, tmp_path / str(times), times)).num_shards for times in (4, 5, 400)]
+    assert (few, many) == ([1, 47, 48, 48, 96, 96], [96, 192, 384])
+
+
+@pytest.mark.parametrize("world", [3, 6, 8, 24, 48])
+def test_ranks_read_their_own_shards_and_differ_by_one_row_at_most(large, world):
+    stream = stream_of(large, where="key[2:]::INT < 997", shuffle=3)
+    parts = [split_dataset_by_node(stream, rank, world) for rank in range(world)]
+    assert sum(part.num_shards for part in parts) == stream.num_shards
+    found = list(map(keys_of, parts))
+    assert sorted(itertools.chain(*found)) == sorted(ALL[:997])
+    assert set(map(len, found)) == {997 // world, 997 // world + 1}
+
+
+@pytest.mark.parametrize(("rows", "world"), [(1002, 2), (1336, 8)])  # which their 96 shards do not divide
 def test_ranks_keep_equal_rows_in_every_epoch_when_shards_differ(large, rows, world):
     whole = stream_of(large, where=f"key[2:]::INT < {rows}", shuffle=3)
     for stream, epoch in itertools.product((whole, whole.reshard()), range(4)):
@@ -62,13 +78,13 @@ def test_an_epoch_may_begin_anywhere_when_shards_differ(large):
 
 
 def test_rows_that_are_passed_over_are_not_decoded(tmp_path):
-    images = [data.picture() if n % 3 == 2 else b"junk" for n in range(99)]  # in 64 shards
+    images = [data.picture() if n % 5 == 3 else b"junk" for n in range(99)]  # in 96 shards
     source = native.write_dataset(
         tmp_path, [native.Sample(f"k{n}", i, 24, 16, "png", None, {}) for n, i in enumerate(images)]
     )
     stream = stream_of(source, columns=["key", "image"])
     assert keys_of(stream.skip(98)) == ["k98"]
-    assert keys_of(split_dataset_by_node(stream.shard(1, 0), 2, 3)) == ALL[2:99:3]
+    assert keys_of(split_dataset_by_node(stream.shard(1, 0), 3, 5)) == ALL[3:99:5]
 
 
 def test_the_state_of_another_order_is_refused(large):
@@ -125,13 +141,13 @@ def test_our_shuffle_is_seeded_mixes_shards_and_changes_with_the_epoch(large):
 
 
 @pytest.mark.parametrize("shuffle", [None, 5])
-@pytest.mark.parametrize("way", ["rows", "decoded", "mapped", "filtered", "rank", "every third", "skipped"])
+@pytest.mark.parametrize("way", ["rows", "decoded", "mapped", "filtered", "rank", "every fifth", "skipped"])
 def test_resume_is_exact(large, shuffle, way):
     steps = {
         "mapped": lambda stream: stream.map(lambda row: row),
         "filtered": lambda stream: stream.filter(lambda row: row["key"][-1] != "7"),
         "rank": lambda stream: split_dataset_by_node(stream, 1, 2),
-        "every third": lambda stream: split_dataset_by_node(stream, 1, 3),
+        "every fifth": lambda stream: split_dataset_by_node(stream, 1, 5),
         "skipped": lambda stream: stream.skip(100),
     }
 
@@ -142,7 +158,7 @@ def test_resume_is_exact(large, shuffle, way):
         return stream
 
     whole, seen, state = keys_of(itertools.islice(make(), 700)), [], None
-    for count in (1, 63, 11, 75, 1, 249, 300):  # onto, and either side of, the ends of batches and shards
+    for count in (1, 61, 1, 1, 62, 1, 273, 300):  # onto, and either side of, the ends of batches and shards
         stream = make()
         if state:
             stream.load_state_dict(state)
@@ -152,14 +168,7 @@ def test_resume_is_exact(large, shuffle, way):
 
 
 def test_resume_inside_a_long_shuffled_shard(large, tmp_path):
-    # Only a split of 400,000 rows has shards that are mixed in parts. This one lists the same 2,500 again and again.
-    info = json.loads((large / "dataset.json").read_text())
-    shards = [info["shards"][0] | {"name": f"shard_{n:05d}"} for n in range(180)]
-    (tmp_path / "dataset.json").write_text(json.dumps(info | {"shards": shards, "samples": 450_000}))
-    (tmp_path / "shards").mkdir()
-    for number in range(180):
-        data.shard(tmp_path, number).symlink_to(data.shard(large))
-    stream = stream_of(tmp_path, shuffle=1)
+    stream = stream_of(data.write_repeated(large, tmp_path, 180), shuffle=1)  # only so many rows give shards this long
     stream = stream.shard(stream.num_shards // 2, 0)
     whole = keys_of(stream)
     assert len(keys_of(itertools.islice(stream, 2100))) == 2100

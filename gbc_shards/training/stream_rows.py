@@ -1,6 +1,7 @@
 """The rows of a stream: which they are, in what order they come, and reading them from any place in that order."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -15,11 +16,11 @@ from gbc_shards.native.reader import BATCH_ROWS, Reader
 from gbc_shards.native.samples import Part, Rows, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
-from gbc_shards.rows.sharding import cut, shard_count
+from gbc_shards.rows.sharding import cut
 from gbc_shards.training.decoding import decoded, decoding_threads, with_plain_images, without_format
 
-_SHARD_ROWS = 4096
-_FEWEST_SHARDS = 64  # so that a small split still has work for every rank and worker
+_MOST_SHARD_ROWS = 4096
+_FEWEST_BLOCKS = 64
 _BLOCK_ROWS = 512  # neighbours in the source, read together
 _MIXED_ROWS = 2048  # rows that are read as a whole and then mixed
 _OPEN_SHARDS = 32
@@ -29,9 +30,18 @@ _NAMING_ROWS = 64  # whose keys tell a source from another of the same size
 def stream_shards(rows: Rows, seed: int | None = None) -> list[Rows]:
     """Cut rows into the parts that ranks and workers share out. With a seed, each has blocks from all over."""
     if seed is not None:
-        blocks = np.array_split(as_array(rows), max(min(len(rows), _FEWEST_SHARDS), len(rows) // _BLOCK_ROWS))
+        blocks = np.array_split(as_array(rows), max(min(len(rows), _FEWEST_BLOCKS), len(rows) // _BLOCK_ROWS))
         rows = np.concatenate([blocks[n] for n in np.random.RandomState(seed).permutation(len(blocks))])
-    return cut(rows, shard_count(len(rows), max(_FEWEST_SHARDS, -(-len(rows) // _SHARD_ROWS))))
+    return cut(rows, _stream_shard_count(len(rows)))
+
+
+def _stream_shard_count(rows: int) -> int:
+    """Ranks read only their own shards if their number divides this. 3, 6, 8, 24 and 48 divide 48, and 64 also 192."""
+    if rows >= 192 * BATCH_ROWS:  # smaller shards would not fill one read
+        return 192 * math.ceil(rows / (192 * _MOST_SHARD_ROWS))
+    if rows >= 96:
+        return 96
+    return min(rows, 48)
 
 
 @dataclass(frozen=True, eq=False)

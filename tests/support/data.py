@@ -1,6 +1,7 @@
 """Seeded inputs for tests, and the values that they must come back as."""
 
 import io
+import json
 import random
 import sqlite3
 from contextlib import closing
@@ -171,6 +172,17 @@ def write_large(root, count=6000):
         for n in range(count)
     ]
     return native.write_dataset(root, samples, 2500)
+
+
+def write_repeated(large, folder, times):
+    """A long dataset at no cost: the first 2,500 rows of `large`, listed again and again."""
+    info = json.loads((large / "dataset.json").read_text())
+    shards = [info["shards"][0] | {"name": f"shard_{n:05d}"} for n in range(times)]
+    (folder / "shards").mkdir(parents=True)
+    (folder / "dataset.json").write_text(json.dumps(info | {"shards": shards, "samples": 2500 * times}))
+    for number in range(times):
+        shard(folder, number).symlink_to(shard(large))
+    return folder
 
 
 def write_graphs(root, graphs, metas=None, columns=None, keys=None, per_shard=1000):
