@@ -356,6 +356,22 @@ def test_random_access_gives_the_same_rows(release):
             dataset[wrong]
 
 
+def test_random_access_to_the_rows_that_pass_a_condition(release):
+    coyo = "set = 'coyo'"
+    dataset, rows = GbcDataset(release, where=coyo, decode=False), native_rows(release, where=coyo)
+    kept = [key for key in keys("train") if "coyo" in key]
+    assert list(pickle.loads(pickle.dumps(dataset))) == rows and keys_of(rows) == kept and len(dataset) == 9
+    assert dataset.__getitems__([-1, 0, kept[4]]) == [rows[-1], rows[0], rows[4]]
+    assert dataset.manifest["key"].to_pylist() == [key for key in keys("train") if key in dataset] == kept
+    for wrong, error in ((9, IndexError), (keys("train")[0], KeyError), (keys("train")[-1], KeyError)):
+        with pytest.raises(error):
+            dataset[wrong]
+    assert keys_of(GbcDataset(release, where=coyo, shards=[2, 0], columns=["key"])) == kept[-2:] + kept[:2]
+    assert len(GbcDataset(release, where=coyo, shards=[])) == 0
+    with pytest.raises(GbcError, match="no row passes"):
+        GbcDataset(release, split="val", where=coyo)
+
+
 def test_chosen_shards_and_a_transform(release):
     dataset = GbcDataset(release, shards=["shard_00002", 0], columns=["key"], transform=lambda row: row["key"])
     assert list(dataset) == keys("train")[20:] + keys("train")[:10] and dataset.shards == ["shard_00002", "shard_00000"]

@@ -1,6 +1,7 @@
 """Random access to one split."""
 
 import operator
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -19,6 +20,7 @@ from gbc_shards.native.release import DEFAULT_SOURCE, DEFAULT_SPLIT, open_releas
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.source import Source, locate
+from gbc_shards.subset import Subset
 from gbc_shards.training.decoding import decoded, decoding_threads
 
 _OPEN_SHARDS = 256
@@ -39,6 +41,7 @@ class GbcDataset:
         name: The variant. By default it is the one that the card names, else the smallest.
         split: The name of one split. By default it is the only one, or `train`.
         columns: The columns to give. The others cost no reads and no work.
+        where: A SQL condition such as `n_relations >= 2`. Only the rows that pass are in the dataset.
         shards: The names or numbers of the native shards to keep.
         decode: With False, an image is the stored file, as `{"bytes", "path"}`.
         transform: A function of each row, whose result is given in its place.
@@ -52,6 +55,7 @@ class GbcDataset:
         split: str | None = None,
         *,
         columns: Sequence[str] | None = None,
+        where: str | None = None,
         shards: Sequence[str | int] | None = None,
         decode: bool = True,
         transform: Callable[[dict[str, Any]], Any] | None = None,
@@ -71,7 +75,11 @@ class GbcDataset:
                 raise GbcError(f"{dataset.folder} has no shard {unknown[0]!r}. {remedy}")
             dataset = replace(dataset, shards=tuple(dict.fromkeys(named[shard] for shard in shards)))
         self._dataset, self._reader = dataset, Reader(_OPEN_SHARDS)
-        self._columns = variant_columns(release, variant, [dataset]).select(columns)
+        all_columns = variant_columns(release, variant, [dataset])
+        self._columns = all_columns.select(columns)
+        self._rows = Subset(where).rows(dataset, all_columns)  # their numbers among the stored rows, ascending
+        if dataset.samples and not len(self._rows):
+            raise GbcError(f"{dataset.folder}: no row passes {where!r}. Loosen the condition.")
         self._decode, self.transform = decode and "image" in self._columns.names, transform
 
     @property
@@ -83,13 +91,14 @@ class GbcDataset:
     def manifest(self) -> pa.Table:
         """The stored manifests, one row for each of the dataset's."""
         tables = list(map(read_manifest, self._dataset.shards)) or [FORMAT_COLUMNS.empty_table()]
-        return pa.concat_tables(tables, promote_options="permissive")
+        stored = pa.concat_tables(tables, promote_options="permissive")
+        return stored if len(self) == len(stored) else stored.take(self._rows)
 
     def __len__(self) -> int:
-        return self._dataset.samples
+        return len(self._rows)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and self._by_key.find(key) is not None
+        return isinstance(key, str) and self._row_of_key(key) is not None
 
     def __getitem__(self, item: int | str) -> Any:
         return self.__getitems__([item])[0]
@@ -117,10 +126,19 @@ class GbcDataset:
             number, count = operator.index(item), len(self)
             if not -count <= number < count:
                 raise IndexError(f"row {number} is outside a dataset of {count:,} rows")
-            return number % count
-        if (row := self._by_key.find(item)) is None:
+            return int(self._rows[number])
+        row = self._row_of_key(item)
+        if row is None:
             raise KeyError(item)
         return row
+
+    def _row_of_key(self, key: str) -> int | None:
+        row = self._by_key.find(key)
+        if row is None:
+            return None
+        position = bisect_left(self._rows, row)
+        is_kept = position < len(self) and self._rows[position] == row
+        return row if is_kept else None
 
     @cached_property
     def _by_key(self) -> KeyIndex:
