@@ -65,7 +65,7 @@ def process_pool(workers: int, first_task: object) -> Iterator[Submit]:
         try:
             with _interrupts_deferred():
                 pool.submit(int)  # forks all the workers, before the progress bar starts its thread
-            yield partial(pool.submit, _run_in_pool)
+            yield lambda work: pool.submit(_run_in_pool, work)
         except BaseException:
             held.close()
             raise

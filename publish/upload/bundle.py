@@ -9,9 +9,8 @@ from pathlib import Path
 from card.render import FIGURES
 from card.report import REPORT, Report, Variant
 from gbc_shards.errors import GbcError
-from gbc_shards.export.find import export_folders
-from gbc_shards.export.formats import FORMATS
-from gbc_shards.export.manifest import MANIFEST, Manifest, read_manifest
+from gbc_shards.export.formats import FORMATS, export_folders
+from gbc_shards.export.manifest import MANIFEST, Manifest
 from gbc_shards.front_matter import README
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, Dataset
 from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
@@ -169,7 +168,7 @@ class Bundle:
                 self.never_sent[path] = self.files.pop(path)
 
     def _add_export(self, folder: Location) -> None:
-        manifest = read_manifest(folder / MANIFEST)
+        manifest = Manifest.read(folder / MANIFEST)
         assert manifest
         format = FORMATS[manifest.settings.to](manifest.settings, manifest.variant, STANDARD_COLUMNS)
         self.exports[format.folder] = manifest

@@ -7,7 +7,7 @@ import msgspec
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError, GbcError
-from gbc_shards.export.manifest import MANIFEST, read_manifest
+from gbc_shards.export.manifest import MANIFEST, Manifest
 from gbc_shards.front_matter import Card
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, Dataset, read_info
 from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, dataset_or_fault
@@ -86,7 +86,7 @@ class Plan:
         """What the repo's own manifests name, in the folders that the bundle has too."""
         listed = []
         for folder in (self.head / path for path in self.bundle.exports):
-            if manifest := read_manifest(folder / MANIFEST):
+            if manifest := Manifest.read(folder / MANIFEST):
                 listed += [folder / file.path for file in manifest.all_files()]
         for folder in (self.head / path for path in self.bundle.datasets):
             with suppress(DataError):  # it is not there, or this publish is what mends it
