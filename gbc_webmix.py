@@ -1,9 +1,15 @@
-"""Load GBC-1M-webmix, or any dataset in its format, straight from the native shards.
+"""Read, convert and publish GBC-1M-webmix, or any dataset in its format.
 
-import gbc_webmix
+    import gbc_webmix
 
-for row in gbc_webmix.load(split="train", streaming=True):
-    row["image"], row["prompt"], row["vertices"]
+    for row in gbc_webmix.load(split="train", streaming=True):
+        row["image"], row["prompt"], row["vertices"]
+
+Reading: `load`, `loader`, `GbcDataset`, `info` and `show`.
+Graphs: `regions`, `relations`, `prune`, `prompt`, `parse_prompt` and `crop_to_bucket`.
+Converting: `convert` and `verify`.
+Making a release: `select`, `pack`, `variant`, `report`, `card` and `publish`. `demo` makes a small one.
+Benchmarking: `score`.
 """
 
 import hashlib
@@ -139,8 +145,10 @@ class GbcWebmix(adapter.Builder):
         all_columns, subset = variant_columns(release, variant, chosen), Subset(where)
         self.columns = all_columns.select(columns)
         self.seed = checked_seed(None if shuffle is False else shuffle)
-        self.rows = {dataset: rows for dataset in chosen if len(rows := subset.rows(dataset, all_columns))}
-        if empty := [dataset.split for dataset in chosen if dataset not in self.rows and (splits or not self.rows)]:
+        passing = {dataset: subset.rows(dataset, all_columns) for dataset in chosen}
+        self.rows = {dataset: rows for dataset, rows in passing.items() if len(rows)}
+        empty = [dataset.split for dataset in chosen if dataset not in self.rows]
+        if empty and (splits or not self.rows):  # a split that was not named may drop out
             if where:
                 raise GbcError(f"{root}, split {empty[0]}: no row passes {where!r}. Loosen the condition.")
             raise GbcError(f"{root}, split {empty[0]}: there are no samples. Check the source.")

@@ -83,14 +83,15 @@ def test_no_message_of_the_library_names_an_option(commands):
 def test_the_users_process_stays_as_it_was(hub, repo, release, out):
     hub.put_folder(repo, release)
     code = """import gc, sys, warnings
-import datasets, huggingface_hub.constants, matplotlib, pyarrow, scipy.optimize
+import datasets, huggingface_hub.constants, matplotlib, pyarrow, torch
 from PIL import AvifImagePlugin, Image, ImageFile, PngImagePlugin
 import gbc_webmix
 
 def settings():
     modules = (AvifImagePlugin, Image, ImageFile, PngImagePlugin, huggingface_hub.constants, datasets.config)
-    named = {(m.__name__, k): v for m in modules for k, v in vars(m).items() if k.isupper() and isinstance(v, int | str)}
-    return named, gc.get_threshold(), sys.meta_path[:], warnings.filters[:], pyarrow.cpu_count(), dict(matplotlib.rcParams)
+    named = [(k, v) for m in modules for k, v in vars(m).items() if k.isupper() and isinstance(v, int | str)]
+    others = [gc.get_threshold(), pyarrow.cpu_count(), *sys.meta_path, *warnings.filters, *matplotlib.rcParams.items()]
+    return set(map(repr, named + others))
 
 def forbidden(*_):
     raise SystemExit("the garbage collector was touched")
@@ -104,5 +105,5 @@ gbc_webmix.convert(repo, out, "webdataset", workers=1)
 gbc_webmix.variant(release, "32-avif-q50", speed=10, workers=1)
 gbc_webmix.card(release)
 assert gbc_webmix.verify(out, deep=True, workers=1).ok
-print(settings() == before)"""
-    assert python(code, repo, release, out).strip() == "True"
+print(settings() ^ before)"""
+    assert python(code, repo, release, out).strip() == "set()"

@@ -54,19 +54,20 @@ def score(
 ) -> ScoreReport:
     """Score predicted graphs or prompts against the true graphs.
 
-        report = score("truth.jsonl", "predictions.jsonl")
+        report = gbc_webmix.score("truth.jsonl", "predictions.jsonl")
         print(report.structure.score, report.warnings)
 
-    truth: a JSON Lines file, or a native dataset's folder, Hub id or URL.
-    predictions: JSON Lines, each line `{"key": ..., "graph": ...}` or `{"key": ..., "prompt": ...}`.
-    out, rows: local files that receive the report as JSON, and a JSON line for each image.
-    text_model: adds the full track, which also scores names and captions. It is a sentence-transformers folder or Hub
-        id, or a function from a list of texts to their vectors.
-    taus: the IoU thresholds to average over, in place of the benchmark's 0.50, 0.55, ..., 0.95.
-    salvage: score the lines of a damaged prompt that do parse.
-    split, variant: which part of a dataset is the truth. `split` is needed if there are several.
-    workers, progress: the number of processes, by default one for each core; whether to show a progress bar.
-    revision, token, storage_options: for a dataset on the Hub or in other remote storage.
+    Args:
+        truth: A JSON Lines file, or a native dataset's folder, Hub id or URL.
+        predictions: JSON Lines, each line `{"key": ..., "graph": ...}` or `{"key": ..., "prompt": ...}`.
+        out, rows: Local files that receive the report as JSON, and a JSON line for each image.
+        text_model: Adds the full track, which also scores names and captions. It is a sentence-transformers folder
+            or Hub id, or a function from a list of texts to their vectors.
+        taus: The IoU thresholds to average over, in place of the benchmark's 0.50, 0.55, ..., 0.95.
+        salvage: Whether to score the lines of a damaged prompt that do parse.
+        split, variant: Which part of a dataset is the truth. `split` is needed if there are several.
+        workers, progress: The number of processes, by default one for each core; whether to show a progress bar.
+        revision, token, storage_options: For a dataset on the Hub or in other remote storage.
 
     In the report, `structure.score` and `full.score` run from 0 to 1, and each track has precision, recall and F1 in
     `parts`. A prediction that is missing counts as an empty graph, and one that does not parse scores 0; `missing` and

@@ -3,11 +3,10 @@
 import os
 import sys
 from collections.abc import Collection
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from typing import Any
 
 import datasets
-import pyarrow as pa
 from PIL import Image
 
 from gbc_shards.errors import DataError
@@ -50,9 +49,7 @@ def with_plain_images(batch: Batch) -> Batch:
     stored = zip(batch.samples.images, batch.codecs, *batch.sizes, strict=True)
     files = batch.collect(IMAGES, (_plain(data, codec, (width, height)) for data, codec, width, height in stored))
     images, codecs = map(list, zip(*files, strict=True))
-    manifest = batch.samples.manifest
-    manifest = manifest.set_column(manifest.column_names.index("codec"), "codec", pa.array(codecs))
-    return Batch(replace(batch.samples, manifest=manifest, images=images), batch.columns)
+    return batch.with_images(images, codec=codecs)
 
 
 def _plain(data: Any, codec: str, size: Size) -> tuple[Any, str]:
