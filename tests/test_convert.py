@@ -248,3 +248,13 @@ def test_a_file_is_the_same_when_workers_share_its_rows(large, tmp_path, to):
     for workers in (1, 16):
         convert(large, tmp_path / str(workers), to, workers=workers, **options)
     assert hashes(tmp_path / "1") == hashes(tmp_path / "16")
+
+
+def test_an_old_receipt_does_not_make_an_index_ours(release, out):
+    convert(release, out, "webdataset", variant=SMALL, split="val", image="keep")
+    shutil.rmtree(out / "webdataset")
+    (file := out / "webdataset" / SMALL / "val" / "sizes.json").parent.mkdir(parents=True)
+    file.write_text("the user's")
+    with pytest.raises(GbcError, match="no part of the export"):
+        convert(release, out, "webdataset", variant=SMALL, split="val", image="keep")
+    assert file.read_text() == "the user's"

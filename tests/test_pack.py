@@ -1,7 +1,9 @@
 import copy
 import io
 import json
+import os
 import random
+import shutil
 
 import msgpack
 import pyarrow as pa
@@ -254,7 +256,9 @@ def test_mending_one_line_keeps_the_other_work(images, tmp_path, out):
     lines = [line(key=f"k{n}") for n in range(40)]
     with pytest.raises(GbcError, match="line 40"):
         pack(write(images, [*lines[:-1], "junk"]), out, images, image="8-jpeg-q80", workers=1)
-    (images / "a.png").rename(images / "moved.png")  # only the lines of the last piece are read again
+    before = shutil.copy2(images / "a.png", images / "moved.png").stat()
+    (images / "a.png").write_bytes(bytes(before.st_size))  # only the lines of the last piece are read again
+    os.utime(images / "a.png", ns=(before.st_atime_ns, before.st_mtime_ns))
     lines[32:] = [line("moved.png", key=f"k{n}") for n in range(32, 40)]
     assert pack(write(images, lines), out, images, image="8-jpeg-q80").report.samples == 40
     assert Image.open(io.BytesIO(native_rows(out)[0]["image"]["bytes"])).size == (12, 8)
@@ -347,3 +351,42 @@ def test_a_failed_run_with_other_images_leaves_no_held_out_graph(images, out):
     assert any("pieces/" in path for path in hashes(out, hidden=True))
     pack(write(images, lines), out, images, hold_out="test")
     assert not any("pieces/" in path for path in hashes(out, hidden=True))
+
+
+def stop_before_the_report(monkeypatch, *arguments, **options):
+    def rename(source, target, real=os.replace):
+        if str(target).endswith("export_report.json"):
+            raise KeyboardInterrupt
+        return real(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", rename)
+        pack(*arguments, workers=1, **options)
+
+
+@pytest.mark.parametrize("image", ["keep", "jpeg-q80"])
+def test_a_picture_that_changed_after_a_stop_is_packed_anew(images, out, tmp_path, monkeypatch, image):
+    file = write(images, [line()])
+    stop_before_the_report(monkeypatch, file, out, images, image=image)
+    Image.new("RGB", Image.open(images / "a.png").size, "blue").save(images / "a.png")
+    pack(file, out, images, image=image)
+    pack(file, tmp_path / "clean", images, image=image)
+    assert hashes(out) == hashes(tmp_path / "clean")
+
+
+def test_a_stopped_pack_that_was_deleted_gives_no_right_to_other_files(images, out, monkeypatch):
+    file = write(images, [line()])
+    stop_before_the_report(monkeypatch, file, out, images)
+    for folder in ("original", "graphs"):
+        shutil.rmtree(out / folder)
+    (out / "splits" / "train.txt").write_text("the user's")
+    with pytest.raises(GbcError, match=r"train\.txt is there already"):
+        pack(file, out, images)
+    assert (out / "splits" / "train.txt").read_text() == "the user's"
+
+
+def test_a_release_that_lost_a_split_is_not_called_packed(images, out):
+    pack(file := write(images, [line(), line("b.jpg", split="val")]), out, images)
+    shutil.rmtree(out / "original" / "val")
+    with pytest.raises(GbcError, match=r"val/dataset\.json is missing"):
+        pack(file, out, images)

@@ -90,7 +90,8 @@ import gbc_webmix
 def settings():
     modules = (AvifImagePlugin, Image, ImageFile, PngImagePlugin, huggingface_hub.constants, datasets.config)
     named = [(k, v) for m in modules for k, v in vars(m).items() if k.isupper() and isinstance(v, int | str)]
-    others = [gc.get_threshold(), pyarrow.cpu_count(), *sys.meta_path, *warnings.filters, *matplotlib.rcParams.items()]
+    others = [gc.get_threshold(), pyarrow.cpu_count(), *sys.meta_path, *matplotlib.rcParams.items()]
+    others += [rule for rule in warnings.filters if rule[1] is None]  # libraries add some by message as they load
     return set(map(repr, named + others))
 
 def forbidden(*_):
@@ -107,3 +108,10 @@ gbc_webmix.card(release)
 assert gbc_webmix.verify(out, deep=True, workers=1).ok
 print(settings() ^ before)"""
     assert python(code, repo, release, out).strip() == "set()"
+
+
+def test_a_field_of_a_file_is_not_taken_for_an_option(tmp_path, out):
+    (tmp_path / "recipe.toml").write_text("workers = 4")
+    (tmp_path / "rows.csv").write_text("key\na")
+    message = refusal("select", tmp_path / "rows.csv", "--recipe", tmp_path / "recipe.toml", "--out", out)
+    assert "unknown field `workers`" in message

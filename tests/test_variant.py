@@ -220,3 +220,10 @@ def test_the_whole_way_to_the_hub(release, hub, repo):
         ]
     text = hub.files(repo)["README.md"].decode()
     assert f"made from `{LARGE}`" in text and f"| `{NEW}` | 34 |" in text
+
+
+def test_a_variant_that_lost_a_file_is_not_called_complete(release):
+    variant(release, "32-jpeg-q80")
+    (shard(release / "32-jpeg-q80" / "val") / "images.zip").unlink()
+    with pytest.raises(GbcError, match=r"images\.zip is missing from the finished variant"):
+        variant(release, "32-jpeg-q80")

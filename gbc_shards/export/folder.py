@@ -13,17 +13,17 @@ from gbc_shards.jobs.journal import Job, Journal
 from gbc_shards.native.release import split_order
 from gbc_shards.storage.output import Output
 
-_INDEX = "index"  # the receipt of a small file that goes with the manifest
-
 
 @dataclass
 class ExportFolder:
+    """A run calls `inspect`, then `begin`, makes the files, and calls `complete` and `finish`."""
+
     output: Output
     format: Format
     plans: list[SplitPlan]
     finished: dict[str, SplitEntry] = field(default_factory=dict)
     _ours: dict[str, str] = field(default_factory=dict)  # the split of each file that an earlier run wrote
-    _indexes: list[str] = field(default_factory=list)  # of an earlier run
+    _indexes: dict[str, str] = field(default_factory=dict)  # the sha256 of each index that an earlier run wrote
 
     @property
     def journal(self) -> Journal:
@@ -43,13 +43,14 @@ class ExportFolder:
         was_stopped = self.journal.job() is not None
         for path in sorted(present - {*self._ours, *self._indexes}):
             receipt = self.journal.receipt(path, FileReceipt)
+            sha256 = receipt.file.sha256 if receipt else self.journal.receipt(path, str)  # an index's has only that
             # Receipts outlive a deleted export, so after a finished run the content must agree too.
-            if receipt and (was_stopped or (root / path).sha256() == receipt.file.sha256):
-                self._check_same(receipt.origin)
-                self._ours[path] = receipt.origin.split
-            elif self.journal.receipt(path, str) != _INDEX:
+            if not sha256 or not (was_stopped or (root / path).sha256() == sha256):
                 remedy = "Move it away, or choose another output folder."
                 raise GbcError(f"{root / path}: this file is no part of the export. {remedy}")
+            if receipt:
+                self._check_same(receipt.origin)
+                self._ours[path] = receipt.origin.split
 
     def _take_over(self, manifest: Manifest, present: set[str], notes: list[str]) -> None:
         asked = {plan.origin.split for plan in self.plans}
@@ -62,7 +63,7 @@ class ExportFolder:
             self._ours |= dict.fromkeys(paths, name)
             shared = (split.version, manifest.variant, manifest.settings, manifest.columns)
             self._check_same(Origin(*shared, name, split.source_sha256))
-        self._indexes = [self.format.path(index.path) for index in manifest.indexes]
+        self._indexes = {self.format.path(index.path): index.sha256 for index in manifest.indexes}
 
     def _check_same(self, found: Origin) -> None:
         asked = next((plan.origin for plan in self.plans if plan.origin.split == found.split), None)
@@ -87,8 +88,8 @@ class ExportFolder:
         """Take the splits that have files to be written out of the manifest."""
         splits = {file.origin.split for file in self.files if file.path not in kept}
         self.journal.begin(Job("convert"))
-        for path in self._indexes:
-            self.journal.save_receipt(path, _INDEX)
+        for path, sha256 in self._indexes.items():
+            self.journal.save_receipt(path, sha256)
         self.finished = {name: split for name, split in self.finished.items() if name not in splits}
         if self.finished:
             self._write_manifest()
@@ -116,9 +117,9 @@ class ExportFolder:
 
     def _write_manifest(self) -> None:
         manifest, indexes = self._manifest()
-        for name, content in indexes.items():
-            self.journal.save_receipt(self.format.path(name), _INDEX)
-            self.output.write(self.format.path(name), content, durable=True)
+        for index in manifest.indexes:
+            self.journal.save_receipt(self.format.path(index.path), index.sha256)
+            self.output.write(self.format.path(index.path), indexes[index.path], durable=True)
         self.output.write(self.format.path(MANIFEST), manifest.to_json(), durable=True)
 
     def _manifest(self) -> tuple[Manifest, dict[str, bytes]]:

@@ -114,18 +114,18 @@ class Parquet(_TableFiles):
         table = pa.concat_tables(tables)
         leaves = [path for field in table.schema for path in _leaves(field.name, field.type)]
         written: list[pq.FileMetaData] = []
-        pq.write_table(
-            table,
-            sink,
-            row_group_size=len(table),
-            compression={path: "none" if path == _IMAGE else "zstd" for path in leaves},
-            compression_level={path: 1 for path in leaves if path != _IMAGE},
-            use_dictionary=False,  # zstd does as well on the short strings, in less time
-            write_statistics=[path for path in leaves if path not in (*_LONG_TEXT, _IMAGE) and ".list." not in path],
-            write_page_index=True,
-            write_batch_size=128,  # the values between checks of a page's size
-            metadata_collector=written,
-        )
+        options = {
+            "compression": {path: "none" if path == _IMAGE else "zstd" for path in leaves},
+            "compression_level": {path: 1 for path in leaves if path != _IMAGE},
+            "use_dictionary": False,  # zstd does as well on the short strings, in less time
+            "write_statistics": [p for p in leaves if p not in (*_LONG_TEXT, _IMAGE) and ".list." not in p],
+            "write_page_index": True,
+            "write_batch_size": 128,  # the values between checks of a page's size
+        }
+        try:
+            pq.write_table(table, sink, row_group_size=len(table), metadata_collector=written, **options)
+        except RuntimeError as error:  # after a failed write the collector fails too, which hides the cause
+            raise error.__context__ or error from None
         entry.uncompressed_bytes = written[0].row_group(0).total_byte_size
 
     @classmethod

@@ -49,7 +49,9 @@ def reporting_damage(codec: str = "") -> Iterator[None]:
         yield
     except _DAMAGE as error:
         if codec in UNDECODABLE:
-            raise DataError(f"Pillow cannot decode {codec} images", 'Use `image="keep"` for this dataset.') from None
+            raise DataError(
+                f"Pillow cannot decode {codec} images", '`convert` can copy them, with `image="keep"`.'
+            ) from None
         cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(f"the image does not decode ({cause})") from None
 

@@ -61,10 +61,11 @@ class Journal:
             raise GbcError(f"{file} is damaged. Delete {self.location}, and run this again.") from None
 
     def begin(self, job: Job) -> None:
-        """Unless this same job was stopped here, earlier pieces are discarded."""
-        if self.job() != job:
+        """Record the job. Earlier pieces are discarded, unless they are of a stopped job with the same stamp."""
+        stopped = self.job()
+        if not stopped or stopped.stamp != job.stamp:
             self.discard(self.pieces())
-            self.output.write(self._mark if self.is_hidden else self._job_file, msgspec.json.encode(job), durable=True)
+        self.output.write(self._mark if self.is_hidden else self._job_file, msgspec.json.encode(job), durable=True)
         self.remove_temporary_files()
 
     def hide(self) -> None:

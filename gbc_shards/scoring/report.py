@@ -213,7 +213,7 @@ def departures(taus: list[float], salvage: bool, model_name: str | None) -> list
     if taus != list(PUBLISHED_TAUS):
         reasons.append("Scores compare with published ones only at the default thresholds.")
     if salvage:
-        reasons.append("Scores compare with published ones only without `salvage=True`.")
+        reasons.append("Scores compare with published ones only if no prompt is salvaged.")
     if model_name not in (None, PUBLISHED_MODEL):
         reasons.append(f"A full score compares with published ones only if the text model is {PUBLISHED_MODEL}.")
     return reasons

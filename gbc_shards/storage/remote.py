@@ -120,7 +120,7 @@ def _means_missing(error: Exception, failure: Failure) -> bool:
 
 @lru_cache(maxsize=32)
 def _filesystem(tree: RemoteTree, _process: int) -> tuple[Any, str]:
-    """Provenance once in each process, since a connection must not cross a fork."""
+    """Made once in each process, since a connection must not cross a fork."""
     import fsspec  # slow to import, and local runs do without it
 
     try:

@@ -22,7 +22,7 @@ from gbc_shards.images.encoding import Encoding, parse_image
 from gbc_shards.jobs.journal import Job, Journal
 from gbc_shards.jobs.tasks import Task, run_tasks
 from gbc_shards.keys import not_among
-from gbc_shards.native.dataset import HEADER_KEY, Provenance
+from gbc_shards.native.dataset import HEADER_KEY, INFO, Provenance
 from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import (
     ALL_GRAPHS,
@@ -33,6 +33,7 @@ from gbc_shards.native.release import (
     listed_names,
     open_dataset,
     open_release,
+    split_list_names,
     split_name,
     split_order,
 )
@@ -54,7 +55,7 @@ from publish.building.pack_samples import (
     pack_chunk,
     shard_contents,
 )
-from publish.building.shards import NewShard, ShardBuilder, fingerprint, finish_variant, remove_shards
+from publish.building.shards import NewShard, ShardBuilder, check_whole, fingerprint, finish_variant, remove_shards
 from publish.report import write_report
 from publish.selection import SELECTED, read_selection
 
@@ -126,7 +127,7 @@ def pack(
         _abandon_other_packs(journal, job)
         taken = _in_the_way(journal)
         if taken:
-            _check_same_release(output, fingerprint((decisive, [chunk.sha256 for chunk in chunks])), taken[0])
+            _check_same_release(journal, fingerprint((decisive, [chunk.sha256 for chunk in chunks])), taken[0])
             report = write_report(open_release(output.root), output, selection)
             if report.skipped and not skip_bad:
                 raise GbcError(f"{output.root} was packed without its bad lines. To add them, pack into a new folder.")
@@ -147,10 +148,9 @@ def pack(
             raise GbcError(f"`hold_out` names {min(unknown)}, but the splits are {splits}. Choose one of them.")
         _build_shards(journal, members, fingerprint((decisive, hashes)), settings, shard_samples, workers, progress)
         release = Release(output.root, tuple(open_dataset(output.root, journal.location / split) for split in members))
-        _write_spanning_files(journal, members, release)
+        _write_spanning_files(output, members, release)
         report = write_report(release, output, selection, skipped=skipped)
         finish_variant(journal)
-        journal.drop_receipts(_own_spanning_files(journal))
     withheld = sorted({name for piece in pieces for name in piece.withheld})
     misshapen = [key for piece in pieces for key in piece.misshapen]
     unselected = sum(piece.unselected for piece in pieces)
@@ -184,25 +184,27 @@ def _abandon_other_packs(own: Journal, job: Job) -> None:
 
 def _abandon(journal: Journal) -> None:
     if journal.is_hidden:
-        remove_shards(journal)
         _remove_spanning_files(journal)
+        remove_shards(journal)
     journal.finish()
 
 
 def _in_the_way(journal: Journal) -> list[Location]:
     """Another release, or files that ours would replace."""
-    root, stopped = journal.output.root, journal.job()
+    root = journal.output.root
     taken = dataset_folders(root)
-    if not (journal.is_hidden and stopped and stopped.command == _COMMAND):
+    if not _is_packing(journal):
         taken += [journal.location / path for path in journal.location.files()]
     ours = _own_spanning_files(journal)
     return taken + [root / path for path in _spanning_files(root) if path not in ours]
 
 
-def _check_same_release(output: Output, identity: str, in_the_way: Location) -> None:
-    made = (open_dataset(output.root, folder).provenance for folder in dataset_folders(output.root))
+def _check_same_release(journal: Journal, identity: str, in_the_way: Location) -> None:
+    root = journal.output.root
+    made = (open_dataset(root, folder).provenance for folder in dataset_folders(root))
     if not any(how and how.input_sha256 == identity for how in made):
         raise GbcError(f"{in_the_way} is there already. Pack into a new folder; `variant` adds to a release.")
+    check_whole(journal, [name.removesuffix(".txt") for name in split_list_names(root)])
 
 
 def _members(pieces: list[PieceIndex], unit: str) -> tuple[Members, list[Skipped]]:
@@ -266,39 +268,42 @@ def _build_shards(
             shards.append(NewShard(split, f"shard_{number:05d}", len(part), partial(shard_contents, journal, part)))
     stamp = settings.stamp + identity + hashlib.sha256(msgspec.msgpack.encode(members)).hexdigest()
     journal.hide()
+    _remove_spanning_files(journal)
     ShardBuilder(journal, stamp).build(shards, headers, workers, progress)
 
 
-# `splits/` and `graphs/` span the variants. They lie outside the journal's folder, so their receipts name it.
-
-
 def _spanning_files(root: Location) -> list[str]:
+    """`splits/` and `graphs/`, which span the variants."""
     lists = [f"{SPLITS}/{name}" for name in (root / SPLITS).files()]
     return lists + [path for path in (ALL_GRAPHS, GRAPH_TABLE) if (root / path).exists()]
 
 
 def _own_spanning_files(journal: Journal) -> list[str]:
-    return [path for path in _spanning_files(journal.output.root) if journal.receipt(path, str) == journal.folder]
+    """Those that a stopped `pack` may have written, which it does once its splits are whole."""
+    splits = [folder.name for folder in journal.location.folders() if (folder / INFO).exists()]
+    if not splits or not _is_packing(journal):
+        return []
+    return [ALL_GRAPHS, GRAPH_TABLE, *(f"{SPLITS}/{split}.txt" for split in splits)]
+
+
+def _is_packing(journal: Journal) -> bool:
+    """Whether the folder holds what a `pack` has begun to build."""
+    job = journal.job()
+    return journal.is_hidden and job is not None and job.command == _COMMAND
 
 
 def _remove_spanning_files(journal: Journal) -> None:
     for path in _own_spanning_files(journal):
         journal.output.remove(path)
-        journal.drop_receipts([path])
 
 
-def _write_spanning_files(journal: Journal, members: Members, release: Release) -> None:
-    output = journal.output
-    _remove_spanning_files(journal)
+def _write_spanning_files(output: Output, members: Members, release: Release) -> None:
     for split, own in members.items():
-        journal.save_receipt(f"{SPLITS}/{split}.txt", journal.folder)
         lines = "".join(f"{member.sample.key}\n" for member in own)
         output.write(f"{SPLITS}/{split}.txt", lines.encode(), durable=True)
     samples = [member.sample for own in members.values() for member in own if member.sample.counts]
     if not samples:
         return
-    for path in (GRAPH_TABLE, ALL_GRAPHS):
-        journal.save_receipt(path, journal.folder)
     keys = {"key": [sample.key for sample in samples]}
     table = pa.table(keys | label_columns(samples) | counts_by_name(samples, (*COUNT_NAMES, *REPAIRS)))
     with output.create(GRAPH_TABLE, durable=True) as sink:

@@ -36,7 +36,7 @@ from publish.building.shards import Contents, fingerprint
 
 _KEY_BYTES = 1024
 _NOT_IN_KEY = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\u2028\u2029]")
-_PIECE_VERSION = 2  # raise it when the same input would give another piece
+_PIECE_VERSION = 3  # raise it when the same input would give another piece
 _GROUPS = ("wd", "rating")
 _PUBLISHED_NAMES = {"width", "height", *META.names, *META["selection"].type.names}
 _PUBLISHED_NAMES |= {f"{group}_{field}" for group in _GROUPS for field in META[group].type.names}
@@ -66,6 +66,7 @@ class PackedSample(msgspec.Struct, array_like=True, gc=False):
     counts: list[int]  # those of the manifest, then the repairs; none if the graph is held out
     stated_folder: str  # of `img_path`
     file_id: bytes  # the same for lines that lead to one image file
+    file_stamp: int  # changes when that file does
 
 
 class SampleInPiece(NamedTuple):
@@ -98,15 +99,19 @@ class PieceIndex(msgspec.Struct):
 class _Piece(PieceIndex):
     contents: list[_Content] = []
 
+    def index(self) -> PieceIndex:
+        return PieceIndex(self.name, self.samples, self.bad, self.unselected, self.misshapen, self.withheld)
+
 
 def pack_chunk(journal: Journal, file: GraphFile, chunk: Chunk, settings: PackSettings, skip_bad: bool) -> PieceIndex:
     """Check, repair and encode some lines, and save them as a piece."""
     # Named by its input, so that mending one line of the file costs only that line's piece.
     name = fingerprint(([number for number, _ in chunk.lines], chunk.sha256))
     if journal.has_piece(name):
-        saved = journal.piece(name, PieceIndex)
-        if not saved.bad:
-            return saved
+        saved = journal.piece(name, _Piece)
+        stamps = [_file_stamp(content.file) for content in saved.contents]
+        if not saved.bad and stamps == [sample.file_stamp for sample in saved.samples]:
+            return saved.index()
     piece = _Piece(name)
     for number, text in chunk.lines:
         key = None
@@ -120,7 +125,15 @@ def pack_chunk(journal: Journal, file: GraphFile, chunk: Chunk, settings: PackSe
                 raise bad_line(file, bad) from None
             piece.bad.append(bad)
     journal.save_piece(name, piece)
-    return PieceIndex(name, piece.samples, piece.bad, piece.unselected, piece.misshapen, piece.withheld)
+    return piece.index()
+
+
+def _file_stamp(file: str | bytes) -> int:
+    try:
+        stat = os.stat(file)
+    except OSError:
+        return -1
+    return stat.st_mtime_ns + stat.st_size
 
 
 def _add(piece: _Piece, number: int, line: Line, settings: PackSettings) -> None:
@@ -135,7 +148,7 @@ def _add(piece: _Piece, number: int, line: Line, settings: PackSettings) -> None
         meta, split = meta | selected, selected["split"]
     split = split_name(split or DEFAULT_SPLIT).lower()
     file = find_image(settings.images, graph.get("img_path"), key)
-    data = read_image(file)
+    stamp, data = _file_stamp(file), read_image(file)
     image = prepared(data, settings.encoding, graph.get("img_size"))
     if not has_shape(image.source_size, graph.get("img_size")):
         piece.misshapen.append(key)
@@ -157,7 +170,7 @@ def _add(piece: _Piece, number: int, line: Line, settings: PackSettings) -> None
     stated_folder = sys.intern(folded(graph.get("img_path") or "").replace("\\", "/").rpartition("/")[0])
     file_id = hashlib.sha256(os.fsencode(file)).digest()[:12]
     piece.samples.append(
-        PackedSample(number, key, split, source_set, image.source_size, counts, stated_folder, file_id)
+        PackedSample(number, key, split, source_set, image.source_size, counts, stated_folder, file_id, stamp)
     )
     piece.contents.append(
         _Content(image.data, os.fsencode(file), crc32(data), image.size, image.codec, record, stored_meta)

@@ -99,7 +99,9 @@ class Reencoding:
     def run(self, on_estimate: Callable[[Estimate], None] | None) -> Provenance:
         """Make the variant, or what is left of it."""
         journal, made = self.journal, self.provenance
-        command = f'`speed={self.encoding.speed}`, `from_variant="{made.made_from}"`'
+        command = f'`from_variant="{made.made_from}"`'
+        if self.encoding.codec == "avif":
+            command += f", `speed={self.encoding.speed}`"
         journal.begin(Job(command, self._builder.stamp, made.input_sha256, made.made_from))
         journal.hide()
         self._encode(on_estimate)

@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from gbc_shards.errors import GbcError
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.jobs.journal import Journal
 from gbc_shards.jobs.tasks import Task, run_tasks
-from gbc_shards.native.dataset import INFO, SHARD_FILES, ShardInfo
+from gbc_shards.native.dataset import IMAGES, INFO, MANIFEST, META, SHARD_FILES, ShardInfo, read_info
 from gbc_shards.native.writer import StoredSample, write_info, write_shard
 
 Contents = tuple[Iterable[StoredSample], pa.Table]  # the samples, and the manifest's other columns
@@ -84,6 +85,17 @@ def remove_shards(journal: Journal, kept: Collection[str] = ()) -> None:
         folder, _, name = f"{journal.folder}/{file}".rpartition("/")
         if name in (INFO, *SHARD_FILES) and folder not in kept:
             journal.output.remove(f"{folder}/{name}")
+
+
+def check_whole(journal: Journal, splits: Iterable[str]) -> None:
+    """Refuse to call a finished variant complete if some of it has been deleted since."""
+    for split in splits:
+        folder = journal.location / split
+        shards = read_info(folder).shards if (folder / INFO).exists() else []
+        needed = [folder / "shards" / shard.name / name for shard in shards for name in (IMAGES, META, MANIFEST)]
+        for file in (folder / INFO, *needed):
+            if not file.exists():
+                raise GbcError(f"{file} is missing from the finished variant. Make it again in a new folder.")
 
 
 def finish_variant(journal: Journal) -> None:

@@ -19,6 +19,7 @@ from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.verify.keys import disagreement
 from publish.building.reencoding import Estimate, Reencoding
+from publish.building.shards import check_whole
 from publish.report import write_report
 
 
@@ -78,7 +79,7 @@ def variant(
     journal, notes = Journal(output, str(encoding)), []
     with output.locked():
         stopped, finished = journal.job() if journal.is_hidden else None, None
-        if not stopped and journal.location.files():
+        if not stopped and dataset_folders(journal.location):
             finished = open_release(journal.location).datasets[0].provenance
         found = survey(release, _source_variant(release, encoding, from_variant, stopped or finished))
         work = Reencoding(journal, found, encoding, scheduler or workers, progress)
@@ -87,7 +88,9 @@ def variant(
         problem = disagreement(work.datasets, others) if output.root != release.root else None
         if problem:
             raise GbcError(f"{output.root} holds another release than the source: {problem}. Choose another `out`.")
-        if not finished:
+        if finished:
+            check_whole(journal, [dataset.split for dataset in work.datasets])
+        else:
             _check_pixels(work.datasets, encoding)
         made = finished or work.run(on_estimate)
         try:

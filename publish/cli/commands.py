@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from publish.cli.terminal import counted, duration, say, say_json, say_message, say_table, size
+from publish.cli.terminal import counted, duration, say, say_json, say_message, say_table, size, with_options
 
 if TYPE_CHECKING:
     from gbc_shards.export.convert import Conversion
@@ -172,13 +172,12 @@ def verify(
     result = verify(
         path, against=against, deep=deep, workers=workers, scheduler=scheduler, progress=True, revision=revision
     )
+    result.notes = list(map(with_options, result.notes))
     if as_json:
         say_json(result)
     else:
-        for fault in result.faults:
-            say(str(fault))
-        for note in result.notes:
-            say_message(note)
+        for line in (*result.faults, *result.notes):
+            say(str(line))
         verdict = counted(len(result.faults), "fault") if result.faults else "no faults"
         samples, folders = counted(sum(result.checked.values()), "sample"), counted(len(result.checked), "folder")
         say(f"Checked {samples} in {folders}: {verdict}.")

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 OPTIONS: dict[str, str] = {}  # how the running command spells each argument of its function
-_ARGUMENT = re.compile(r'`(\w+)(?:="?([^`"]+)"?)?`')
+_ARGUMENT = re.compile(r'(?<!field )`(\w+)(?:="?([^`"]+)"?)?`')
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -17,7 +17,12 @@ def say(text: str = "", error: bool = False) -> None:
 
 
 def say_message(text: str, error: bool = False) -> None:
-    """An error or a note of the library, with the arguments that it names spelt as the command's options."""
+    """An error or a note of the library."""
+    say(with_options(text), error)
+
+
+def with_options(message: str) -> str:
+    """With the arguments that it names spelt as the command's options. A file's fields stand in backticks too."""
 
     def option(found: re.Match[str]) -> str:
         name, value = found.groups()
@@ -25,7 +30,7 @@ def say_message(text: str, error: bool = False) -> None:
             return found[0]
         return OPTIONS[name] if value in (None, "True") else f"{OPTIONS[name]} {value}"
 
-    say(_ARGUMENT.sub(option, text), error)
+    return _ARGUMENT.sub(option, message)
 
 
 def say_json(value: Any) -> None:
