@@ -56,7 +56,7 @@ from publish.building.pack_samples import (
 )
 from publish.building.shards import NewShard, ShardBuilder, fingerprint, finish_variant, remove_shards
 from publish.report import write_report
-from publish.selection.table import SELECTED, read_selection
+from publish.selection import SELECTED, read_selection
 
 Members = dict[str, list[SampleInPiece]]  # by split
 _COMMAND = "pack"
