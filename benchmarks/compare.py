@@ -45,6 +45,12 @@ bytes(30_000_000)  # so that glibc reuses the decoder's memory
 started = time.perf_counter()
 decode = lambda images: all(AvifDecoder(image, "auto", 1).get_frame(0) for image in images)
 print(all(concurrent.futures.ThreadPoolExecutor(2).map(decode, shards)) and time.perf_counter() - started)"""
+WITH_PILLOWS_LANCZOS = """from PIL import Image
+from gbc_shards.images import encoding
+from publish.cli import main
+assert encoding._lanczos
+encoding._lanczos = lambda image, size: image.resize(size, Image.LANCZOS)  # which forked workers inherit
+main()"""
 
 
 def train(bench, samples=50_000, shards=2):
@@ -89,6 +95,17 @@ def mds(bench):
     to_parquet, to_tars, theirs = map(statistics.median, zip(*rounds))
     yield "convert to Parquet, against MDSWriter", to_parquet, theirs
     yield "convert to tars, against MDSWriter", to_tars, theirs
+
+
+def resizing(bench):
+    """Against our own command with only the resizer changed."""
+    for variant, samples in ((SMALL, 4000), (LARGE, 1000)):
+        dataset = bench.release(samples, samples // 2, variants=(SMALL, LARGE)) / variant / "train"
+        arguments = ["convert", dataset, bench.out, "--image", "256-jpeg-q90", *TWO]
+        yield (
+            f"convert {variant} to 256-jpeg-q90, against Pillow's Lanczos",
+            *bench.medians([COMMAND, *arguments], python(WITH_PILLOWS_LANCZOS, *arguments)),
+        )
 
 
 def stream(bench):
@@ -251,7 +268,7 @@ def draw(results, file):
 def main():
     jobs = {
         job.__name__: job
-        for job in (parquet, webdataset, mds, stream, pack, variant, verify, lookup, reporting, hub, memory)
+        for job in (parquet, webdataset, mds, stream, pack, variant, verify, lookup, reporting, hub, memory, resizing)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("work", type=Path)

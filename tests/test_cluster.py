@@ -14,6 +14,7 @@ from moto.server import ThreadedMotoServer
 from gbc_webmix import GbcError, convert, verify
 from publish.building.variant import variant
 from tests.support import data
+from tests.support.packing import another_resizer
 from tests.support.run import hashes, native_rows, refusal, succeeds
 
 
@@ -84,6 +85,16 @@ def test_a_workers_wait_reaches_the_user(cluster, hub, repo, release, out, caplo
     hub.faults["tree"] = [None, (503, {"Retry-After": "5"})]  # the first listing is ours
     convert(repo, out, split="val", scheduler=cluster.scheduler_address)
     assert f"Waiting for {repo} (HTTP 503" in caplog.text
+
+
+@pytest.mark.parametrize("command", ["convert", "variant"])
+def test_workers_with_another_resizer(cluster, release, out, tmp_path, command):
+    path = [str(another_resizer(tmp_path / "site")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    arguments = (out, "--image", "8-webp-q80") if command == "convert" else ("8-webp-q80", "--out", out)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
+    message = refusal(command, release, *arguments, "--scheduler", cluster.scheduler_address, env=env)
+    assert "4.99" in message and "Install the same on all" in message
+    assert not list(out.rglob("*.parquet")) and not list(out.glob(".gbc-webmix/pieces/*/train/*"))
 
 
 def test_a_wrong_address(release, out):

@@ -5,16 +5,23 @@ import subprocess
 
 import fsspec
 import pytest
+import torch
+from PIL import Image
 
 from gbc_webmix import convert, verify
 from publish.upload.run import publish
 from tests.support import data
-from tests.support.packing import graph_line, write_inputs
+from tests.support import reference_writer as native
+from tests.support.packing import encoded, graph_line, write_inputs
+from tests.support.reference_prompt import reference_prompt
 from tests.support.run import COMMAND, python, run_snippet, succeeds
 
 FORMATS = ["parquet", "arrow", "webdataset", "buckets", "jsonl"]
 NAMES = [*FORMATS, "csv", "my data [v2]", "a{b,c}${HOME}", "what?#1*;%20", 'it\'s "写真"\\', "a::b:c", "x.py", "~me"]
 COUNT = "\nprint(sum(1 for _ in (dataset['train'] if isinstance(dataset, dict) else dataset)))"
+COUNT_IN_BATCHES = """
+import torch
+print(sum(len(images) for images, _, _ in torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=2)))"""
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +44,42 @@ def test_any_local_folder_from_any_other(source, tmp_path, monkeypatch, to, name
         return
     monkeypatch.chdir(source)
     dataset = run_snippet(summary.exports[0].snippet)
-    assert len(list(dataset["train"] if isinstance(dataset, dict) else dataset)) == 3
+    if to == "buckets":
+        assert [images.shape for images, _, _ in dataset] == [(3, 13, 19, 3)]
+    else:
+        assert len(list(dataset["train"] if isinstance(dataset, dict) else dataset)) == 3
+
+
+@pytest.mark.parametrize(("ranks", "workers", "caption"), [(1, 0, "short"), (2, 2, "prompt")])
+def test_buckets_come_in_batches_of_one_size(tmp_path, out, monkeypatch, ranks, workers, caption):
+    sizes = [(100 + n % 5, 100) for n in range(40)] + [(400, 60), (440, 50), (80, 120), (84, 120)]
+    graph = data.simple_graph() | {"img_size": None}
+    samples = []
+    for n, (width, height) in enumerate(sizes):
+        image = Image.new("RGB", (width, height))
+        image.paste("white", (width // 10, height // 5, width * 6 // 10, height * 9 // 10))  # the dog's box
+        record = native.graph_record(graph) if n else None
+        samples.append(native.Sample(f"k{n}", encoded(image, "png"), width, height, "png", record, {"n": n}))
+    source = native.write_dataset(tmp_path / "source", samples)
+    snippet = convert(source, out, "buckets", base=64, caption=caption, workers=1).exports[0].snippet
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    batches = []
+    for rank in range(ranks):
+        monkeypatch.setenv("RANK", str(rank))
+        batches += torch.utils.data.DataLoader(run_snippet(snippet), batch_size=None, num_workers=workers)
+    assert sorted(meta["n"] for _, _, metas in batches for meta in metas) == list(range(len(sizes)))
+    assert max(len(images) for images, _, _ in batches) == 32
+    for image, text, meta in (sample for batch in batches for sample in zip(*batch, strict=True)):
+        size = meta["w"], meta["h"]
+        assert image.shape == (meta["h"], meta["w"], 3) and (meta["width"], meta["height"]) == size
+        if meta["n"] == 0:
+            assert (text, meta["gbc_graph"], meta["gbc_prompt"]) == ("", None, None)
+            continue
+        box = meta["gbc_graph"]["vertices"][1]["bbox"]
+        white = Image.fromarray(image.numpy()[..., 0] > 127).getbbox()
+        assert [box[side] * size[n % 2] for n, side in enumerate(native.BOX[:4])] == pytest.approx(white, abs=1)
+        assert meta["gbc_prompt"] == reference_prompt(meta["gbc_graph"], *size)
+        assert text == (meta["gbc_prompt"] if caption == "prompt" else "Short.")
 
 
 @pytest.mark.publishes
@@ -58,13 +100,14 @@ def test_an_object_store(source):
     fsspec.filesystem("s3", **login).mkdir("snippets")
     snippets = [
         convert(source, f"s3://snippets/{to}{name}", to, storage_options=login, **options(to)).exports[0].snippet
+        + (COUNT_IN_BATCHES if to == "buckets" else COUNT)
         for to in FORMATS
         for name in ("", " [v2]{a}")
     ]
     env = os.environ | {"AWS_ENDPOINT_URL": url, "AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
     program = "import sys\nfor snippet in sys.argv[1:]:\n    exec(snippet, {})"
     try:
-        assert python(program, *(snippet + COUNT for snippet in snippets), env=env).split() == ["3"] * 10
+        assert python(program, *snippets, env=env).split() == ["3"] * 10
     finally:
         server.stop()
 

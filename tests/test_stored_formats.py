@@ -2,6 +2,7 @@
 
 import shutil
 
+import datasets
 import pytest
 
 from gbc_webmix import convert, verify
@@ -46,3 +47,17 @@ def test_a_rerun_brings_tars_up_to_date(stored):
     convert(release, release, "buckets", base=16)
     assert [file.name for file in release.glob("buckets/*/*")] == ["shard-16-webp-q80-train-p1216x832-000000.tar"]
     assert verify(release, deep=True, against=release).faults == []
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+def test_tars_without_captions_load_beside_those_with(tmp_path, streaming):
+    shutil.unpack_archive(ROOT / "tests" / "stored" / "v1.tar.gz", tmp_path, filter="data")
+    release = tmp_path / "release"
+    (release / "README.md").unlink()  # which lists another format
+    for has_captions, split in ((False, "test"), (True, "train")):
+        notes = convert(release, release, "webdataset", split=split).notes
+        assert any("Split train" in note and "no captions" in note for note in notes) != has_captions
+        loaded = datasets.load_dataset(str(release), streaming=streaming)
+        captions = {name: [bool(row["json"].get("short_caption")) for row in rows] for name, rows in loaded.items()}
+        assert captions == {"train": [has_captions] * 2, "test": [False]}
+        assert verify(release, against=release).faults == []

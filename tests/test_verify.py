@@ -342,3 +342,23 @@ def test_a_card_that_lacks_a_split_or_is_gone(release, out):
     assert found(out) == [("card", "README.md", None)]
     next(out.rglob("manifest.json")).unlink()
     assert found(out / "parquet") == [("file", "manifest.json", None)]
+
+
+@pytest.mark.parametrize("to", ["webdataset", "buckets"])
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_the_captions_in_a_tars_json(release, out, to, split):
+    (file,) = export(release, out, to, split=split)
+    wrong, hidden, missing = keys(split)[:3]
+
+    def change(content):
+        metas = {key: json.loads(content[f"{key}.json"]) for key in (wrong, hidden, missing)}
+        metas[wrong]["short_caption"] = "Another."
+        metas[hidden] |= {"detail_caption": "Another.", "stored_meta": data.expected(split)[1]["meta"]}
+        del metas[missing]["detail_caption"]
+        content |= {f"{key}.json": json.dumps(meta).encode() for key, meta in metas.items()}
+
+    edit_tar(file, change)
+    rehash(out, file)
+    leaks = [("held-out", file.name, key) for key in (wrong, hidden) if split == "test"]
+    assert found(out) == leaks
+    assert set(found(out, against=release)) == {*leaks, *(("source", file.name, key) for key in keys(split)[:3])}

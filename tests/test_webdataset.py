@@ -21,6 +21,7 @@ from tests.support.data import SMALL, keys
 from tests.support.reference_prompt import reference_prompt
 from tests.support.run import hashes, members, run_snippet, succeeds
 
+CAPTIONS = ("short_caption", "detail_caption")
 ODD_KEYS = ["a.b", "a%2Eb", "写真 1", "x" * 300, "x" * 301, "../up", "/root", "", "__meta__", "line\nbreak", "A", "a"]
 
 
@@ -39,7 +40,8 @@ def test_an_existing_trainer_reads_them_unchanged(release, out):
                 data.SIZES[SMALL],
                 wanted["graph"]["short_caption"] if wanted["graph"] else "",
             )
-            assert meta == wanted["meta"] | {"width": 72, "height": 48}
+            captions = {name: wanted["graph"] and wanted["graph"][name] for name in CAPTIONS}
+            assert meta == wanted["meta"] | {"width": 72, "height": 48} | captions
 
 
 def test_the_snippet_gives_each_rank_its_own_tars(release, out, monkeypatch):
@@ -110,6 +112,7 @@ def test_stock_datasets_gets_the_right_types(release, out, streaming):
         for row, wanted in zip(loaded[split], data.expected(split), strict=True):
             assert (row["jpg"].size, row["graph.json"]) == (data.SIZES[SMALL], wanted["graph"])
             assert (row["json"]["selection"], row["__key__"]) == (wanted["meta"]["selection"], wanted["key"])
+            assert row["json"]["detail_caption"] == (wanted["graph"] and wanted["graph"]["detail_caption"])
 
 
 @pytest.mark.parametrize("streaming", [True, False])
@@ -123,6 +126,23 @@ def test_stock_datasets_keeps_free_form_members_whole(tmp_path, out, streaming):
     *_, last = datasets.load_dataset(str(out), split="train", streaming=streaming)
     assert (last["png"].size, last["graph.json"]["vertices"][1]["tags"]) == ((24, 16), {"smile": 0.5})
     assert (last["json"]["score"], last["json"]["width"], last["json"]["stored_meta"]) == (0.5, 24, metas[6])
+
+
+@pytest.mark.parametrize("to", ["webdataset", "buckets"])
+def test_the_captions_in_the_json(tmp_path, out, to):
+    graphs = [data.simple_graph(), data.simple_graph() | dict.fromkeys(CAPTIONS), data.simple_graph(), None]
+    metas = [{"short_caption": "Short."}, {}, {"detail_caption": 5}, {"short_caption": "Its own."}]
+    source = data.write_graphs(tmp_path / "source", graphs, metas)
+    convert(source, out, to, caption="prompt", **({"base": 16} if to == "buckets" else {}))
+    content = members(next(out.rglob("*.tar")))
+    sidecars = [json.loads(content[f"k{n}.json"]) for n in range(4)]
+    assert [(meta["short_caption"], meta["detail_caption"], meta.get("stored_meta")) for meta in sidecars] == [
+        ("Short.", "In detail.", None),
+        ("A scene.", "A scene.", None),  # as in the .txt, since open_clip drops a sample without one
+        ("Short.", "In detail.", metas[2]),
+        (None, None, metas[3]),
+    ]
+    assert verify(out, against=source, deep=True).faults == []
 
 
 def test_odd_keys_stay_apart_in_every_reader(tmp_path, out):

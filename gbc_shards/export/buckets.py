@@ -9,7 +9,7 @@ import numpy as np
 
 from gbc_shards.export.manifest import BucketEntry, FileEntry, Manifest
 from gbc_shards.export.tar import TarFiles, encoded_sidecars, sidecars
-from gbc_shards.export.webdataset import webdataset_snippet
+from gbc_shards.export.webdataset import SHARING_STAGES, decoding_stages, opening_lines
 from gbc_shards.images.buckets import BUCKETS, DEFAULT_BASE, assign
 from gbc_shards.native.manifest import read_manifest
 from gbc_shards.native.samples import Rows, as_array
@@ -21,6 +21,25 @@ from gbc_shards.storage.location import Location
 LAYOUT = "bucketed_shards_v1"
 _FIELDS = ("w", "h", "bucket_id", "proto_w_1024", "proto_h_1024", "caption_variant", "gbc_graph", "gbc_prompt")
 _TAR_SAMPLES = 1024
+_SNIPPET = """\
+import gbc_webmix
+import numpy as np
+{opening}
+urls = {urls}
+def cropped(sample):
+    image, caption, meta = sample
+    image, graph = gbc_webmix.crop_to_bucket(image, (meta['w'], meta['h']), meta['gbc_graph'])
+    meta.update(width=image.width, height=image.height, gbc_graph=graph, gbc_prompt=gbc_webmix.prompt(graph))
+    return np.asarray(image), {caption}, meta
+def batches(tars):
+    for tar in tars:  # each holds one bucket
+        yield from wds.DataPipeline(
+            wds.SimpleShardList([tar['url']]), wds.tarfile_to_samples(), wds.shuffle(1000),
+            {decoding}, wds.map(cropped), wds.batched(32),
+        )
+dataset = wds.DataPipeline(  # of (images, captions, metas); give a DataLoader batch_size=None
+    {sharing}, batches,
+)"""
 
 
 class Buckets(TarFiles):
@@ -102,10 +121,18 @@ class Buckets(TarFiles):
         return {}
 
     def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
+        opening = opening_lines(out)
         scheme, is_url, _ = out.partition("://")
         if is_url:
             found = f"fsspec.filesystem({scheme!r}).find({f'{out}/buckets'!r})"
             urls = f"[{f'{scheme}://'!r} + path for path in {found} if path.endswith('.tar')]"
-            return webdataset_snippet(out, urls, manifest)
-        pattern = f"{glob.escape(out)}/buckets/*/shard-*.tar"
-        return "import glob\n" + webdataset_snippet(out, f"sorted(glob.glob({pattern!r}))", manifest)
+        else:
+            opening.insert(0, "import glob")
+            urls = f"sorted(glob.glob({f'{glob.escape(out)}/buckets/*/shard-*.tar'!r}))"
+        return _SNIPPET.format(
+            opening="\n".join(opening),
+            urls=urls,
+            caption="meta['gbc_prompt'] or ''" if self.settings.caption == "prompt" else "caption",
+            decoding=decoding_stages(manifest),
+            sharing=SHARING_STAGES,
+        )

@@ -13,7 +13,7 @@ import msgspec
 
 from gbc_shards.export.format import Format
 from gbc_shards.export.manifest import FileEntry, Settings
-from gbc_shards.images.encoding import Encoding
+from gbc_shards.images.encoding import Encoding, check_worker_libraries
 from gbc_shards.jobs.executors import Workers, capacity
 from gbc_shards.jobs.journal import Journal
 from gbc_shards.jobs.tasks import Task, results_in_order, run_tasks
@@ -36,6 +36,7 @@ class Origin(msgspec.Struct, frozen=True):
     columns: dict[str, str]
     split: str
     source_sha256: str
+    resizer: dict[str, str] = {}  # absent from the receipts of images that Pillow resized
 
 
 class FileReceipt(msgspec.Struct):
@@ -76,6 +77,8 @@ class PlannedFile:
     def encode(self, entry: FileEntry) -> Iterator[Any]:
         """Its rows as the format's parts, counted in `entry`."""
         columns, encoding = self.format.columns, self.format.settings.encoding
+        if encoding:
+            check_worker_libraries(encoding.resizer(), self.origin.resizer)
         for samples in shared_reader(self.stamp).batches(
             self.dataset, self.rows, columns.parts, self.format.batch_rows
         ):

@@ -55,6 +55,7 @@ class ReadBack:
     meta: Any = ABSENT
     prompt: Any = ABSENT
     caption: Any = ABSENT
+    json_captions: Any = ABSENT  # by name, those in a tar's `.json`
     counts: Any = ABSENT
     columns: Any = ABSENT  # those copied from the manifest
     added: tuple[str, ...] = ()  # the fields of `meta` that an export may have added

@@ -15,6 +15,8 @@ MANIFEST = "manifest.json"
 FORMAT, VERSION = "gbc-webmix-export", 2
 _PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 CAPTIONS = {"short": "short_caption", "detail": "detail_caption", "prompt": "prompt"}  # and their columns
+JSON_CAPTIONS = {"short_caption": "short", "detail_caption": "detail"}  # the fields of a tar's `.json`, and their kinds
+JSON_CAPTIONS_SINCE = 2  # the export version from which tars have them
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -82,7 +82,8 @@ class Planner:
             source = _sha256(source.encode() + rows.astype("<i8").tobytes())
         columns = {name: str(kind) for name, kind in format.columns.types.items()}
         version = max(format.version, _SCREENED_SINCE) if split.held_out else format.version
-        origin = Origin(version, format.variant, self.settings, columns, dataset.split, source)
+        resizer = self.settings.encoding.resizer() if self.settings.encoding else {}
+        origin = Origin(version, format.variant, self.settings, columns, dataset.split, source, resizer)
         stamps = [shard.stamp() for shard in dataset.shards]
         journal, parts = Journal(self.output, format.own_folder), format.files(split, rows) if len(rows) else {}
         files = [

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from gbc_shards.export.format import JSON_BATCH_ROWS, Format, ReadBack
-from gbc_shards.export.manifest import FileEntry, Manifest
+from gbc_shards.export.manifest import JSON_CAPTIONS, FileEntry, Manifest
 from gbc_shards.images.encoding import TRAINER_JPEG
 from gbc_shards.native.archive import codec_of, extension
 from gbc_shards.native.dataset import META
@@ -57,7 +57,7 @@ class TarFiles(Format):
     batch_rows = JSON_BATCH_ROWS
     graph_inflation, other_bytes = 9, 5500
     endings: ClassVar[tuple[str, ...]]  # of the members after the image
-    added_fields: ClassVar[tuple[str, ...]] = ("key", "width", "height")  # to the metadata in `.json`
+    added_fields: ClassVar[tuple[str, ...]] = ("key", "width", "height", *JSON_CAPTIONS)  # to the metadata in `.json`
 
     @abstractmethod
     def members(self, batch: Batch, entry: FileEntry) -> list[Sequence[bytes]]:
@@ -126,6 +126,7 @@ class TarFiles(Format):
             raise ValueError(f"sample {key!r} has the key {sidecar['key']!r} in its .json")
         sample = ReadBack(key, size=(sidecar["width"], sidecar["height"]), caption=members["txt"].decode())
         sample.graph, sample.prompt = cls.graph_and_prompt(members, sidecar)
+        sample.json_captions = {name: sidecar[name] for name in JSON_CAPTIONS if name in sidecar}
         sample.meta = sidecar.get(STORED_META, sidecar)
         if STORED_META not in sidecar:
             sample.added = tuple(name for name in cls.added_fields if name in sidecar)
@@ -141,7 +142,11 @@ def texts(values: Iterable[str | None]) -> list[bytes]:
 
 def sidecars(batch: Batch, more: Iterable[dict[str, Any]] | None = None) -> list[dict[str, Any]]:
     """The metadata with our fields added. Where one would hide a stored field, `stored_meta` has the original."""
-    ours = [{"key": key, "width": w, "height": h} for key, w, h in zip(batch.samples.keys, *batch.sizes, strict=True)]
+    values = zip(batch.samples.keys, *batch.sizes, batch.captions("short"), batch.captions("detail"), strict=True)
+    ours = [
+        {"key": key, "width": width, "height": height, "short_caption": short, "detail_caption": detail}
+        for key, width, height, short, detail in values
+    ]
     if more is not None:
         ours = [own | extra for own, extra in zip(ours, more, strict=True)]
     return list(map(_sidecar, batch.metas, ours))

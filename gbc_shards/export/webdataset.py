@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from gbc_shards.export.format import card_features
-from gbc_shards.export.manifest import FileEntry, Manifest
+from gbc_shards.export.manifest import JSON_CAPTIONS, JSON_CAPTIONS_SINCE, FileEntry, Manifest
 from gbc_shards.export.tar import STORED_META, TarFiles, encoded_sidecars, sidecars, texts
 from gbc_shards.front_matter import Entry
 from gbc_shards.rows.batch import Batch
@@ -17,11 +17,13 @@ from gbc_shards.rows.schema import DESC, GRAPH, IMAGE, INTEGER, META, OPTIONAL_M
 from gbc_shards.rows.survey import SplitSurvey
 from gbc_shards.storage.location import Location
 
+# For a snippet: each worker of each rank takes its own tars.
+SHARING_STAGES = "wds.SimpleShardList(urls), wds.split_by_node, wds.split_by_worker, wds.shuffle(100)"
 _UNTYPED_NOTE = (
     "Some .json or .graph.json members are free-form, so the card declares them as plain JSON. "
     "`load_dataset` rounds the floats in those to ten decimals; other readers, and Parquet, keep them exact."
 )
-_SIDECAR = pa.struct([*META, ("width", INTEGER), ("height", INTEGER)])
+_SIDECAR = pa.struct([*META, ("width", INTEGER), ("height", INTEGER), *((name, TEXT) for name in JSON_CAPTIONS)])
 _fit_sidecar = fitter(_SIDECAR, OPTIONAL_META)
 _WHOLE_DESC = pa.struct(
     [
@@ -76,10 +78,17 @@ class WebDataset(TarFiles):
         return json.loads(members["graph.json"]), members["prompt.txt"].decode()
 
     def notes(self, out: Location, manifest: Manifest, listed: bool) -> list[str]:
-        return [_UNTYPED_NOTE] if listed and any(file.untyped_members for file in manifest.data_files()) else []
+        notes = [_UNTYPED_NOTE] if listed and any(file.untyped_members for file in manifest.data_files()) else []
+        for name, split in manifest.splits.items():
+            if split.version < JSON_CAPTIONS_SINCE and not split.held_out:
+                notes.append(f"Split {name} of {self.folder} has no captions in its .json. Convert it again for those.")
+        return notes
 
     def features(self, manifest: Manifest) -> list[Entry]:
-        """Left to guess from a few samples, `datasets` loses the graph and breaks on leading nulls."""
+        """Left to guess from a few samples, `datasets` loses the graph and breaks on leading nulls.
+
+        The captions of a split that is older than `JSON_CAPTIONS_SINCE` are read as null.
+        """
         untyped = {member: pa.json_() for file in manifest.data_files() for member in file.untyped_members}
         members = {"txt": TEXT, "json": _SIDECAR, "graph.json": _WHOLE_GRAPH, "prompt.txt": TEXT} | untyped
         return card_features(
@@ -103,29 +112,45 @@ class WebDataset(TarFiles):
         name, split = next(iter(manifest.splits.items()))
         start, count = f"{out}/{self.folder}/{name}/{name}-", len(split.files)
         if re.search(r"[{}$\\]|::", start):  # which webdataset would expand, unless they come in a list
-            return webdataset_snippet(out, f"[{start!r} + f'{{n:06d}}.tar' for n in range({count})]", manifest)
+            return _samples_snippet(out, f"[{start!r} + f'{{n:06d}}.tar' for n in range({count})]", manifest)
         numbers = f"{{000000..{count - 1:06d}}}" if count > 1 else "000000"
-        return webdataset_snippet(out, repr(f"{start}{numbers}.tar"), manifest)
+        return _samples_snippet(out, repr(f"{start}{numbers}.tar"), manifest)
 
 
-def webdataset_snippet(out: str, urls: str, manifest: Manifest) -> str:
+def _samples_snippet(out: str, urls: str, manifest: Manifest) -> str:
     """A pipeline, because `WebDataset` takes other options in each version and fails on a worker without a tar."""
-    images = manifest.image_types
-    members = [";".join(images), "txt", "json"] if images else ["txt", "json"]
-    lines, decoder = ["import webdataset as wds"], "'pil'"
-    if manifest.settings.image == "keep" or "avif" in images:  # kept images may be transparent, or have 16 bits
-        lines, decoder = ["import gbc_webmix", *lines], "gbc_webmix.decode_image"
-    scheme, is_url, _ = out.partition("://")
-    if is_url:
-        opener = f"lambda url, *_: fsspec.filesystem({scheme!r}).open(url)"
-        lines = ["import fsspec", *lines, f"wds.gopen_schemes[{scheme!r}] = {opener}"]
-    elif out[1:2] == ":":  # a drive, which webdataset takes for a scheme
-        lines.append(f"wds.gopen_schemes[{out[0].lower()!r}] = lambda path, *_: open(path, 'rb')")
+    lines = ["import gbc_webmix"] if _needs_our_decoder(manifest) else []
     lines += [
+        *opening_lines(out),
         f"urls = {urls}",
         "dataset = wds.DataPipeline(",
-        "    wds.SimpleShardList(urls), wds.split_by_node, wds.split_by_worker, wds.shuffle(100),",
-        f"    wds.tarfile_to_samples(), wds.decode({decoder}), wds.to_tuple({', '.join(map(repr, members))}),",
+        f"    {SHARING_STAGES},",
+        f"    wds.tarfile_to_samples(), {decoding_stages(manifest)},",
         ")",
     ]
     return "\n".join(lines)
+
+
+def opening_lines(out: str) -> list[str]:
+    """For a snippet: import webdataset, and let it open the files below `out`."""
+    lines = ["import webdataset as wds"]
+    scheme, is_url, _ = out.partition("://")
+    if is_url:
+        opener = f"lambda url, *_: fsspec.filesystem({scheme!r}).open(url)"
+        return ["import fsspec", *lines, f"wds.gopen_schemes[{scheme!r}] = {opener}"]
+    if out[1:2] == ":":  # a drive, which webdataset takes for a scheme
+        lines.append(f"wds.gopen_schemes[{out[0].lower()!r}] = lambda path, *_: open(path, 'rb')")
+    return lines
+
+
+def decoding_stages(manifest: Manifest) -> str:
+    """For a snippet: from a tar's sample to its image, if it has one, its caption and its metadata."""
+    images = manifest.image_types
+    members = [";".join(images), "txt", "json"] if images else ["txt", "json"]
+    decoder = "gbc_webmix.decode_image" if _needs_our_decoder(manifest) else "'pil'"
+    return f"wds.decode({decoder}), wds.to_tuple({', '.join(map(repr, members))})"
+
+
+def _needs_our_decoder(manifest: Manifest) -> bool:
+    """Kept images may be transparent, or have 16 bits."""
+    return manifest.settings.image == "keep" or "avif" in manifest.image_types

@@ -3,16 +3,18 @@
 import io
 import re
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import PIL
 from PIL import Image, features
 
 from gbc_shards.errors import DataError, GbcError
-from gbc_shards.images.pixels import decode_rgb
+from gbc_shards.images.pixels import Size, decode_rgb
 from gbc_shards.images.plain import plain_without_encoding
 
 AVIF_SPEED = 6
+_RESIZER = "cykooz-resizer"  # a SIMD Lanczos that starts no thread, and whose pixels do not depend on the processor
 _SPEC = re.compile(r"(?:(\d{1,5})-)?(avif|webp|jpe?g)-q(\d{1,3})")
 # Rough, at quality 100, and only for deciding how many files to make.
 _BYTES_PER_PIXEL = {"avif": 0.25, "webp": 0.25, "jpeg": 0.4}
@@ -56,7 +58,12 @@ class Encoding:
         return {
             "pillow": PIL.__version__,
             self.codec: str(features.version(self.codec.replace("jpeg", "libjpeg_turbo"))),
+            **self.resizer(),
         }
+
+    def resizer(self) -> dict[str, str]:
+        """The one of those that shrinks the images. Empty without a short edge."""
+        return {_RESIZER: _resizer_version()} if self.short_edge else {}
 
     def expected_bytes(self, pixels: float) -> float:
         pixels = min(pixels, 1.5 * self.short_edge**2) if self.short_edge else pixels
@@ -70,8 +77,9 @@ class Encoding:
         return self.encode(self.resized(decode_rgb(data, codec, (width, height))))
 
     def resized(self, image: Image.Image) -> Image.Image:
+        """An RGB image at `size_of` its size, with its colour profile."""
         size = self.size_of(*image.size)
-        return image if size == image.size else image.resize(size, Image.Resampling.LANCZOS)
+        return image if size == image.size else _lanczos(image, size)
 
     def encode(self, image: Image.Image) -> bytes:
         # AVIF's bytes depend on the number of threads.
@@ -92,3 +100,31 @@ def parse_image(text: str) -> str:
     """The `image` argument, checked and spelt the standard way, so that equal settings compare equal."""
     text = text.strip().lower()
     return text if text in ("keep", "none") else str(Encoding.parse(text, "`image`, which can also be keep or none,"))
+
+
+def check_worker_libraries(own: dict[str, str], planned: dict[str, str]) -> None:
+    """Refuse to make images on a worker whose libraries are not those that the run was planned with."""
+    if own != planned:
+        raise GbcError(f"A worker has {own}, but this machine {planned}. Install the same on all.")
+
+
+@cache  # an upgrade does not change the code that this process has loaded
+def _resizer_version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version(_RESIZER)
+    except metadata.PackageNotFoundError:
+        remedy = f"Run: pip install {_RESIZER} (where it has no wheel, as on Linux on ARM, that needs Rust)"
+        raise GbcError(f"Resizing images needs {_RESIZER}. {remedy}") from None
+
+
+def _lanczos(image: Image.Image, size: Size) -> Image.Image:
+    from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
+
+    # The pixels are copied, since `resize_pil` reaches into Pillow's private structures.
+    source, target = ImageData(*image.size, PixelType.U8x3, image.tobytes()), ImageData(*size, PixelType.U8x3)
+    Resizer().resize(source, target, ResizeOptions(ResizeAlg.convolution(FilterType.lanczos3)))
+    resized = Image.frombytes("RGB", size, target.get_buffer())
+    resized.info = image.info.copy()
+    return resized

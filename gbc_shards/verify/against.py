@@ -13,7 +13,7 @@ from PIL import Image
 
 from gbc_shards.export.format import ABSENT, ReadBack
 from gbc_shards.export.formats import FORMATS
-from gbc_shards.export.manifest import CAPTIONS, VERSION, Manifest
+from gbc_shards.export.manifest import CAPTIONS, JSON_CAPTIONS, JSON_CAPTIONS_SINCE, VERSION, Manifest
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.jobs.executors import Workers
@@ -64,9 +64,11 @@ class SourceSplit:
         counts = {name: list(batch.values(column)) for column, name in COUNT_COLUMNS.items()}
         # Version 1 took the graph's own field, even an empty one.
         captions = list(batch.values(CAPTIONS[self.caption])) if self.version == 1 else batch.captions(self.caption)
+        json_captions = {name: batch.captions(kind) for name, kind in JSON_CAPTIONS.items()}
         for position, (sample, source) in enumerate(zip(samples, read_back(batch), strict=True)):
             # A prompt follows the new canvas, so it is checked against the sample's own graph.
             source.caption = (sample.prompt if self.caption == "prompt" else captions[position]) or ""
+            source.json_captions = {name: column[position] for name, column in json_captions.items()}
             source.counts = {name: column[position] for name, column in counts.items()}
             source.columns = {name: column[position] for name, column in copied.items()}
             with faults.noting("source", file, sample.key):
@@ -86,6 +88,8 @@ class SourceSplit:
             yield "metadata"
         if sample.caption not in (ABSENT, source.caption):
             yield "caption"
+        if self.version >= JSON_CAPTIONS_SINCE and sample.json_captions not in (ABSENT, source.json_captions):
+            yield "caption in the .json"
         if sample.columns is not ABSENT:
             copied = {name: sample.columns.get(name) for name in source.columns}
             if repr(copied) != repr(source.columns):  # by text, since NaN differs from itself

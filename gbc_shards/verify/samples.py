@@ -29,7 +29,7 @@ def holds_graph(sample: ReadBack) -> bool:
     if any(value and value is not ABSENT for value in derived):
         return True
     copied = {name.removeprefix("manifest_"): value for name, value in columns.items() if name != "image"}
-    return ANY_GRAPH.found_in([copied, sample.meta])
+    return ANY_GRAPH.found_in([copied, sample.meta, sample.json_captions])
 
 
 def check_deeply(sample: ReadBack, file: object, faults: Faults) -> None:

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from gbc_shards.errors import DataError, GbcError
-from gbc_shards.images.encoding import Encoding
+from gbc_shards.errors import DataError
+from gbc_shards.images.encoding import Encoding, check_worker_libraries
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.jobs.executors import Workers, capacity
 from gbc_shards.jobs.journal import Job, Journal
@@ -196,8 +196,7 @@ def _encode_piece(
     journal: Journal, span: _Span, encoding: Encoding, libraries: dict[str, str], stamp: str
 ) -> tuple[float, int]:
     """Returns the seconds spent on the images, and their new size."""
-    if encoding.libraries() != libraries:
-        raise GbcError(f"A worker has {encoding.libraries()}, but this machine {libraries}. Install the same on all.")
+    check_worker_libraries(encoding.libraries(), libraries)
     piece, seconds = _Piece(psnr=[], images=[]), 0.0
     numbers, measured = iter(span.rows), span.measured_rows()
     for samples in shared_reader(stamp).batches(span.dataset, span.rows, Part.IMAGE):

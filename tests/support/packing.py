@@ -30,3 +30,10 @@ def pack_lines(folder, lines, files=None, **options):
     graphs, images = write_inputs(folder, lines, files)
     pack(graphs, folder / "packed", images, **{"workers": 1} | options)
     return folder / "packed"
+
+
+def another_resizer(folder):
+    """A folder that, first on Python's path, makes the resizer seem to have another version."""
+    (info := folder / "cykooz_resizer-4.99.dist-info").mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text("Name: cykooz-resizer\nVersion: 4.99\n")
+    return folder
