@@ -98,7 +98,7 @@ def mds(bench):
 
 
 def resizing(bench):
-    """Against our own command with only the resizer changed."""
+    """Against our own command with only the resizer changed. For Linux, where workers are forked."""
     for variant, samples in ((SMALL, 4000), (LARGE, 1000)):
         dataset = bench.release(samples, samples // 2, variants=(SMALL, LARGE)) / variant / "train"
         arguments = ["convert", dataset, bench.out, "--image", "256-jpeg-q90", *TWO]
