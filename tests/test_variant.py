@@ -12,11 +12,11 @@ import datasets
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from cykooz_resizer import Resizer
 from kohakuvault import KVault
 from PIL import Image
 
 import gbc_webmix
+from gbc_shards.images.encoding import Encoding
 from gbc_webmix import GbcError, verify
 from publish.building.variant import variant
 from tests.support import data
@@ -46,8 +46,8 @@ def test_a_variant_changes_the_images_and_nothing_else(release):
         ) == {(96, 64, "webp")}
         with zipfile.ZipFile(made / "images.zip") as archive:
             for key in old["key"].to_pylist():
-                wanted = Image.new("RGB", (96, 64))
-                Resizer().resize_pil(Image.open(io.BytesIO(data.image_of(key, LARGE))), wanted)
+                # test_resizing.py holds these pixels against Pillow's.
+                wanted = Encoding.parse(NEW, "").resized(Image.open(io.BytesIO(data.image_of(key, LARGE))))
                 error = np.asarray(Image.open(archive.open(f"{key}.webp")), float) - np.asarray(wanted)
                 ratios.append(10 * np.log10(255**2 / np.mean(error**2)))
     header = json.loads((release / NEW / "val" / "dataset.json").read_text())["header"]

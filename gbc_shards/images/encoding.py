@@ -62,8 +62,9 @@ class Encoding:
         }
 
     def resizer(self) -> dict[str, str]:
-        """The one of those that shrinks the images. Empty without a short edge."""
-        return {_RESIZER: _resizer_version()} if self.short_edge else {}
+        """The one of those that shrinks the images. Empty without a short edge, and where Pillow does it."""
+        version = _resizer_version() if self.short_edge else None
+        return {_RESIZER: version} if version else {}
 
     def expected_bytes(self, pixels: float) -> float:
         pixels = min(pixels, 1.5 * self.short_edge**2) if self.short_edge else pixels
@@ -109,17 +110,19 @@ def check_worker_libraries(own: dict[str, str], planned: dict[str, str]) -> None
 
 
 @cache  # an upgrade does not change the code that this process has loaded
-def _resizer_version() -> str:
+def _resizer_version() -> str | None:
+    """None where it has no wheel, as on Linux on ARM."""
     from importlib import metadata
 
     try:
         return metadata.version(_RESIZER)
     except metadata.PackageNotFoundError:
-        remedy = f"Run: pip install {_RESIZER} (where it has no wheel, as on Linux on ARM, that needs Rust)"
-        raise GbcError(f"Resizing images needs {_RESIZER}. {remedy}") from None
+        return None
 
 
 def _lanczos(image: Image.Image, size: Size) -> Image.Image:
+    if not _resizer_version():
+        return image.resize(size, Image.Resampling.LANCZOS)
     from cykooz_resizer import FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 
     # The pixels are copied, since `resize_pil` reaches into Pillow's private structures.
