@@ -124,12 +124,15 @@ def write_tars(out: Path, jpeg: bool, shard: Path) -> None:
 
 
 def write_mds(out: Path, shard: Path) -> None:
+    """With orjson, since the writer's own `json` column is much slower."""
+    from orjson import dumps
     from streaming import MDSWriter
 
-    columns = {"key": "str", "image": "bytes", "caption": "str", "graph": "json", "meta": "json"}
+    columns = {"key": "str", "image": "bytes", "caption": "str", "graph": "bytes", "meta": "bytes"}
     with MDSWriter(out=str(out / shard.name), columns=columns, hashes=["sha256"]) as writer:
         for key, image, graph, meta in samples(shard):
-            writer.write({"key": key, "image": image, "caption": graph["short_caption"], "graph": graph, "meta": meta})
+            texts = {"caption": graph["short_caption"], "graph": dumps(graph), "meta": dumps(meta)}
+            writer.write({"key": key, "image": image, **texts})
 
 
 def sha256(path: Path) -> str:

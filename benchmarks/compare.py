@@ -28,7 +28,7 @@ from publish.report import report
 from tests.support.hub import LoopbackHub
 
 TWO = ("--workers", "2")
-MDS_PACKAGES = ("mosaicml-streaming==0.13.0", "kohakuvault", "msgpack", "pyarrow", "zstandard")
+MDS_PACKAGES = ("mosaicml-streaming==0.13.0", "kohakuvault", "msgpack", "orjson", "pyarrow", "zstandard")
 BASELINE_COLUMNS = ["key", "image", "vertices", "short_caption", "detail_caption", "meta"]
 STREAM = f"""import sys, gbc_webmix
 rows = gbc_webmix.load(sys.argv[1], split="train", streaming=True, columns={BASELINE_COLUMNS})
