@@ -48,19 +48,22 @@ class Archive:
                 raise limits.too_large("an image", limits.IMAGE_BYTES)
         except DataError as error:
             raise error.at(file) from None
-        self._spans, self._opened = np.stack([starts, stops], axis=1), OpenFile(file)
+        self.spans, self._opened = np.stack([starts, stops], axis=1), OpenFile(file)
         self._sizes = self.entries["size"]
 
     def read(self, numbers: Sequence[int], keys: Sequence[str]) -> list[memoryview]:
         """The images with these numbers, each checked against its name and CRC."""
-        members = self._opened.read_spans(self._spans.take(numbers, axis=0).tolist())
-        images = []
-        for number, key, member in zip(numbers, keys, members, strict=True):
-            try:
-                images.append(_content(memoryview(member), self._sizes.item(number), f"{key}.".encode()))
-            except DataError as error:
-                raise error.at(self.file, key) from None
-        return images
+        members = self._opened.read_spans(self.spans.take(numbers, axis=0).tolist())
+        named = zip(numbers, keys, members, strict=True)
+        return [checked_image(member, self._sizes.item(number), key, self.file) for number, key, member in named]
+
+
+def checked_image(member: bytes | memoryview, size: int, key: str, file: Location) -> memoryview:
+    """The image in one of an archive's `spans`, checked against its name and CRC."""
+    try:
+        return _content(memoryview(member), size, f"{key}.".encode())
+    except DataError as error:
+        raise error.at(file, key) from None
 
 
 def _content(member: memoryview, size: int, name_start: bytes) -> memoryview:

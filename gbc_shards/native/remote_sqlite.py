@@ -11,13 +11,14 @@ from gbc_shards.storage.location import Location
 _BLOCK = MIB // 4
 _MOST_AHEAD = 16  # blocks in one request
 _KEPT = 384
+_TABLE_BRANCH = 5  # the first byte of a page that leads to others
 _NAMES = itertools.count()
 # Shared by all open stores, oldest first, so that memory does not grow with their number. No lock:
 # each step on it is atomic, and a lock could be held across a fork.
 _blocks: dict[tuple[int, int], bytes] = {}
 
 
-class _RemoteFile:
+class RemoteFile:
     """Reads ahead, further each time that a request carries on from an earlier one."""
 
     def __init__(self, file: Location, size: int) -> None:
@@ -63,10 +64,39 @@ class _RemoteFile:
         pass
 
 
+class ScatteredFile(RemoteFile):
+    """For a reader that takes a few values here and there: fetches no page that it will not use.
+
+    Set `coming` to the bytes of the next values, so that pages which follow each other share a request.
+    """
+
+    def __init__(self, file: Location, size: int) -> None:
+        super().__init__(file, size)
+        self.coming = 0
+        self._start, self._fetched = 0, b""
+        self._branches: dict[int, bytes] = {}  # every lookup passes through these few pages
+
+    def xRead(self, amount: int, offset: int) -> bytes:
+        if offset >= self._size:
+            return b""
+        if offset in self._branches:
+            return self._branches[offset]
+        if not self._start <= offset <= self._start + len(self._fetched) - amount:
+            pages = max(1, -(-self.coming // amount))
+            self._fetched = self._file.read(offset, min(offset + pages * amount, self._size))
+            self._start = offset
+        page = self._fetched[offset - self._start :][:amount]
+        if page[0] == _TABLE_BRANCH and offset % amount == 0:
+            self._branches[offset] = page
+        else:
+            self.coming -= amount
+        return page
+
+
 class _RemoteFiles(apsw.VFS):
     def __init__(self) -> None:
         super().__init__("gbc-webmix", base="")
-        self.opening: dict[str, _RemoteFile] = {}
+        self.opening: dict[str, RemoteFile] = {}
 
     def xFullPathname(self, name: str) -> str:
         return name
@@ -78,7 +108,6 @@ class _RemoteFiles(apsw.VFS):
 _VFS = _RemoteFiles()
 
 
-def connect_remote(file: Location, size: int) -> apsw.Connection:
-    remote = _RemoteFile(file, size)
+def connect_remote(remote: RemoteFile) -> apsw.Connection:
     _VFS.opening[str(remote.name)] = remote
     return apsw.Connection(str(remote.name), apsw.SQLITE_OPEN_READONLY, vfs="gbc-webmix")

@@ -11,7 +11,7 @@ import apsw
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError
-from gbc_shards.native.remote_sqlite import connect_remote
+from gbc_shards.native.remote_sqlite import RemoteFile, ScatteredFile, connect_remote
 from gbc_shards.storage.location import Location
 
 _PAGE_BYTES = 32768
@@ -19,8 +19,11 @@ _CACHE_KIB = 256  # pages are seldom read twice, and so few stay in the processo
 
 
 class Store:
-    def __init__(self, file: Location, table: str) -> None:
+    """One store, open for reading. A remote one is read ahead, unless its reads will be `scattered`."""
+
+    def __init__(self, file: Location, table: str, scattered: bool = False) -> None:
         self.file = file
+        self._remote: RemoteFile | None = None
         self._table = '"' + table.replace('"', '""') + '"'
         self._select_range = f"SELECT key, value FROM {self._table} WHERE rowid BETWEEN ? + 1 AND ? + 1"
         self._select_listed = (
@@ -36,7 +39,8 @@ class Store:
                 flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
                 self._db = apsw.Connection(f"{_file_uri(path)}?immutable=1", flags)
             else:
-                self._db = connect_remote(file, size)
+                self._remote = ScatteredFile(file, size) if scattered else RemoteFile(file, size)
+                self._db = connect_remote(self._remote)
             self._db.limit(apsw.SQLITE_LIMIT_LENGTH, limits.VALUE_BYTES)
             self._db.pragma("trusted_schema", False)
             self._db.pragma("cache_size", -_CACHE_KIB)
@@ -47,6 +51,11 @@ class Store:
                 raise DataError(f"the store has no plain table {table!r}")
             if size % self._db.pragma("page_size"):
                 raise DataError("the store is cut short")
+
+    def expect(self, size: int) -> None:
+        """Say how many bytes the next read's values have, which saves a scattered remote reader requests."""
+        if isinstance(self._remote, ScatteredFile):
+            self._remote.coming = size
 
     def read(self, numbers: list[int], keys: Sequence[str]) -> list[bytes]:
         """The values of `keys`. Rows usually stand in sample order, which is far cheaper to read."""

@@ -147,11 +147,11 @@ class OpenFile:
             raise DataError(f"reading bytes {start:,} to {stop:,} gave {len(content):,} bytes", file=self._file)
         return content
 
-    def read_spans(self, spans: Sequence[Span]) -> list[bytes | memoryview]:
-        """Neighbours share a read, and in a remote file so do those with a small gap between them."""
+    def read_spans(self, spans: Sequence[Span], most_gap: int = _GAP_BYTES) -> list[bytes | memoryview]:
+        """Neighbours share a read, and in a remote file so do those with up to `most_gap` bytes between them."""
         is_local = self._file.tree.is_local
         parts: list[bytes | memoryview] = []
-        for group in _neighbours(spans, 0 if is_local else _GAP_BYTES):
+        for group in _neighbours(spans, 0 if is_local else most_gap):
             content = self.read(first := group[0][0], group[-1][1])
             run = memoryview(content) if is_local else content  # a view would keep the gaps in memory too
             parts += [run[start - first : stop - first] for start, stop in group]
