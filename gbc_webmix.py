@@ -29,6 +29,7 @@ from gbc_shards.subset import Subset, checked_seed
 from gbc_shards.training.collate import collate
 from gbc_shards.training.crop import crop_to_bucket
 from gbc_shards.training.indexed import GbcDataset
+from gbc_shards.training.loader import loader
 from gbc_shards.training.order import stream_shards
 from gbc_shards.training.pipeline import native_stream
 from gbc_shards.training.stream import NativeRows
@@ -46,6 +47,7 @@ __all__ = [
     "graph_of",
     "info",
     "load",
+    "loader",
     "meta_of",
     "parse_prompt",
     "prompt",

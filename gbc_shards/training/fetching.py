@@ -1,0 +1,192 @@
+"""The stored bytes of a loader's rows. A rank looks up once where they all lie, and its workers only read."""
+
+import hashlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from gbc_shards.errors import DataError
+from gbc_shards.jobs.threads import map_ahead
+from gbc_shards.limits import MIB
+from gbc_shards.native.archive import Archive, checked_image
+from gbc_shards.native.dataset import GRAPHS, IMAGES, Dataset, Shard
+from gbc_shards.native.manifest import FORMAT_COLUMNS, read_manifest
+from gbc_shards.native.samples import one_batch
+from gbc_shards.native.store import Store
+from gbc_shards.storage.location import OpenFile
+
+_OPEN_LOCAL_SHARDS = 64  # two files each, and macOS allows 256
+_BLOCK_BYTES, _MOST_BLOCK_ROWS = MIB, 32  # worth a request, yet small enough to mix many
+_THREADS, _BLOCKS_AHEAD = 16, 24
+_EARLY_BYTES = 160 * MIB  # a row comes along with its neighbours if it is due within this much reading
+
+
+class Entry(NamedTuple):
+    """A row of the catalogue. `start` and `stop` enclose its member of the archive."""
+
+    key: str
+    codec: str
+    number: int  # in its shard's archive
+    width: int
+    height: int
+    image_bytes: int
+    graph_bytes: int
+    shard: int
+    start: int
+    stop: int
+
+
+_ENTRIES = pa.schema(zip(Entry._fields, [pa.string()] * 2 + [pa.uint32()] * 6 + [pa.int64()] * 2, strict=True))
+
+
+class Stored(NamedTuple):
+    entry: Entry
+    shard: Shard
+    image: memoryview
+    record: bytes | None  # None where the graph is held out
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """Where some rows of a dataset are stored, in about 70 bytes each. From here on, rows count among these."""
+
+    dataset: Dataset
+    entries: pa.RecordBatch
+
+    @classmethod
+    def read(cls, dataset: Dataset, rows: np.ndarray) -> "Catalogue":
+        """`rows` ascend, and there is at least one."""
+
+        def of_shard(number: int) -> pa.RecordBatch:
+            shard, wanted = dataset.shards[number], shares[number] - dataset.starts[number]
+            manifest = one_batch(read_manifest(shard, FORMAT_COLUMNS.names)).take(wanted)
+            spans = Archive(shard.folder / IMAGES, shard.samples).spans[manifest["index"].to_numpy()]
+            listed = [manifest[name] for name in ("key", "codec", "index", "w", "h", "image_bytes", "graph_bytes")]
+            return pa.record_batch([*listed, np.full(len(wanted), number), *spans.T], schema=_ENTRIES)
+
+        shares = np.split(rows, np.searchsorted(rows, dataset.starts[1:-1]))
+        needed = [number for number, share in enumerate(shares) if len(share)]
+        threads = 0 if dataset.folder.tree.is_local else 4
+        return cls(dataset, pa.concat_batches(list(map_ahead(of_shard, needed, threads, threads))))
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def column(self, name: str) -> np.ndarray:
+        return self.entries[name].to_numpy()
+
+    @property
+    def row_bytes(self) -> int:
+        return max(1, self.dataset.bytes // self.dataset.samples)
+
+    @property
+    def block_rows(self) -> int:
+        """How many neighbours to fetch together from a remote source."""
+        return min(_MOST_BLOCK_ROWS, _BLOCK_BYTES // self.row_bytes + 1)
+
+    def keys_hash(self) -> str:
+        """The same wherever the files lie."""
+        digest = hashlib.sha256()
+        for start in range(0, len(self), 10_000):
+            keys = self.entries["key"][start : start + 10_000].to_pylist()
+            digest.update("\n".join([*keys, ""]).encode())
+        return digest.hexdigest()[:16]
+
+
+class Fetcher:
+    """Reads rows in one process. A damaged row gives its error in its place, to be raised when its turn comes."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue, shards = catalogue, catalogue.dataset.shards
+        self._is_local = catalogue.dataset.folder.tree.is_local
+        most_open = _OPEN_LOCAL_SHARDS if self._is_local else None
+        self._files = lru_cache(most_open)(lambda number: _ShardFiles(shards[number]))
+
+    def read(self, rows: np.ndarray) -> list[Stored | DataError]:
+        order = np.argsort(rows)
+        columns = self._catalogue.entries.take(rows[order]).to_pydict().values()
+        found = []
+        for shard, entries in groupby(map(Entry, *columns), lambda entry: entry.shard):
+            found += self._files(shard).read(list(entries))
+        return [found[place] for place in np.argsort(order)]
+
+    def batches(self, batches: list[np.ndarray]) -> Iterator[list[Stored | DataError]]:
+        """Each batch in turn. A remote source is fetched ahead, and neighbours in it together."""
+        if self._is_local or not batches:
+            yield from map(self.read, batches)
+            return
+        rows = np.concatenate(batches)
+
+        def fetch(turns: np.ndarray) -> dict[int, Stored | DataError]:
+            return dict(zip(turns.tolist(), self.read(rows[turns]), strict=True))
+
+        blocks = map_ahead(fetch, self._neighbours(rows), _THREADS, _BLOCKS_AHEAD)
+        waiting: dict[int, Stored | DataError] = {}
+        start = 0
+        for batch in batches:
+            turns = range(start, start + len(batch))
+            for turn in turns:
+                if turn not in waiting:
+                    waiting |= next(blocks)
+            yield [waiting.pop(turn) for turn in turns]
+            start += len(batch)
+
+    def _neighbours(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """The places in `rows`, in groups: the first that is not yet fetched, with those near it that are due soon."""
+        catalogue = self._catalogue
+        reach, soon = catalogue.block_rows, _EARLY_BYTES // catalogue.row_bytes + 1
+        shard_starts = np.array(catalogue.dataset.starts)[catalogue.column("shard")[rows]]
+        stored_at = shard_starts + catalogue.column("number")[rows]
+        by_place = np.argsort(stored_at)
+        ascending, is_fetched = stored_at[by_place], np.zeros(len(rows), bool)
+        for turn, place in enumerate(stored_at):
+            if not is_fetched[turn]:
+                near = by_place[slice(*ascending.searchsorted([place - reach, place + reach + 1]))]
+                near = near[~is_fetched[near] & (near < turn + soon)]
+                is_fetched[near] = True
+                yield near
+
+
+class _ShardFiles:
+    """Threads read images at once, and take turns with the store."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard, self._archive = shard, shard.folder / IMAGES
+        self._images, self._lock = OpenFile(self._archive), threading.Lock()
+        self._store: Store | None = None
+
+    def read(self, entries: list[Entry]) -> list[Stored | DataError]:
+        members = self._images.read_spans([(entry.start, entry.stop) for entry in entries], most_gap=0)
+        with self._lock:
+            records = self._records([entry for entry in entries if entry.graph_bytes])
+        found: list[Stored | DataError] = []
+        for entry, member in zip(entries, members, strict=True):
+            record = records.get(entry.key)
+            try:
+                image = checked_image(member, entry.image_bytes, entry.key, self._archive)
+                found.append(record if isinstance(record, DataError) else Stored(entry, self._shard, image, record))
+            except DataError as error:
+                found.append(error)
+        return found
+
+    def _records(self, entries: list[Entry]) -> dict[str, bytes | DataError]:
+        """By key. A fault of the whole store is no sample's, and is raised."""
+        if not entries:
+            return {}
+        self._store = self._store or Store(self._shard.folder / GRAPHS, self._shard.graphs_table, scattered=True)
+        keys = [entry.key for entry in entries]
+        self._store.expect(sum(entry.graph_bytes for entry in entries))
+        try:
+            return dict(zip(keys, self._store.read([entry.number for entry in entries], keys), strict=True))
+        except DataError as error:
+            if len(entries) > 1:
+                return {key: record for entry in entries for key, record in self._records([entry]).items()}
+            if error.key is None:
+                raise
+            return {keys[0]: error}

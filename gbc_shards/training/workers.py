@@ -1,0 +1,227 @@
+"""What a loader's workers do: turn stored rows into batches whose boxes and prompts follow the pixels.
+
+This is the one module that imports torch at its top, so only `loader` may import it, and only when it is called.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from gbc_shards.errors import DataError, GbcError
+from gbc_shards.graph.prompt import prompt_text
+from gbc_shards.graph.record import RecordDecoder
+from gbc_shards.graph.regions import cropped, entities, mentions_a_side
+from gbc_shards.graph.style import Style
+from gbc_shards.graph.text import image_caption
+from gbc_shards.images.pixels import Size, decode_rgb
+from gbc_shards.jobs.executors import tune_own_process
+from gbc_shards.native.dataset import GRAPHS, IMAGES
+from gbc_shards.training.collate import collate
+from gbc_shards.training.epoch_order import Layout, Order, Position
+from gbc_shards.training.fetching import Catalogue, Fetcher, Stored
+
+Sample = dict[str, Any]
+_Window = tuple[int, int, int, int]  # left, top, right and bottom, in the stored image's pixels
+_MOST_STAND_INS = 100  # tried for a batch that has lost every row
+
+
+@dataclass
+class Parcel:
+    """A batch on its way to the parent, with the faults that were passed over.
+
+    Small arrays travel as NumPy's, since each tensor costs a file of shared memory and a call back to its worker.
+    """
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    skipped: list[DataError] = field(default_factory=list)
+    has_stand_in: bool = False
+
+    def batch(self) -> dict[str, Any]:
+        return {name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in self.fields.items()}
+
+    def pin_memory(self) -> "Parcel":
+        """The DataLoader calls this, where it would otherwise visit every string."""
+        self.fields = {name: v.pin_memory() if isinstance(v, torch.Tensor) else v for name, v in self.batch().items()}
+        return self
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a stored row becomes a sample."""
+
+    sizes: list[Size]  # of each bucket
+    random_crop: bool
+    flip: bool
+    style: Style | None
+    transform: Callable[[Sample], Sample] | None
+    skip_bad: bool
+
+    def sample(self, stored: Stored, pixels: torch.Tensor, seed: str) -> Sample:
+        """Writes the image into `pixels`. The seed and the key decide all that is random."""
+        entry, size = stored.entry, (pixels.shape[2], pixels.shape[1])
+        chance = random.Random(f"{seed} {entry.key}")
+        place, is_heads, prompt_seed = chance.random(), chance.random() < 0.5, chance.getrandbits(32)
+        window = _window((entry.width, entry.height), size, place if self.random_crop else 0.5)
+        try:
+            sample, is_flipped = self._described(stored, window, size, self.flip and is_heads, prompt_seed)
+        except DataError as error:
+            raise error.at(stored.shard.folder / GRAPHS, entry.key) from None
+        try:
+            image = decode_rgb(stored.image, entry.codec, (entry.width, entry.height)).crop(window)
+        except DataError as error:
+            raise error.at(stored.shard.folder / IMAGES, entry.key) from None
+        _resize(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if is_flipped else image, pixels)
+        return sample
+
+    def _described(self, stored: Stored, window: _Window, size: Size, flip: bool, seed: int) -> tuple[Sample, bool]:
+        """All but the image, and whether that is to be flipped."""
+        decoded = RecordDecoder()(stored.record) if stored.record else None
+        caption, prompt, found = None, None, []
+        if decoded:
+            (left, top, right, bottom), width, height = window, stored.entry.width, stored.entry.height
+            fractions = left / width, top / height, right / width, bottom / height
+            graph = cropped(decoded.linked, fractions, flip)
+            if flip and mentions_a_side(graph):
+                graph, flip = cropped(decoded.linked, fractions), False
+            caption, found = image_caption(graph, "short"), entities(graph)
+            if self.style:
+                prompt = prompt_text(graph, *size, self.style)
+        sample = {
+            "key": stored.entry.key,
+            "caption": caption,
+            "prompt": prompt,
+            "boxes": np.array([entity.box for entity in found]).reshape(-1, 4) * (size * 2),
+            "names": [entity.name for entity in found],
+            "region_captions": [entity.captions[0] if entity.captions else "" for entity in found],
+        }
+        if not self.style:
+            del sample["prompt"]
+        return sample, flip
+
+    def fields(self, samples: list[Sample], images: torch.Tensor) -> dict[str, Any]:
+        """The batch of these samples, whose pixels are the first of `images`."""
+        if not self.transform:
+            fields = {name: [sample[name] for sample in samples] for name in samples[0]}
+            return fields | {"image": images[: len(samples)]} | _padded(fields["boxes"])
+        changed = []
+        for sample, image in zip(samples, images, strict=False):
+            result = self.transform(sample | {"image": image, "boxes": torch.from_numpy(sample["boxes"]).float()})
+            if not isinstance(result, dict):
+                raise GbcError(f"`transform` returned a {type(result).__name__}. Return the sample, which is a dict.")
+            changed.append(result)
+        boxes = _padded([sample.pop("boxes") for sample in changed]) if "boxes" in changed[0] else {}
+        return collate(changed) | boxes
+
+
+def _window(stored: Size, size: Size, place: float) -> _Window:
+    """The largest part of an image that has the shape of `size`. `place` slides it, from 0 up to 1."""
+    scale = min(stored[0] / size[0], stored[1] / size[1])
+    width, height = max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+    left, top = int((stored[0] - width + 1) * place), int((stored[1] - height + 1) * place)
+    return left, top, left + width, top + height
+
+
+def _resize(image: Image.Image, pixels: torch.Tensor) -> None:
+    """Pillow's antialiased bicubic, several times faster: torch has vector code for channels-last bytes."""
+    source = torch.from_numpy(np.array(image)[None]).permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(source, pixels.shape[1:], mode="bicubic", antialias=True)
+    np.copyto(pixels.numpy(), resized[0].numpy())  # NumPy reorders bytes faster than torch does
+
+
+def _padded(boxes: list[Any]) -> dict[str, np.ndarray]:
+    counts = np.array(list(map(len, boxes)))
+    mask = np.arange(counts.max()) < counts[:, None]
+    padded = np.zeros((*mask.shape, 4), np.float32)
+    padded[mask] = np.concatenate([np.reshape(np.asarray(of_row), (-1, 4)) for of_row in boxes])
+    return {"boxes": padded, "box_mask": mask}
+
+
+@dataclass(eq=False)
+class RankBatches(IterableDataset[Parcel | GbcError]):
+    """One rank's batches from `position` to the end of its epoch. Each later pass is the whole of the next epoch."""
+
+    catalogue: Catalogue
+    order: Order
+    layout: Layout
+    rank: int
+    recipe: Recipe
+    position: Position = field(default_factory=Position)
+
+    def data_loader(self, position: Position, workers: int) -> DataLoader[Any]:
+        """Its workers stay from pass to pass, and each keeps count of the epochs by itself."""
+        # For the randomness of a `transform`: other on each rank, and not drawn from the program's own generator.
+        seed = random.Random(f"{self.order.seed} {self.rank} {position}").getrandbits(63)
+        return DataLoader(
+            replace(self, position=position),
+            batch_size=None,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            pin_memory=torch.cuda.is_available(),
+            worker_init_fn=_start_worker,
+            generator=torch.Generator().manual_seed(seed),
+            persistent_workers=workers > 0,
+        )
+
+    def __iter__(self) -> Iterator[Parcel | GbcError]:
+        position, self.position = self.position, Position(self.position.epoch + 1)
+        return self._parcels(position)
+
+    def _parcels(self, position: Position) -> Iterator[Parcel | GbcError]:
+        """A fault is handed over, not raised, because the DataLoader would keep only its text."""
+        worker = get_worker_info()
+        turns = (worker.id, worker.num_workers) if worker else (0, 1)
+        batches, fetcher = self.order.batches(position, self.layout, self.rank, *turns), Fetcher(self.catalogue)
+        seed = f"{self.order.seed} {position.epoch}"
+        try:
+            for rows, stored in zip(batches, fetcher.batches(batches), strict=True):
+                bucket = self.order.buckets[rows[0]]
+                parcel = self._parcel(stored, bucket, seed)
+                if not parcel.fields:
+                    parcel.fields, parcel.has_stand_in = self._stand_in(batches, bucket, fetcher, seed), True
+                yield parcel
+        except GbcError as error:
+            yield error
+
+    def _parcel(self, rows: list[Stored | DataError], bucket: int, seed: str) -> Parcel:
+        width, height = self.recipe.sizes[bucket]
+        images = torch.empty(len(rows), 3, height, width, dtype=torch.uint8)
+        if get_worker_info() and not self.recipe.transform:
+            images.share_memory_()  # type: ignore[no-untyped-call]
+        samples: list[Sample] = []
+        skipped = []
+        for stored in rows:
+            try:
+                if isinstance(stored, DataError):
+                    raise stored
+                samples.append(self.recipe.sample(stored, images[len(samples)], seed))
+            except DataError as error:
+                if not self.recipe.skip_bad:
+                    remedy = f"{error.remedy} To pass over damaged samples, give `skip_bad=True`."
+                    raise DataError(error.problem, remedy, error.file, error.key) from None
+                skipped.append(error)
+        return Parcel(self.recipe.fields(samples, images) if samples else {}, skipped)
+
+    def _stand_in(self, batches: list[np.ndarray], bucket: int, fetcher: Fetcher, seed: str) -> dict[str, Any]:
+        """A batch of one sound row, for a step that the other ranks wait for. This worker's own rows come first."""
+        chance = np.random.default_rng([self.order.seed, self.rank])
+        own = chance.permutation(np.concatenate(batches))
+        own = own[np.argsort(self.order.buckets[own] != bucket, kind="stable")][: _MOST_STAND_INS // 2]
+        for row in [*own, *chance.integers(len(self.catalogue), size=_MOST_STAND_INS // 2)]:
+            fields = self._parcel(fetcher.read(np.array([row])), bucket, seed).fields
+            if fields:
+                return fields
+        raise DataError("nearly every sample is damaged", "Run `gbc-webmix verify`.", self.catalogue.dataset.folder)
+
+
+def _unchanged(parcel: Any) -> Any:
+    return parcel
+
+
+def _start_worker(_number: int) -> None:
+    tune_own_process()
