@@ -4,7 +4,6 @@ import difflib
 from dataclasses import dataclass
 
 from gbc_shards.export.configs import export_folder
-from gbc_shards.export.settings import option
 from gbc_shards.front_matter import README, Card
 from gbc_shards.native.release import Release
 from publish.upload.plan import Plan
@@ -47,7 +46,7 @@ def summary(plan: Plan, is_new_repo: bool, public: bool, tag: str | None) -> Pub
     if public and not is_new_repo:
         notes.append("The repo exists, so --public leaves its visibility as it is.")
     for folder, manifest in plan.bundle.exports.items():
-        chosen = " and ".join(option(name) for name in ("where", "keys", "limit") if getattr(manifest.settings, name))
+        chosen = " and ".join(f"`{name}`" for name in ("where", "keys", "limit") if getattr(manifest.settings, name))
         if chosen:
             notes.append(f"{folder or 'buckets'} is only a subset of {manifest.variant}, made with {chosen}.")
     if plan.replaced:
