@@ -25,7 +25,7 @@ from PIL import AvifImagePlugin, Image
 from torch.utils.data import DataLoader
 
 import gbc_webmix
-from benchmarks.harness import COMMAND, SMALL, Bench, python
+from benchmarks.harness import SMALL, Bench, python
 from gbc_shards.images.buckets import BUCKETS, assign
 from gbc_shards.training.epoch_order import Position
 from gbc_shards.training.fetching import Fetcher
@@ -41,7 +41,8 @@ def train(bench):
 def small_jpegs(bench):
     folder = bench.work / "jpeg" / JPEG / "train"
     if not (folder / "dataset.json").exists():
-        bench.run([COMMAND, "variant", train(bench), JPEG, "--out", bench.work / "jpeg"])
+        options = ("--out", bench.work / "jpeg")
+        bench.run(python("from publish.cli import main; main()", "variant", train(bench), JPEG, *options))
     return folder
 
 

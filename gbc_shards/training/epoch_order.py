@@ -69,7 +69,7 @@ class Order:
         rows, starts = self._plan(self._rows_left(position.epoch, earlier), layout, position.epoch, len(earlier))
         first = (steps + worker) * layout.world_size + rank
         numbers = range(first, len(starts) - 1, workers * layout.world_size)
-        return [rows[starts[number] : starts[number + 1]].copy() for number in numbers]
+        return [rows[starts[number] : starts[number + 1]].astype(np.int64) for number in numbers]
 
     def count(self, position: Position, layout: Layout) -> tuple[int, int]:
         """The steps left in the epoch, and how many rows must come twice so that no rank has an empty batch."""
@@ -81,9 +81,9 @@ class Order:
     def _rows_left(self, epoch: int, history: tuple[tuple[Layout, int], ...]) -> np.ndarray:
         is_left = np.ones(len(self.buckets), bool)
         for stage, (layout, steps) in enumerate(history):
-            rows, starts = self._plan(np.flatnonzero(is_left), layout, epoch, stage)
+            rows, starts = self._plan(_numbers(is_left), layout, epoch, stage)
             is_left[rows[: starts[min(steps * layout.world_size, len(starts) - 1)]]] = False
-        return np.flatnonzero(is_left)
+        return _numbers(is_left)
 
     def _plan(self, rows: np.ndarray, layout: Layout, epoch: int, stage: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows in the order of their batches, and where each batch starts among them, then their end."""
@@ -142,6 +142,11 @@ class Order:
             owners[places[is_spare]] = np.repeat(np.arange(readers), np.maximum(quota - held, 0))
         shares = np.split(rows[np.argsort(owners, kind="stable")], np.cumsum(quotas.sum(axis=1))[:-1])
         return [(share, batches[reader::readers]) for reader, share in enumerate(shares)]
+
+
+def _numbers(is_chosen: np.ndarray) -> np.ndarray:
+    """In as few bytes as will do, since every worker makes the whole plan."""
+    return np.flatnonzero(is_chosen).astype(np.min_scalar_type(len(is_chosen)))
 
 
 def _shuffled_blocks(rows: np.ndarray, layout: Layout, random: RandomState) -> np.ndarray:

@@ -17,21 +17,20 @@ from gbc_shards.limits import MIB
 from gbc_shards.native.archive import Archive, checked_image
 from gbc_shards.native.dataset import GRAPHS, IMAGES, Dataset, Shard
 from gbc_shards.native.manifest import FORMAT_COLUMNS, read_manifest
-from gbc_shards.native.samples import one_batch
 from gbc_shards.native.store import Store
 from gbc_shards.storage.location import OpenFile
 
 _OPEN_LOCAL_SHARDS = 64  # two files each, and macOS allows 256
-_BLOCK_BYTES, _MOST_BLOCK_ROWS = MIB, 32  # worth a request, yet small enough to mix many
-_THREADS, _BLOCKS_AHEAD = 16, 24
+_BLOCK_BYTES, _MOST_BLOCK_ROWS = 3 * MIB // 4, 32  # worth a request, yet small enough to mix many
+_THREADS, _BLOCKS_AHEAD = 16, 16
 _EARLY_BYTES = 160 * MIB  # a row comes along with its neighbours if it is due within this much reading
 
 
 class Entry(NamedTuple):
-    """A row of the catalogue. `start` and `stop` enclose its member of the archive."""
+    """A row of the catalogue. `start` and `length` are those of its member of the archive."""
 
     key: str
-    codec: str
+    codec: bytes
     number: int  # in its shard's archive
     width: int
     height: int
@@ -39,10 +38,17 @@ class Entry(NamedTuple):
     graph_bytes: int
     shard: int
     start: int
-    stop: int
+    length: int
 
 
-_ENTRIES = pa.schema(zip(Entry._fields, [pa.string()] * 2 + [pa.uint32()] * 6 + [pa.int64()] * 2, strict=True))
+_ENTRY = np.dtype(list(zip(Entry._fields[1:], ["S4", *["u4"] * 6, "i8", "u4"], strict=True)))
+_LISTED_AS = {
+    "number": "index",
+    "width": "w",
+    "height": "h",
+    "image_bytes": "image_bytes",
+    "graph_bytes": "graph_bytes",
+}
 
 
 class Stored(NamedTuple):
@@ -54,32 +60,42 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Catalogue:
-    """Where some rows of a dataset are stored, in about 70 bytes each. From here on, rows count among these."""
+    """Where some rows of a dataset are stored, in about 55 bytes each. From here on, rows count among these."""
 
     dataset: Dataset
-    entries: pa.RecordBatch
+    keys: pa.Array
+    entries: np.ndarray  # the other fields of an Entry
 
     @classmethod
     def read(cls, dataset: Dataset, rows: np.ndarray) -> "Catalogue":
         """`rows` ascend, and there is at least one."""
+        entries, bounds = np.empty(len(rows), _ENTRY), np.searchsorted(rows, dataset.starts)
 
-        def of_shard(number: int) -> pa.RecordBatch:
-            shard, wanted = dataset.shards[number], shares[number] - dataset.starts[number]
-            manifest = one_batch(read_manifest(shard, FORMAT_COLUMNS.names)).take(wanted)
-            spans = Archive(shard.folder / IMAGES, shard.samples).spans[manifest["index"].to_numpy()]
-            listed = [manifest[name] for name in ("key", "codec", "index", "w", "h", "image_bytes", "graph_bytes")]
-            return pa.record_batch([*listed, np.full(len(wanted), number), *spans.T], schema=_ENTRIES)
+        def fill(number: int) -> list[pa.Array]:
+            """Writes a shard's entries, and gives their keys."""
+            shard, part = dataset.shards[number], slice(*bounds[number : number + 2])
+            manifest = read_manifest(shard, FORMAT_COLUMNS.names).take(rows[part] - dataset.starts[number])
+            own = entries[part]
+            for field, column in _LISTED_AS.items():
+                own[field] = manifest[column].to_numpy()
+            starts, stops = Archive(shard.folder / IMAGES, shard.samples).spans[own["number"]].T
+            own["codec"], own["shard"] = manifest["codec"].to_numpy(), number
+            own["start"], own["length"] = starts, stops - starts
+            return manifest["key"].chunks
 
-        shares = np.split(rows, np.searchsorted(rows, dataset.starts[1:-1]))
-        needed = [number for number, share in enumerate(shares) if len(share)]
-        threads = 0 if dataset.folder.tree.is_local else 4
-        return cls(dataset, pa.concat_batches(list(map_ahead(of_shard, needed, threads, threads))))
+        threads = 0 if dataset.folder.tree.is_local else 2
+        keys = map_ahead(fill, np.flatnonzero(np.diff(bounds)).tolist(), threads, threads)
+        return cls(dataset, pa.concat_arrays([chunk for chunks in keys for chunk in chunks]), entries)
 
     def __len__(self) -> int:
         return len(self.entries)
 
-    def column(self, name: str) -> np.ndarray:
-        return self.entries[name].to_numpy()
+    def filtered(self, is_kept: np.ndarray) -> "Catalogue":
+        return Catalogue(self.dataset, self.keys.filter(is_kept), self.entries[is_kept])
+
+    def look_up(self, rows: np.ndarray) -> list[Entry]:
+        pairs = zip(self.keys.take(rows).to_pylist(), self.entries[rows].tolist(), strict=True)
+        return [Entry(key, *others) for key, others in pairs]
 
     @property
     def row_bytes(self) -> int:
@@ -94,7 +110,7 @@ class Catalogue:
         """The same wherever the files lie."""
         digest = hashlib.sha256()
         for start in range(0, len(self), 10_000):
-            keys = self.entries["key"][start : start + 10_000].to_pylist()
+            keys = self.keys[start : start + 10_000].to_pylist()
             digest.update("\n".join([*keys, ""]).encode())
         return digest.hexdigest()[:16]
 
@@ -110,9 +126,8 @@ class Fetcher:
 
     def read(self, rows: np.ndarray) -> list[Stored | DataError]:
         order = np.argsort(rows)
-        columns = self._catalogue.entries.take(rows[order]).to_pydict().values()
         found = []
-        for shard, entries in groupby(map(Entry, *columns), lambda entry: entry.shard):
+        for shard, entries in groupby(self._catalogue.look_up(rows[order]), lambda entry: entry.shard):
             found += self._files(shard).read(list(entries))
         return [found[place] for place in np.argsort(order)]
 
@@ -141,8 +156,8 @@ class Fetcher:
         """The places in `rows`, in groups: the first that is not yet fetched, with those near it that are due soon."""
         catalogue = self._catalogue
         reach, soon = catalogue.block_rows, _EARLY_BYTES // catalogue.row_bytes + 1
-        shard_starts = np.array(catalogue.dataset.starts)[catalogue.column("shard")[rows]]
-        stored_at = shard_starts + catalogue.column("number")[rows]
+        shard_starts = np.array(catalogue.dataset.starts)[catalogue.entries["shard"][rows]]
+        stored_at = shard_starts + catalogue.entries["number"][rows]
         by_place = np.argsort(stored_at)
         ascending, is_fetched = stored_at[by_place], np.zeros(len(rows), bool)
         for turn, place in enumerate(stored_at):
@@ -162,7 +177,7 @@ class _ShardFiles:
         self._store: Store | None = None
 
     def read(self, entries: list[Entry]) -> list[Stored | DataError]:
-        members = self._images.read_spans([(entry.start, entry.stop) for entry in entries], most_gap=0)
+        members = self._images.read_spans([(entry.start, entry.start + entry.length) for entry in entries], most_gap=0)
         with self._lock:
             records = self._records([entry for entry in entries if entry.graph_bytes])
         found: list[Stored | DataError] = []

@@ -234,7 +234,7 @@ def _in_buckets(catalogue: Catalogue, base: int | None) -> tuple[Catalogue, np.n
     """The rows that are large enough for their bucket, and the bucket of each."""
     if base is None:
         return catalogue, np.zeros(len(catalogue), np.int8)
-    buckets = assign(catalogue.column("width"), catalogue.column("height"), base).astype(np.int8)
+    buckets = assign(catalogue.entries["width"], catalogue.entries["height"], base).astype(np.int8)
     fits = buckets >= 0
     if not fits.any():
         remedy = "Give a smaller base, or a variant with larger images."
@@ -242,7 +242,7 @@ def _in_buckets(catalogue: Catalogue, base: int | None) -> tuple[Catalogue, np.n
     if fits.all():
         return catalogue, buckets
     LOG.warning("%d of %d rows are too small for their bucket at %d, and are left out.", (~fits).sum(), len(fits), base)
-    return Catalogue(catalogue.dataset, catalogue.entries.filter(fits)), buckets[fits]
+    return catalogue.filtered(fits), buckets[fits]
 
 
 def _ranks(rank: int | None, world_size: int | None, distributed: Any) -> tuple[int, int]:

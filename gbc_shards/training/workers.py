@@ -6,9 +6,11 @@ This is the one module that imports torch at its top, so only `loader` may impor
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -28,7 +30,8 @@ from gbc_shards.training.fetching import Catalogue, Fetcher, Stored
 
 Sample = dict[str, Any]
 _Window = tuple[int, int, int, int]  # left, top, right and bottom, in the stored image's pixels
-_MOST_STAND_INS = 100  # tried for a batch that has lost every row
+_BATCHES_AHEAD = 2  # that the DataLoader asks of each worker
+_MOST_STAND_INS = 50
 
 
 @dataclass
@@ -41,12 +44,17 @@ class Parcel:
     fields: dict[str, Any] = field(default_factory=dict)
     skipped: list[DataError] = field(default_factory=list)
     has_stand_in: bool = False
+    image_is_lent: bool = False  # it lies in memory that the worker will fill again
 
     def batch(self) -> dict[str, Any]:
+        """With tensors that are the caller's to keep."""
+        if self.image_is_lent:
+            self.fields["image"] = self.fields["image"].numpy().copy()  # NumPy asks for huge pages, and torch does not
         return {name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in self.fields.items()}
 
     def pin_memory(self) -> "Parcel":
         """The DataLoader calls this, where it would otherwise visit every string."""
+        self.image_is_lent = False  # since pinning copies it
         self.fields = {name: v.pin_memory() if isinstance(v, torch.Tensor) else v for name, v in self.batch().items()}
         return self
 
@@ -73,10 +81,10 @@ class Recipe:
         except DataError as error:
             raise error.at(stored.shard.folder / GRAPHS, entry.key) from None
         try:
-            image = decode_rgb(stored.image, entry.codec, (entry.width, entry.height)).crop(window)
+            image = decode_rgb(stored.image, entry.codec.decode(errors="replace"), (entry.width, entry.height))
         except DataError as error:
             raise error.at(stored.shard.folder / IMAGES, entry.key) from None
-        _resize(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if is_flipped else image, pixels)
+        _resize(image, window, is_flipped, pixels)
         return sample
 
     def _described(self, stored: Stored, window: _Window, size: Size, flip: bool, seed: int) -> tuple[Sample, bool]:
@@ -127,11 +135,18 @@ def _window(stored: Size, size: Size, place: float) -> _Window:
     return left, top, left + width, top + height
 
 
-def _resize(image: Image.Image, pixels: torch.Tensor) -> None:
-    """Pillow's antialiased bicubic, several times faster: torch has vector code for channels-last bytes."""
-    source = torch.from_numpy(np.array(image)[None]).permute(0, 3, 1, 2)
+def _resize(image: Image.Image, window: _Window, flip: bool, pixels: torch.Tensor) -> None:
+    """Pillow's antialiased bicubic, several times faster: torch has vector code for pixels of four bytes."""
+    try:
+        whole = pa.array(image).values.to_numpy().view(np.uint32)  # Pillow's own memory
+    except ValueError:  # a large image lies in several pieces
+        whole = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32)
+    left, top, right, bottom = window
+    part = whole.reshape(image.height, image.width)[top:bottom, left:right]
+    part = (part[:, ::-1] if flip else part).copy()
+    source = torch.from_numpy(part.view(np.uint8).reshape(1, *part.shape, 4)).permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(source, pixels.shape[1:], mode="bicubic", antialias=True)
-    np.copyto(pixels.numpy(), resized[0].numpy())  # NumPy reorders bytes faster than torch does
+    np.copyto(pixels.numpy(), resized.numpy()[0, :3])  # NumPy reorders bytes faster than torch does
 
 
 def _padded(boxes: list[Any]) -> dict[str, np.ndarray]:
@@ -165,34 +180,41 @@ class RankBatches(IterableDataset[Parcel | GbcError]):
             pin_memory=torch.cuda.is_available(),
             worker_init_fn=_start_worker,
             generator=torch.Generator().manual_seed(seed),
+            prefetch_factor=_BATCHES_AHEAD if workers else None,
             persistent_workers=workers > 0,
         )
 
     def __iter__(self) -> Iterator[Parcel | GbcError]:
         position, self.position = self.position, Position(self.position.epoch + 1)
-        return self._parcels(position)
+        return _until_fault(self._parcels(position))
 
-    def _parcels(self, position: Position) -> Iterator[Parcel | GbcError]:
-        """A fault is handed over, not raised, because the DataLoader would keep only its text."""
+    def _parcels(self, position: Position) -> Iterator[Parcel]:
         worker = get_worker_info()
         turns = (worker.id, worker.num_workers) if worker else (0, 1)
         batches, fetcher = self.order.batches(position, self.layout, self.rank, *turns), Fetcher(self.catalogue)
         seed = f"{self.order.seed} {position.epoch}"
-        try:
-            for rows, stored in zip(batches, fetcher.batches(batches), strict=True):
-                bucket = self.order.buckets[rows[0]]
-                parcel = self._parcel(stored, bucket, seed)
-                if not parcel.fields:
-                    parcel.fields, parcel.has_stand_in = self._stand_in(batches, bucket, fetcher, seed), True
-                yield parcel
-        except GbcError as error:
-            yield error
+        # New shared memory costs as much as resizing. The parent has copied a batch before it asks for the third next.
+        lends = bool(worker and not self.recipe.transform)
+        memories = cycle(self._shared_memory(batches) for _ in range(_BATCHES_AHEAD + 1))
+        for rows, stored in zip(batches, fetcher.batches(batches), strict=True):
+            bucket = self.order.buckets[rows[0]]
+            width, height = self.recipe.sizes[bucket]
+            size = len(rows) * 3 * height * width
+            memory = next(memories)[:size] if lends else torch.empty(size, dtype=torch.uint8)
+            images = memory.view(len(rows), 3, height, width)
+            parcel = self._parcel(stored, images, seed)
+            if not parcel.fields:
+                candidates = (fetcher.read(row) for row in self._stand_ins(batches, bucket))
+                parcel.fields, parcel.has_stand_in = self._first_sound(candidates, images, seed), True
+            parcel.image_is_lent = lends
+            yield parcel
 
-    def _parcel(self, rows: list[Stored | DataError], bucket: int, seed: str) -> Parcel:
-        width, height = self.recipe.sizes[bucket]
-        images = torch.empty(len(rows), 3, height, width, dtype=torch.uint8)
-        if get_worker_info() and not self.recipe.transform:
-            images.share_memory_()  # type: ignore[no-untyped-call]
+    def _shared_memory(self, batches: list[np.ndarray]) -> torch.Tensor:
+        rows = max(map(len, batches))
+        pixels = max(width * height for width, height in self.recipe.sizes)
+        return torch.empty(rows * 3 * pixels, dtype=torch.uint8).share_memory_()  # type: ignore[no-untyped-call]
+
+    def _parcel(self, rows: list[Stored | DataError], images: torch.Tensor, seed: str) -> Parcel:
         samples: list[Sample] = []
         skipped = []
         for stored in rows:
@@ -207,16 +229,33 @@ class RankBatches(IterableDataset[Parcel | GbcError]):
                 skipped.append(error)
         return Parcel(self.recipe.fields(samples, images) if samples else {}, skipped)
 
-    def _stand_in(self, batches: list[np.ndarray], bucket: int, fetcher: Fetcher, seed: str) -> dict[str, Any]:
-        """A batch of one sound row, for a step that the other ranks wait for. This worker's own rows come first."""
+    def _stand_ins(self, batches: list[np.ndarray], bucket: int) -> np.ndarray:
+        """Rows to try, one at a time, for an emptied batch. The worker's own come first, and of those the bucket's."""
         chance = np.random.default_rng([self.order.seed, self.rank])
         own = chance.permutation(np.concatenate(batches))
-        own = own[np.argsort(self.order.buckets[own] != bucket, kind="stable")][: _MOST_STAND_INS // 2]
-        for row in [*own, *chance.integers(len(self.catalogue), size=_MOST_STAND_INS // 2)]:
-            fields = self._parcel(fetcher.read(np.array([row])), bucket, seed).fields
+        own = own[np.argsort(self.order.buckets[own] != bucket, kind="stable")]
+        others = chance.integers(len(self.catalogue), size=_MOST_STAND_INS)
+        return np.concatenate([own[:_MOST_STAND_INS], others])[:, None]
+
+    def _first_sound(self, candidates: Iterator[list[Stored | DataError]], images: torch.Tensor, seed: str) -> Sample:
+        for stored in candidates:
+            fields = self._parcel(stored, images, seed).fields
             if fields:
                 return fields
         raise DataError("nearly every sample is damaged", "Run `gbc-webmix verify`.", self.catalogue.dataset.folder)
+
+
+def _until_fault(parcels: Iterator[Parcel]) -> Iterator[Parcel | GbcError]:
+    """A fault is handed over, not raised, because the DataLoader would keep only its text."""
+    while True:
+        parcel: Parcel | GbcError
+        try:
+            parcel = next(parcels)
+        except StopIteration:
+            return
+        except GbcError as error:
+            parcel = error
+        yield parcel
 
 
 def _unchanged(parcel: Any) -> Any:
