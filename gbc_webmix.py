@@ -23,7 +23,7 @@ from gbc_shards.info import info
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.release import DEFAULT_SOURCE, open_release
 from gbc_shards.native.samples import Rows
-from gbc_shards.rows.restore import graph_of, meta_of, prompt
+from gbc_shards.rows.restore import graph_of, meta_of, prompt, prune, regions, relations
 from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.subset import Subset, checked_seed
@@ -80,8 +80,11 @@ __all__ = [
     "pack",
     "parse_prompt",
     "prompt",
+    "prune",
     "publish",
     "read_selection",
+    "regions",
+    "relations",
     "report",
     "score",
     "select",
