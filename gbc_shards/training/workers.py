@@ -99,7 +99,10 @@ class Recipe:
                 graph, flip = cropped(decoded.linked, fractions), False
             caption, found = image_caption(graph, "short"), entities(graph)
             if self.style:
-                prompt = prompt_text(graph, *size, self.style)
+                style = (
+                    self.style if self.style.detail is None else replace(self.style, seed=seed + (self.style.seed or 0))
+                )
+                prompt = prompt_text(graph, *size, style)
         sample = {
             "key": stored.entry.key,
             "caption": caption,
