@@ -1,4 +1,3 @@
-import gc
 import itertools
 import json
 import pickle
@@ -13,7 +12,7 @@ import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
 from packaging.version import Version
-from PIL import Image
+from PIL import AvifImagePlugin, Image
 from torch.utils.data import DataLoader
 
 import gbc_webmix
@@ -35,7 +34,7 @@ def keys_of(rows):
 
 
 @pytest.mark.parametrize("shuffle", [None, 3])
-@pytest.mark.parametrize("world", [2, 8, 3])
+@pytest.mark.parametrize("world", [2, 8, 3, 5])
 def test_ranks_get_every_key_once_and_equal_rows(large, world, shuffle):
     stream = stream_of(large, shuffle=shuffle)
     assert stream.num_shards >= 64 and stream.reshard().num_shards > stream.num_shards
@@ -43,7 +42,23 @@ def test_ranks_get_every_key_once_and_equal_rows(large, world, shuffle):
     assert sorted(itertools.chain(*parts)) == sorted(ALL) and {len(part) for part in parts} == {6000 // world}
 
 
-@pytest.mark.parametrize(("rows", "world"), [(1002, 2), (1336, 8)])  # no count of shards from 64 to 127 divides these
+def test_the_count_of_shards_suits_the_usual_numbers_of_ranks(large, tmp_path):
+    few = [stream_of(large, where=f"key[2:]::INT < {rows}").num_shards for rows in (1, 47, 48, 95, 96, 6000)]
+    many = [stream_of(data.write_repeated(large, tmp_path / str(times), times)).num_shards for times in (4, 5, 400)]
+    assert (few, many) == ([1, 47, 48, 48, 96, 96], [96, 192, 384])
+
+
+@pytest.mark.parametrize("world", [3, 6, 8, 24, 48])
+def test_ranks_read_their_own_shards_and_differ_by_one_row_at_most(large, world):
+    stream = stream_of(large, where="key[2:]::INT < 997", shuffle=3)
+    parts = [split_dataset_by_node(stream, rank, world) for rank in range(world)]
+    assert sum(part.num_shards for part in parts) == stream.num_shards
+    found = list(map(keys_of, parts))
+    assert sorted(itertools.chain(*found)) == sorted(ALL[:997])
+    assert set(map(len, found)) == {997 // world, 997 // world + 1}
+
+
+@pytest.mark.parametrize(("rows", "world"), [(1002, 2), (1336, 8)])  # which their 96 shards do not divide
 def test_ranks_keep_equal_rows_in_every_epoch_when_shards_differ(large, rows, world):
     whole = stream_of(large, where=f"key[2:]::INT < {rows}", shuffle=3)
     for stream, epoch in itertools.product((whole, whole.reshard()), range(4)):
@@ -63,13 +78,13 @@ def test_an_epoch_may_begin_anywhere_when_shards_differ(large):
 
 
 def test_rows_that_are_passed_over_are_not_decoded(tmp_path):
-    images = [data.picture() if n % 3 == 2 else b"junk" for n in range(99)]  # in 64 shards
+    images = [data.picture() if n % 5 == 3 else b"junk" for n in range(99)]  # in 96 shards
     source = native.write_dataset(
         tmp_path, [native.Sample(f"k{n}", i, 24, 16, "png", None, {}) for n, i in enumerate(images)]
     )
     stream = stream_of(source, columns=["key", "image"])
     assert keys_of(stream.skip(98)) == ["k98"]
-    assert keys_of(split_dataset_by_node(stream.shard(1, 0), 2, 3)) == ALL[2:99:3]
+    assert keys_of(split_dataset_by_node(stream.shard(1, 0), 3, 5)) == ALL[3:99:5]
 
 
 def test_the_state_of_another_order_is_refused(large):
@@ -126,13 +141,13 @@ def test_our_shuffle_is_seeded_mixes_shards_and_changes_with_the_epoch(large):
 
 
 @pytest.mark.parametrize("shuffle", [None, 5])
-@pytest.mark.parametrize("way", ["rows", "decoded", "mapped", "filtered", "rank", "every third", "skipped"])
+@pytest.mark.parametrize("way", ["rows", "decoded", "mapped", "filtered", "rank", "every fifth", "skipped"])
 def test_resume_is_exact(large, shuffle, way):
     steps = {
         "mapped": lambda stream: stream.map(lambda row: row),
         "filtered": lambda stream: stream.filter(lambda row: row["key"][-1] != "7"),
         "rank": lambda stream: split_dataset_by_node(stream, 1, 2),
-        "every third": lambda stream: split_dataset_by_node(stream, 1, 3),
+        "every fifth": lambda stream: split_dataset_by_node(stream, 1, 5),
         "skipped": lambda stream: stream.skip(100),
     }
 
@@ -143,7 +158,7 @@ def test_resume_is_exact(large, shuffle, way):
         return stream
 
     whole, seen, state = keys_of(itertools.islice(make(), 700)), [], None
-    for count in (1, 63, 11, 75, 1, 249, 300):  # onto, and either side of, the ends of batches and shards
+    for count in (1, 61, 1, 1, 62, 1, 273, 300):  # onto, and either side of, the ends of batches and shards
         stream = make()
         if state:
             stream.load_state_dict(state)
@@ -152,15 +167,13 @@ def test_resume_is_exact(large, shuffle, way):
     assert seen == whole
 
 
-def test_resume_inside_a_long_shuffled_shard(tmp_path):
-    samples = [native.Sample(f"k{n}", b"", 1, 1, "png", None, {}) for n in range(10)]
-    source = native.write_dataset(tmp_path, samples)
-    stream = stream_of(source, shuffle=1)
-    stream._ex_iterable.shards = [np.arange(5000) % 10]  # only a split of 130,000 rows has shards this long
+def test_resume_inside_a_long_shuffled_shard(large, tmp_path):
+    stream = stream_of(data.write_repeated(large, tmp_path, 180), shuffle=1)  # only so many rows give shards this long
+    stream = stream.shard(stream.num_shards // 2, 0)
     whole = keys_of(stream)
     assert len(keys_of(itertools.islice(stream, 2100))) == 2100
     stream.load_state_dict(stream.state_dict())
-    assert keys_of(stream) == whole[2100:]
+    assert keys_of(stream) == whole[2100:] and len(whole) > 2 * 2100
 
 
 def test_where(release):
@@ -190,13 +203,16 @@ def test_workers_after_the_parent_has_read(release, hub, repo, context, place):
         assert sorted(key for batch in batches for key in batch["key"]) == keys("val") and len(batches) == 2
 
 
-def threads_in_use(rows):
-    return [thread.name for thread in threading.enumerate() if thread.name.startswith("gbc-webmix")]
+def threads_and_pillows_setting(rows):
+    return threading.active_count(), AvifImagePlugin.DEFAULT_MAX_THREADS
 
 
-def test_a_worker_decodes_on_its_own_core(release):
+def test_a_worker_decodes_on_its_own_core_and_leaves_pillow_as_it_was(release):
+    def seen_by_a_worker(rows):
+        return list(DataLoader(rows, 2, num_workers=1, collate_fn=threads_and_pillows_setting))
+
     stream = gbc_webmix.load(release, split="val", streaming=True)
-    assert list(DataLoader(stream, 2, num_workers=1, collate_fn=threads_in_use)) == [[]] * 3
+    assert seen_by_a_worker(stream) == seen_by_a_worker(stream.skip(0)) == seen_by_a_worker(range(6))
 
 
 TWO_RANKS = """
@@ -287,15 +303,25 @@ def test_removed_columns_are_not_read(release):
 
 
 @pytest.mark.parametrize("epoch", [0, 2])
-def test_the_stock_shuffle_buffers_no_decoded_image(large, epoch):
-    def images_alive():
-        gc.collect()
-        return sum(issubclass(type(item), Image.Image) for item in gc.get_objects())
+def test_the_stock_shuffle_buffers_no_decoded_image(tmp_path, epoch):
+    def shuffled(folder, image_of):
+        samples = [native.Sample(key, image_of(key), 24, 16, "png", None, {}) for key in ALL[:192]]
+        stream = stream_of(native.write_dataset(tmp_path / folder, samples), columns=["key", "image"])
+        stream = split_dataset_by_node(stream, 0, 2).shuffle(seed=1)
+        stream.set_epoch(epoch)
+        return stream
 
-    stream = split_dataset_by_node(stream_of(large, columns=["key", "image"]), 0, 2).shuffle(seed=1)
-    stream.set_epoch(epoch)
-    before, rows = images_alive(), iter(stream)
-    assert next(rows)["image"].size == (24, 16) and images_alive() - before < 10
+    first = next(iter(shuffled("sound", lambda key: data.picture())))["key"]
+    only_the_first_decodes = shuffled("junk", lambda key: data.picture() if key == first else b"junk")
+    assert next(iter(only_the_first_decodes))["image"].size == (24, 16)
+
+
+def test_a_stream_that_is_joined_with_a_stock_one_decodes_both_on_every_rank(release, out):
+    gbc_webmix.convert(release, out, variant=LARGE, split="train", shard_size="1kB", workers=1)
+    ours, stock = stream_of(release, name=LARGE, columns=None), datasets.load_dataset(str(out), streaming=True)["train"]
+    joined = datasets.concatenate_datasets([ours, stock])
+    for world in (1, 2):
+        assert {row["image"].size for row in split_dataset_by_node(joined, 0, world)} == {data.SIZES[LARGE]}
 
 
 def test_an_image_that_does_not_decode_names_its_key(tmp_path):
@@ -328,6 +354,22 @@ def test_random_access_gives_the_same_rows(release):
     for wrong, error in ((24, IndexError), ("zzz", KeyError), ("coyo-1", KeyError)):
         with pytest.raises(error):
             dataset[wrong]
+
+
+def test_random_access_to_the_rows_that_pass_a_condition(release):
+    coyo = "set = 'coyo'"
+    dataset, rows = GbcDataset(release, where=coyo, decode=False), native_rows(release, where=coyo)
+    kept = [key for key in keys("train") if "coyo" in key]
+    assert list(pickle.loads(pickle.dumps(dataset))) == rows and keys_of(rows) == kept and len(dataset) == 9
+    assert dataset.__getitems__([-1, 0, kept[4]]) == [rows[-1], rows[0], rows[4]]
+    assert dataset.manifest["key"].to_pylist() == [key for key in keys("train") if key in dataset] == kept
+    for wrong, error in ((9, IndexError), (keys("train")[0], KeyError), (keys("train")[-1], KeyError)):
+        with pytest.raises(error):
+            dataset[wrong]
+    assert keys_of(GbcDataset(release, where=coyo, shards=[2, 0], columns=["key"])) == kept[-2:] + kept[:2]
+    assert len(GbcDataset(release, where=coyo, shards=[])) == 0
+    with pytest.raises(GbcError, match="no row passes"):
+        GbcDataset(release, split="val", where=coyo)
 
 
 def test_chosen_shards_and_a_transform(release):
