@@ -36,7 +36,8 @@ def readers(bench, workers):
         return (batch["image"].permute(0, 3, 1, 2) for batch in batches)
 
     def stock():
-        folder = exported(bench, "parquet", train(bench))
+        """With enough files for every worker."""
+        folder = exported(bench, "parquet-files", bench.repeated(train(bench), 8), shard_size="20MB")
         columns = ["key", "image", "short_caption", "vertices"]
         rows = datasets.load_dataset(str(folder), split="train", streaming=True, columns=columns)
         rows = rows.map(lambda row: {"image": pillow_crop(row["image"])}).repeat(None)
@@ -67,15 +68,16 @@ def trainer(name):
     return step
 
 
-def rate(batches, step, seconds, warm):
-    """Images a second, once `warm` steps have used up what the workers made ahead."""
-    for _ in range(warm):
+def rate(batches, step, seconds, workers):
+    """Images a second, once what was made ahead is used up. Workers deliver in waves, so whole waves are timed."""
+    for _ in range(3 * workers):
         step(next(batches))
     torch.cuda.synchronize()
     started, count = time.perf_counter(), 0
     while time.perf_counter() - started < seconds:
-        step(next(batches))
-        count += BATCH
+        for _ in range(workers):
+            step(next(batches))
+        count += workers * BATCH
     torch.cuda.synchronize()
     return count / (time.perf_counter() - started)
 
@@ -93,13 +95,11 @@ def main():
 
     step, pixels = trainer("vit_base_patch32_224"), torch.zeros(BATCH, 3, SIDE, SIDE, dtype=torch.uint8).pin_memory()
     layouts = (pixels, pixels.contiguous(memory_format=torch.channels_last).pin_memory())
-    alone = max(rate(repeat(images), step, 3, 10) for images in layouts)
+    alone = max(rate(repeat(images), step, 3, 5) for images in layouts)
     print(f"ViT-B/32 alone on {torch.cuda.get_device_name()}: {alone:.0f} images/s", flush=True)
     for name in args.readers or made:
-        batches = made[name]()
-        fed = rate(batches, step, args.seconds, 3 * args.workers)
-        unused = rate(batches, lambda _: None, args.seconds / 2, 3 * args.workers)
-        print(f"{name}: {fed:.0f} images/s, {fed / alone:.0%} of that; {unused:.0f} with no model", flush=True)
+        fed = rate(made[name](), step, args.seconds, args.workers)
+        print(f"{name}: {fed:.0f} images/s, {fed / alone:.0%} of that", flush=True)
 
 
 if __name__ == "__main__":

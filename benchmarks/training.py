@@ -170,14 +170,13 @@ def jpeg(bench):
 
 
 def parent(bench):
-    """Two workers cannot keep the parent busy, so this goes by its CPU time. It copies the pixels, as pinning does."""
+    """Two workers cannot keep the parent busy, so this goes by its CPU time, which includes copying the pixels."""
     for batch_size in (32, 256):
-        batches, count = ours(small_jpegs(bench), batch_size), 0
-        copy = next(batches).clone().numpy()
+        batches = ours(bench.repeated(small_jpegs(bench), 2), batch_size)
+        for _ in range(4 * WORKERS):
+            next(batches)
         started = time.process_time()
-        for images in batches:
-            copy[: len(images)] = images.numpy()
-            count += len(images)
+        count = sum(map(len, batches))
         print(
             f"the parent, in batches of {batch_size}: {count / (time.process_time() - started):.0f} rows a CPU second"
         )
@@ -209,9 +208,13 @@ def hub(bench):
         f"Hub, a worker's memory over 100 batches: {memory:.0f} MB at its peak, and {own:.0f} MB not shared at the end"
     )
     every_fiftieth = "CAST(split_part(key, '-', 2) AS BIGINT) % 50 = 0"
-    for name, options in {"an epoch": {}, "in buckets": {"buckets": 512}, "2% kept": {"where": every_fiftieth}}.items():
-        (images, graphs, spread), (shared, _), (fetched, requests) = client("one_workers_epoch", **options)
-        fetched += shared / 8
+    for name, options in {
+        "one worker's epoch": {"workers": 1},
+        "one worker's epoch in buckets": {"workers": 1, "buckets": 512},
+        "a rank's epoch with 2% kept": {"workers": 8, "where": every_fiftieth},
+    }.items():
+        (images, graphs, spread), (shared, _), (fetched, requests) = client("epoch", **options)
+        fetched += shared * options["workers"] / 8
         ratios = f"{fetched / (images + graphs):.3f}x its images and graphs, {fetched / images:.3f}x its images"
         print(f"Hub, {name}: {fetched:.0f} MB in {requests:.0f} requests, {ratios}; a label's spread {spread:.3f}")
     server.stop()
@@ -236,12 +239,15 @@ def first_batches():
     print(json.dumps([int(peak) * 1.024e-3, worker.memory_full_info().uss / 1e6]))
 
 
-def one_workers_epoch(**options):
-    """Fetches all that one worker of 8 x 8 does, and decodes nothing. The label is the first half of the rows."""
+def epoch(workers, **options):
+    """Fetches all that so many workers of 8 x 8 do, and decodes nothing. The label is the first half of the rows."""
     rank = gbc_webmix.loader("owner/data", batch_size=32, rank=3, world_size=8, num_workers=8, **options)._batches
     mark()
-    batches = rank.order.batches(Position(), rank.layout, rank.rank, 5, 8)
-    sizes = [(len(row.image), len(row.record)) for rows in Fetcher(rank.catalogue).batches(batches) for row in rows]
+    sizes = []
+    for worker in range(workers):
+        batches = rank.order.batches(Position(), rank.layout, rank.rank, worker, 8)
+        for stored in Fetcher(rank.catalogue).batches(batches):
+            sizes += [(len(row.image), len(row.record)) for row in stored]
     mark()
     rows = np.concatenate(batches)
     shares = [np.mean(rows[at : at + 256] < len(rank.catalogue) / 2) for at in range(0, len(rows), 256)]

@@ -66,6 +66,11 @@ class Release:
                 raise DataError("the shards of this split are missing", remedy, dataset.folder / "shards")
         return chosen
 
+    def select_one(self, variant: str, split: str | None) -> Dataset:
+        """By default the variant's only split, or else `train`."""
+        only = self.of(variant)[0].split if len(self.of(variant)) == 1 else DEFAULT_SPLIT
+        return self.select(variant, [split or only])[0]
+
 
 def _match(name: str, names: Iterable[str], kind: str, where: object) -> str:
     names = list(names)

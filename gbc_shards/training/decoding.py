@@ -26,11 +26,16 @@ def loader_worker() -> tuple[int, int]:
     return (worker.num_workers, worker.id) if worker else (0, 0)
 
 
+def rank_cores() -> int:
+    """The cores for each rank on this machine, and at least one."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, usable_cores() // (max(1, int(ranks)) if ranks.isdecimal() else 1))
+
+
 def decoding_threads() -> int:
     """This process's share of the cores. Zero inside a DataLoader's worker, since the workers already share them."""
     workers, _ = loader_worker()
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    cores = usable_cores() // (max(1, int(ranks)) if ranks.isdecimal() else 1)
+    cores = rank_cores()
     return 0 if workers or cores < 2 else min(cores, _MOST_THREADS)
 
 

@@ -16,7 +16,7 @@ from gbc_shards.keys import KeyIndex
 from gbc_shards.native.dataset import GRAPHS
 from gbc_shards.native.manifest import FORMAT_COLUMNS, read_keys, read_manifest
 from gbc_shards.native.reader import Reader
-from gbc_shards.native.release import DEFAULT_SOURCE, DEFAULT_SPLIT, open_release
+from gbc_shards.native.release import DEFAULT_SOURCE, open_release
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.source import Source, locate
@@ -65,8 +65,7 @@ class GbcDataset:
     ) -> None:
         release = open_release(locate(source, revision, token, storage_options))
         variant = release.variant_named(name)
-        only = release.of(variant)[0].split if len(release.of(variant)) == 1 else DEFAULT_SPLIT
-        (dataset,) = release.select(variant, [split or only])
+        dataset = release.select_one(variant, split)
         if shards is not None:
             shards = [shards] if isinstance(shards, str | int) else shards
             named = {key: shard for n, shard in enumerate(dataset.shards) for key in (n, shard.folder.name)}

@@ -12,14 +12,14 @@ import numpy as np
 from gbc_shards.errors import LOG, GbcError
 from gbc_shards.graph.style import checked_style
 from gbc_shards.images.buckets import BUCKETS, assign
-from gbc_shards.jobs.executors import usable_cores
 from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.release import DEFAULT_SOURCE, DEFAULT_SPLIT, open_release
+from gbc_shards.native.release import DEFAULT_SOURCE, open_release
 from gbc_shards.native.samples import as_array
 from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.location import is_in_hub_cache
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.subset import Subset
+from gbc_shards.training.decoding import rank_cores
 from gbc_shards.training.epoch_order import Layout, Order, Position
 from gbc_shards.training.fetching import Catalogue
 
@@ -57,11 +57,29 @@ def loader(
 ) -> "Loader":
     """This rank's batches of cropped images, with the boxes, names and prompt of what each crop shows.
 
-    Every rank takes the same number of steps, and each row comes once an epoch. `batch_size` is for one rank.
-    `size` is a side or (width, height), by default 224; `buckets=512` instead gives each batch one aspect bucket.
-    `flip` mirrors half of the images whose text does not say left or right. `prompt` holds options of `prompt()`, or
-    is None for no prompts. `transform` is a function of each sample, run in the workers. `skip_bad` logs, counts and
-    passes over damaged samples.
+        batches = gbc_webmix.loader("path/to/release", batch_size=256, size=224, crop="random")
+        for epoch in range(batches.epoch, 3):
+            for batch in batches:
+                batch["image"], batch["prompt"], batch["boxes"], batch["names"]
+
+    Every rank takes the same number of steps, and each row comes once an epoch.
+
+    Args:
+        source, name, split: A folder, a Hub id or a URL; its variant; and one split, by default `train`.
+        batch_size: The most rows in one rank's batch.
+        size: A side, or (width, height). It is 224 unless `buckets` is given.
+        buckets: A base such as 512, for one aspect bucket in each batch. Rows that are too small are left out.
+        crop: Where to take the largest part of an image that has the right shape.
+        flip: Mirror half of the images whose text does not say left or right.
+        shuffle, seed: The seed and the epoch decide the order, the crops and the flips.
+        where: A SQL condition such as `n_relations >= 2`.
+        drop_last: Give only full batches.
+        rank, world_size: By default those of `torch.distributed`, or else the launcher's RANK and WORLD_SIZE.
+        num_workers: By default this rank's share of the cores, up to 16.
+        prompt: Options of `prompt()`, or None for no prompts.
+        transform: A function from a sample's dict to another, run in the workers.
+        skip_bad: Log, count and pass over damaged samples.
+        revision, token, storage_options: For a remote source, as in `load`.
     """
     try:
         import torch.distributed
@@ -71,7 +89,7 @@ def loader(
 
     if crop not in ("center", "random"):
         raise GbcError(f"`crop` is {crop!r}. Give 'center' or 'random'.")
-    if shuffle not in (True, False) or type(shuffle) is int:
+    if not isinstance(shuffle, bool | np.bool_):
         raise GbcError(f"`shuffle` is {shuffle!r}. Give True or False, and the seed as `seed`.")
     if not isinstance(prompt, Mapping | None):
         raise GbcError(f"`prompt` is {prompt!r}. Give a dict with options of prompt(), or None for no prompts.")
@@ -79,12 +97,12 @@ def loader(
     recipe = Recipe(_sizes(size, buckets), crop == "random", bool(flip), style, transform, bool(skip_bad))
     batch_size, seed = _whole("batch_size", batch_size, 1), _whole("seed", seed, 0, 2**32 - 1)
     rank, world_size = _ranks(rank, world_size, torch.distributed)
-    workers = _default_workers() if num_workers is None else _whole("num_workers", num_workers, 0)
+    default_workers = min(rank_cores(), _MOST_DEFAULT_WORKERS)
+    workers = default_workers if num_workers is None else _whole("num_workers", num_workers, 0)
 
     release = open_release(locate(source, revision, token, storage_options))
     variant = release.variant_named(name)
-    only = release.of(variant)[0].split if len(release.of(variant)) == 1 else DEFAULT_SPLIT
-    (dataset,) = release.select(variant, [split or only])
+    dataset = release.select_one(variant, split)
     rows = as_array(Subset(where).rows(dataset, variant_columns(release, variant, [dataset])))
     if not len(rows):
         problem = f"no row passes {where!r}. Loosen the condition" if where else "it has no samples. Check the source"
@@ -260,12 +278,6 @@ def _ranks(rank: int | None, world_size: int | None, distributed: Any) -> tuple[
             raise GbcError(f"`world_size` is {world_size}, but no launcher says which rank this is. Give `rank` too.")
         rank = found[0]
     return _whole("rank", rank or 0, 0, world_size - 1), world_size
-
-
-def _default_workers() -> int:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    cores = usable_cores() // (max(1, int(ranks)) if ranks.isdecimal() else 1)
-    return min(max(1, cores), _MOST_DEFAULT_WORKERS)
 
 
 def _may_be_remote(source: Source, dataset: Dataset, world_size: int) -> bool:

@@ -31,6 +31,9 @@ from gbc_shards.training.fetching import Catalogue, Fetcher, Stored
 Sample = dict[str, Any]
 _Window = tuple[int, int, int, int]  # left, top, right and bottom, in the stored image's pixels
 _BATCHES_AHEAD = 2  # that the DataLoader asks of each worker
+# New shared memory costs as much as resizing, so a worker fills the same few in turn. The parent copies each batch
+# before it takes the next, and so a worker needs one more than it can be ahead.
+_LENT_BATCHES = _BATCHES_AHEAD + 1
 _MOST_STAND_INS = 50
 
 
@@ -41,8 +44,8 @@ class Parcel:
     Small arrays travel as NumPy's, since each tensor costs a file of shared memory and a call back to its worker.
     """
 
-    fields: dict[str, Any] = field(default_factory=dict)
-    skipped: list[DataError] = field(default_factory=list)
+    fields: dict[str, Any]
+    skipped: list[DataError]
     has_stand_in: bool = False
     image_is_lent: bool = False  # it lies in memory that the worker will fill again
 
@@ -196,9 +199,8 @@ class RankBatches(IterableDataset[Parcel | GbcError]):
         turns = (worker.id, worker.num_workers) if worker else (0, 1)
         batches, fetcher = self.order.batches(position, self.layout, self.rank, *turns), Fetcher(self.catalogue)
         seed = f"{self.order.seed} {position.epoch}"
-        # New shared memory costs as much as resizing. The parent has copied a batch before it asks for the third next.
         lends = bool(worker and not self.recipe.transform)
-        memories = cycle(self._shared_memory(batches) for _ in range(_BATCHES_AHEAD + 1))
+        memories = cycle(self._shared_memory(batches) for _ in range(_LENT_BATCHES))
         for rows, stored in zip(batches, fetcher.batches(batches), strict=True):
             bucket = self.order.buckets[rows[0]]
             width, height = self.recipe.sizes[bucket]
