@@ -216,7 +216,9 @@ def hub(bench):
         (images, graphs, spread), (shared, _), (fetched, requests) = client("epoch", **options)
         fetched += shared * options["workers"] / 8
         ratios = f"{fetched / (images + graphs):.3f}x its images and graphs, {fetched / images:.3f}x its images"
-        print(f"Hub, {name}: {fetched:.0f} MB in {requests:.0f} requests, {ratios}; a label's spread {spread:.3f}")
+        print(f"Hub, {name}: {fetched:.0f} MB in {requests:.0f} requests, {ratios}")
+        if len(options) == 1:
+            print(f"Hub, the spread of a sorted label's share in 256 rows: {spread:.3f}")
     server.stop()
 
 
