@@ -202,11 +202,10 @@ def hub(bench):
         printed = json.loads(bench.run(python(code), HF_ENDPOINT=server.url)[1])
         return printed, marks[0], np.subtract(marks[1], marks[0])
 
-    (memory, own), (shared, _), (first, _) = client("first_batches")
+    (peak, own, parents), (shared, _), (first, _) = client("first_batches")
     print(f"Hub, before the first batch: {first:.1f} MB by the worker, and {shared:.1f} MB by the parent for all 8")
-    print(
-        f"Hub, a worker's memory over 100 batches: {memory:.0f} MB at its peak, and {own:.0f} MB not shared at the end"
-    )
+    print(f"Hub, a worker's memory after 100 batches: {own:.0f} MB of its own, and its parent has {parents:.0f} MB")
+    print(f"Hub, a worker's peak resident memory, with what it shares with its parent: {peak:.0f} MB")
     every_fiftieth = "CAST(split_part(key, '-', 2) AS BIGINT) % 50 = 0"
     for name, options in {
         "one worker's epoch": {"workers": 1},
@@ -238,7 +237,11 @@ def first_batches():
         pass
     worker = max(psutil.Process().children(), key=lambda child: child.memory_info().rss)
     peak = Path(f"/proc/{worker.pid}/status").read_text().split("VmHWM:")[1].split()[0]
-    print(json.dumps([int(peak) * 1.024e-3, worker.memory_full_info().uss / 1e6]))
+    print(
+        json.dumps(
+            [int(peak) * 1.024e-3, worker.memory_full_info().uss / 1e6, psutil.Process().memory_info().rss / 1e6]
+        )
+    )
 
 
 def epoch(workers, **options):

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from PIL import Image
 
 import gbc_webmix
@@ -332,15 +333,13 @@ def test_a_rank_fetches_its_own_rows_once_and_none_that_a_resume_skips(large, hu
     options = {"batch_size": 50, "size": 8, "prompt": None}
     first = loader(repo, rank=0, world_size=3, num_workers=2, **options)
     hub.log.clear()
-    keys = keys_in(first)
+    keys = keys_in(islice(first, 36))
+    state = first.state_dict()
+    keys += keys_in(first)
     fetched, ranges = fetched_images(hub, repo, large)
     assert sorted(fetched) == sorted(keys) and len(keys) == 2000 and ranges < 400
     assert sum(entry[-1] for entry in hub.log) < 1.5 * 18_200 * len(keys)
 
-    state = first.state_dict() | {
-        "epoch": 0,
-        "history": [[{"world_size": 3, "batch_size": 50, "block_rows": 32, "workers": 2}, 36]],
-    }
     rest = []
     for rank in range(2):
         resumed = loader(repo, rank=rank, world_size=2, **options)
@@ -359,6 +358,19 @@ def test_a_narrow_where_fetches_little_more_than_it_keeps(large, hub, repo):
     keys = keys_in(batches)
     assert sorted(fetched_images(hub, repo, large)[0]) == sorted(keys) and len(keys) == 119
     assert sum(entry[-1] for entry in hub.log) < 3 * 18_000 * len(keys)
+
+
+def test_ranks_agree_though_only_one_has_the_dataset_in_its_cache(scenes, hub, repo):
+    hub.put_folder(repo, scenes)
+    first = loader(repo, rank=0, world_size=2)
+    keys = keys_in(islice(first, 3))
+    downloaded = loader(snapshot_download(repo, repo_type="dataset"))
+    downloaded.load_state_dict(first.state_dict())
+    hub.log.clear()
+    cached = loader(repo, rank=1, world_size=2)
+    keys += keys_in(islice(cached, 3))
+    assert not fetched_images(hub, repo, scenes)[1]
+    assert sorted(keys + keys_in(downloaded)) == sorted(KEYS)
 
 
 def test_spawned_workers_and_that_torch_is_optional(scenes, hub, repo):

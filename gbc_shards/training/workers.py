@@ -102,10 +102,7 @@ class Recipe:
                 graph, flip = cropped(decoded.linked, fractions), False
             caption, found = image_caption(graph, "short"), entities(graph)
             if self.style:
-                style = (
-                    self.style if self.style.detail is None else replace(self.style, seed=seed + (self.style.seed or 0))
-                )
-                prompt = prompt_text(graph, *size, style)
+                prompt = prompt_text(graph, *size, _seeded(self.style, seed))
         sample = {
             "key": stored.entry.key,
             "caption": caption,
@@ -133,6 +130,11 @@ class Recipe:
         return collate(changed) | boxes
 
 
+def _seeded(style: Style, seed: int) -> Style:
+    """With levels of detail that are drawn anew for each sample and epoch."""
+    return style if style.detail is None else replace(style, seed=seed + (style.seed or 0))
+
+
 def _window(stored: Size, size: Size, place: float) -> _Window:
     """The largest part of an image that has the shape of `size`. `place` slides it, from 0 up to 1."""
     scale = min(stored[0] / size[0], stored[1] / size[1])
@@ -144,11 +146,11 @@ def _window(stored: Size, size: Size, place: float) -> _Window:
 def _resize(image: Image.Image, window: _Window, flip: bool, pixels: torch.Tensor) -> None:
     """Pillow's antialiased bicubic, several times faster: torch has vector code for pixels of four bytes."""
     try:
-        whole = pa.array(image).values.to_numpy().view(np.uint32)  # Pillow's own memory
+        whole = pa.array(image).values.to_numpy().view(np.uint32).reshape(image.size[::-1])  # not a copy
     except ValueError:  # a large image lies in several pieces
-        whole = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32)
+        whole = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32).reshape(image.size[::-1])
     left, top, right, bottom = window
-    part = whole.reshape(image.height, image.width)[top:bottom, left:right]
+    part = whole[top:bottom, left:right]
     part = (part[:, ::-1] if flip else part).copy()
     source = torch.from_numpy(part.view(np.uint8).reshape(1, *part.shape, 4)).permute(0, 3, 1, 2)
     resized = torch.nn.functional.interpolate(source, pixels.shape[1:], mode="bicubic", antialias=True)
