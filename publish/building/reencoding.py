@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from gbc_shards.errors import DataError, GbcError
-from gbc_shards.images.encoding import Encoding
+from gbc_shards.errors import DataError
+from gbc_shards.images.encoding import Encoding, check_worker_libraries
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.jobs.executors import Workers, capacity
 from gbc_shards.jobs.journal import Job, Journal
@@ -99,7 +99,9 @@ class Reencoding:
     def run(self, on_estimate: Callable[[Estimate], None] | None) -> Provenance:
         """Make the variant, or what is left of it."""
         journal, made = self.journal, self.provenance
-        command = f'`speed={self.encoding.speed}`, `from_variant="{made.made_from}"`'
+        command = f'`from_variant="{made.made_from}"`'
+        if self.encoding.codec == "avif":
+            command += f", `speed={self.encoding.speed}`"
         journal.begin(Job(command, self._builder.stamp, made.input_sha256, made.made_from))
         journal.hide()
         self._encode(on_estimate)
@@ -196,8 +198,7 @@ def _encode_piece(
     journal: Journal, span: _Span, encoding: Encoding, libraries: dict[str, str], stamp: str
 ) -> tuple[float, int]:
     """Returns the seconds spent on the images, and their new size."""
-    if encoding.libraries() != libraries:
-        raise GbcError(f"A worker has {encoding.libraries()}, but this machine {libraries}. Install the same on all.")
+    check_worker_libraries(encoding.libraries(), libraries)
     piece, seconds = _Piece(psnr=[], images=[]), 0.0
     numbers, measured = iter(span.rows), span.measured_rows()
     for samples in shared_reader(stamp).batches(span.dataset, span.rows, Part.IMAGE):
