@@ -37,6 +37,7 @@ from gbc_shards.training import adapter
 from gbc_shards.training.collate import collate
 from gbc_shards.training.crop import crop_to_bucket
 from gbc_shards.training.indexed import GbcDataset
+from gbc_shards.training.loader import loader
 from gbc_shards.training.stream import NativeStream
 from gbc_shards.training.stream_rows import StreamRows, stream_shards
 from gbc_shards.verify import verify
@@ -80,6 +81,7 @@ __all__ = [
     "graph_of",
     "info",
     "load",
+    "loader",
     "meta_of",
     "pack",
     "parse_prompt",
