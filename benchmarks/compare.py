@@ -43,7 +43,7 @@ archives = map(zipfile.ZipFile, pathlib.Path(sys.argv[1]).glob("shards/*/images.
 shards = [[archive.read(name) for name in archive.namelist()[:-1]] for archive in archives]
 bytes(30_000_000)  # so that glibc reuses the decoder's memory
 started = time.perf_counter()
-decode = lambda images: all(AvifDecoder(image, "auto", 1).get_frame(0) for image in images)
+decode = lambda images: all(AvifDecoder(image, "auto", 1).get_frame(0, 0) for image in images)
 print(all(concurrent.futures.ThreadPoolExecutor(2).map(decode, shards)) and time.perf_counter() - started)"""
 WITH_PILLOWS_LANCZOS = """from PIL import Image
 from gbc_shards.images import encoding

@@ -26,7 +26,7 @@ _THREADS, _BLOCKS_AHEAD = 16, 16
 _EARLY_BYTES = 160 * MIB  # a row comes along with its neighbours if it is due within this much reading
 
 
-class Entry(NamedTuple):
+class CatalogueEntry(NamedTuple):
     """A row of the catalogue. `start` and `length` are those of its member of the archive."""
 
     key: str
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     length: int
 
 
-_ENTRY = np.dtype(list(zip(Entry._fields[1:], ["S4", *["u4"] * 6, "i8", "u4"], strict=True)))
+_ENTRY = np.dtype(list(zip(CatalogueEntry._fields[1:], ["S4", *["u4"] * 6, "i8", "u4"], strict=True)))
 _LISTED_AS = {
     "number": "index",
     "width": "w",
@@ -51,8 +51,8 @@ _LISTED_AS = {
 }
 
 
-class Stored(NamedTuple):
-    entry: Entry
+class FetchedRow(NamedTuple):
+    entry: CatalogueEntry
     shard: Shard
     image: memoryview
     record: bytes | None  # None where the graph is held out
@@ -64,7 +64,7 @@ class Catalogue:
 
     dataset: Dataset
     keys: pa.Array
-    entries: np.ndarray  # the other fields of an Entry
+    entries: np.ndarray  # the other fields of an CatalogueEntry
 
     @classmethod
     def read(cls, dataset: Dataset, rows: np.ndarray) -> "Catalogue":
@@ -93,9 +93,9 @@ class Catalogue:
     def filtered(self, is_kept: np.ndarray) -> "Catalogue":
         return Catalogue(self.dataset, self.keys.filter(is_kept), self.entries[is_kept])
 
-    def look_up(self, rows: np.ndarray) -> list[Entry]:
+    def look_up(self, rows: np.ndarray) -> list[CatalogueEntry]:
         pairs = zip(self.keys.take(rows).to_pylist(), self.entries[rows].tolist(), strict=True)
-        return [Entry(key, *others) for key, others in pairs]
+        return [CatalogueEntry(key, *others) for key, others in pairs]
 
     @property
     def row_bytes(self) -> int:
@@ -124,25 +124,25 @@ class Fetcher:
         most_open = _OPEN_LOCAL_SHARDS if self._is_local else None
         self._files = lru_cache(most_open)(lambda number: _ShardFiles(shards[number]))
 
-    def read(self, rows: np.ndarray) -> list[Stored | DataError]:
+    def read(self, rows: np.ndarray) -> list[FetchedRow | DataError]:
         order = np.argsort(rows)
         found = []
         for shard, entries in groupby(self._catalogue.look_up(rows[order]), lambda entry: entry.shard):
             found += self._files(shard).read(list(entries))
         return [found[place] for place in np.argsort(order)]
 
-    def batches(self, batches: list[np.ndarray]) -> Iterator[list[Stored | DataError]]:
+    def batches(self, batches: list[np.ndarray]) -> Iterator[list[FetchedRow | DataError]]:
         """Each batch in turn. A remote source is fetched ahead, and neighbours in it together."""
         if self._is_local or not batches:
             yield from map(self.read, batches)
             return
         rows = np.concatenate(batches)
 
-        def fetch(turns: np.ndarray) -> dict[int, Stored | DataError]:
+        def fetch(turns: np.ndarray) -> dict[int, FetchedRow | DataError]:
             return dict(zip(turns.tolist(), self.read(rows[turns]), strict=True))
 
         blocks = map_ahead(fetch, self._neighbours(rows), _THREADS, _BLOCKS_AHEAD)
-        waiting: dict[int, Stored | DataError] = {}
+        waiting: dict[int, FetchedRow | DataError] = {}
         start = 0
         for batch in batches:
             turns = range(start, start + len(batch))
@@ -176,21 +176,21 @@ class _ShardFiles:
         self._images, self._lock = OpenFile(self._archive), threading.Lock()
         self._store: Store | None = None
 
-    def read(self, entries: list[Entry]) -> list[Stored | DataError]:
+    def read(self, entries: list[CatalogueEntry]) -> list[FetchedRow | DataError]:
         members = self._images.read_spans([(entry.start, entry.start + entry.length) for entry in entries], most_gap=0)
         with self._lock:
             records = self._records([entry for entry in entries if entry.graph_bytes])
-        found: list[Stored | DataError] = []
+        found: list[FetchedRow | DataError] = []
         for entry, member in zip(entries, members, strict=True):
             record = records.get(entry.key)
             try:
                 image = checked_image(member, entry.image_bytes, entry.key, self._archive)
-                found.append(record if isinstance(record, DataError) else Stored(entry, self._shard, image, record))
+                found.append(record if isinstance(record, DataError) else FetchedRow(entry, self._shard, image, record))
             except DataError as error:
                 found.append(error)
         return found
 
-    def _records(self, entries: list[Entry]) -> dict[str, bytes | DataError]:
+    def _records(self, entries: list[CatalogueEntry]) -> dict[str, bytes | DataError]:
         """By key. A fault of the whole store is no sample's, and is raised."""
         if not entries:
             return {}

@@ -85,7 +85,7 @@ def loader(
         import torch.distributed
     except ImportError:
         raise GbcError("`loader` needs PyTorch. Run: pip install torch") from None
-    from gbc_shards.training.workers import RankBatches, Recipe
+    from gbc_shards.training.workers import RankBatches, SampleMaker
 
     if crop not in ("center", "random"):
         raise GbcError(f"`crop` is {crop!r}. Give 'center' or 'random'.")
@@ -94,7 +94,7 @@ def loader(
     if not isinstance(prompt, Mapping | None):
         raise GbcError(f"`prompt` is {prompt!r}. Give a dict with options of prompt(), or None for no prompts.")
     style = None if prompt is None else checked_style(prompt)
-    recipe = Recipe(_sizes(size, buckets), crop == "random", bool(flip), style, transform, bool(skip_bad))
+    maker = SampleMaker(_sizes(size, buckets), crop == "random", bool(flip), style, transform, bool(skip_bad))
     batch_size, seed = _whole("batch_size", batch_size, 1), _whole("seed", seed, 0, 2**32 - 1)
     rank, world_size = _ranks(rank, world_size, torch.distributed)
     default_workers = min(rank_cores(), _MOST_DEFAULT_WORKERS)
@@ -112,7 +112,7 @@ def loader(
     layout = Layout(world_size, batch_size, bool(drop_last))
     if shuffle and _may_be_remote(source, dataset, world_size):
         layout = msgspec.structs.replace(layout, block_rows=catalogue.block_rows, workers=max(1, workers))
-    batches = RankBatches(catalogue, Order(row_buckets, seed, bool(shuffle)), layout, rank, recipe)
+    batches = RankBatches(catalogue, Order(row_buckets, seed, bool(shuffle)), layout, rank, maker)
     return Loader(batches, workers, too_small=len(rows) - len(catalogue))
 
 

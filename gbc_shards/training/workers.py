@@ -16,6 +16,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from gbc_shards.errors import DataError, GbcError
+from gbc_shards.graph.model import check_links
 from gbc_shards.graph.prompt import prompt_text
 from gbc_shards.graph.record import RecordDecoder
 from gbc_shards.graph.regions import cropped, entities, mentions_a_side
@@ -26,7 +27,7 @@ from gbc_shards.jobs.executors import tune_own_process
 from gbc_shards.native.dataset import GRAPHS, IMAGES
 from gbc_shards.training.collate import collate
 from gbc_shards.training.epoch_order import Layout, Order, Position
-from gbc_shards.training.fetching import Catalogue, Fetcher, Stored
+from gbc_shards.training.fetching import Catalogue, FetchedRow, Fetcher
 
 Sample = dict[str, Any]
 _Window = tuple[int, int, int, int]  # left, top, right and bottom, in the stored image's pixels
@@ -63,7 +64,7 @@ class Parcel:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class SampleMaker:
     """How a stored row becomes a sample."""
 
     sizes: list[Size]  # of each bucket
@@ -73,7 +74,7 @@ class Recipe:
     transform: Callable[[Sample], Sample] | None
     skip_bad: bool
 
-    def sample(self, stored: Stored, pixels: torch.Tensor, seed: str) -> Sample:
+    def sample(self, stored: FetchedRow, pixels: torch.Tensor, seed: str) -> Sample:
         """Writes the image into `pixels`. The seed and the key decide all that is random."""
         entry, size = stored.entry, (pixels.shape[2], pixels.shape[1])
         chance = random.Random(f"{seed} {entry.key}")
@@ -90,11 +91,13 @@ class Recipe:
         _resize(image, window, is_flipped, pixels)
         return sample
 
-    def _described(self, stored: Stored, window: _Window, size: Size, flip: bool, seed: int) -> tuple[Sample, bool]:
+    def _described(self, stored: FetchedRow, window: _Window, size: Size, flip: bool, seed: int) -> tuple[Sample, bool]:
         """All but the image, and whether that is to be flipped."""
         decoded = RecordDecoder()(stored.record) if stored.record else None
         caption, prompt, found = None, None, []
         if decoded:
+            if decoded.raw is None:
+                check_links(decoded.linked)  # which cropping would pass over
             (left, top, right, bottom), width, height = window, stored.entry.width, stored.entry.height
             fractions = left / width, top / height, right / width, bottom / height
             graph = cropped(decoded.linked, fractions, flip)
@@ -173,7 +176,7 @@ class RankBatches(IterableDataset[Parcel | GbcError]):
     order: Order
     layout: Layout
     rank: int
-    recipe: Recipe
+    maker: SampleMaker
     position: Position = field(default_factory=Position)
 
     def data_loader(self, position: Position, workers: int) -> DataLoader[Any]:
@@ -201,11 +204,11 @@ class RankBatches(IterableDataset[Parcel | GbcError]):
         turns = (worker.id, worker.num_workers) if worker else (0, 1)
         batches, fetcher = self.order.batches(position, self.layout, self.rank, *turns), Fetcher(self.catalogue)
         seed = f"{self.order.seed} {position.epoch}"
-        lends = bool(worker and not self.recipe.transform)
+        lends = bool(worker and not self.maker.transform)
         memories = cycle(self._shared_memory(batches) for _ in range(_LENT_BATCHES))
         for rows, stored in zip(batches, fetcher.batches(batches), strict=True):
             bucket = self.order.buckets[rows[0]]
-            width, height = self.recipe.sizes[bucket]
+            width, height = self.maker.sizes[bucket]
             size = len(rows) * 3 * height * width
             memory = next(memories)[:size] if lends else torch.empty(size, dtype=torch.uint8)
             images = memory.view(len(rows), 3, height, width)
@@ -218,23 +221,23 @@ class RankBatches(IterableDataset[Parcel | GbcError]):
 
     def _shared_memory(self, batches: list[np.ndarray]) -> torch.Tensor:
         rows = max(map(len, batches))
-        pixels = max(width * height for width, height in self.recipe.sizes)
+        pixels = max(width * height for width, height in self.maker.sizes)
         return torch.empty(rows * 3 * pixels, dtype=torch.uint8).share_memory_()  # type: ignore[no-untyped-call]
 
-    def _parcel(self, rows: list[Stored | DataError], images: torch.Tensor, seed: str) -> Parcel:
+    def _parcel(self, rows: list[FetchedRow | DataError], images: torch.Tensor, seed: str) -> Parcel:
         samples: list[Sample] = []
         skipped = []
         for stored in rows:
             try:
                 if isinstance(stored, DataError):
                     raise stored
-                samples.append(self.recipe.sample(stored, images[len(samples)], seed))
+                samples.append(self.maker.sample(stored, images[len(samples)], seed))
             except DataError as error:
-                if not self.recipe.skip_bad:
+                if not self.maker.skip_bad:
                     remedy = f"{error.remedy} To pass over damaged samples, give `skip_bad=True`."
                     raise DataError(error.problem, remedy, error.file, error.key) from None
                 skipped.append(error)
-        return Parcel(self.recipe.fields(samples, images) if samples else {}, skipped)
+        return Parcel(self.maker.fields(samples, images) if samples else {}, skipped)
 
     def _stand_ins(self, batches: list[np.ndarray], bucket: int) -> np.ndarray:
         """Rows to try, one at a time, for an emptied batch. The worker's own come first, and of those the bucket's."""
@@ -244,7 +247,9 @@ class RankBatches(IterableDataset[Parcel | GbcError]):
         others = chance.integers(len(self.catalogue), size=_MOST_STAND_INS)
         return np.concatenate([own[:_MOST_STAND_INS], others])[:, None]
 
-    def _first_sound(self, candidates: Iterator[list[Stored | DataError]], images: torch.Tensor, seed: str) -> Sample:
+    def _first_sound(
+        self, candidates: Iterator[list[FetchedRow | DataError]], images: torch.Tensor, seed: str
+    ) -> Sample:
         for stored in candidates:
             fields = self._parcel(stored, images, seed).fields
             if fields:
