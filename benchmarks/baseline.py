@@ -1,6 +1,6 @@
 """What a competent user writes today without the project: the peers' documented recipes.
 
-    python -m benchmarks.baseline parquet|webdataset|jpeg|mds|stream|hash|variant DATASET_DIR [OUT] [--workers N]
+    python -m benchmarks.baseline JOB DATASET_DIR [OUT] [--workers N]
 
 DATASET_DIR is one split of one variant. `parquet` is Dataset.from_generator + to_parquet, `webdataset` is one
 ShardWriter per shard, `jpeg` adds a Pillow decode and encode to that, and `stream` is
@@ -123,12 +123,13 @@ def write_tars(out: Path, jpeg: bool, shard: Path) -> None:
             sink.write({"__key__": key, **member, "txt": graph["short_caption"], "json": meta, "graph.json": graph})
 
 
-def write_mds(out: Path, shard: Path) -> None:
-    """With orjson, since the writer's own `json` column is much slower."""
-    from orjson import dumps
+def write_mds(out: Path, tuned: bool, shard: Path) -> None:
+    """The writer's own `json` column, or if `tuned` the text from orjson, which is much faster."""
+    import orjson
     from streaming import MDSWriter
 
-    columns = {"key": "str", "image": "bytes", "caption": "str", "graph": "bytes", "meta": "bytes"}
+    kind, dumps = ("bytes", orjson.dumps) if tuned else ("json", lambda value: value)
+    columns = {"key": "str", "image": "bytes", "caption": "str", "graph": kind, "meta": kind}
     with MDSWriter(out=str(out / shard.name), columns=columns, hashes=["sha256"]) as writer:
         for key, image, graph, meta in samples(shard):
             texts = {"caption": graph["short_caption"], "graph": dumps(graph), "meta": dumps(meta)}
@@ -188,7 +189,9 @@ def pack(graphs: Path, images: Path, out: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("job", choices=["parquet", "webdataset", "jpeg", "mds", "stream", "hash", "variant"])
+    parser.add_argument(
+        "job", choices=["parquet", "webdataset", "jpeg", "mds", "mds-orjson", "stream", "hash", "variant"]
+    )
     parser.add_argument("dataset", type=Path)
     parser.add_argument("out", type=Path, nargs="?")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
@@ -210,11 +213,11 @@ def main() -> None:
     with ProcessPoolExecutor(args.workers) as pool, tempfile.TemporaryDirectory() as cache:
         if args.job == "variant":
             list(pool.map(partial(write_variant, args.out), shards))
-        elif args.job == "mds":
+        elif args.job in ("mds", "mds-orjson"):
             from streaming.base.util import merge_index
 
             started = time.perf_counter()
-            list(pool.map(partial(write_mds, args.out), shards))
+            list(pool.map(partial(write_mds, args.out, args.job != "mds"), shards))
             merge_index(str(args.out), keep_local=True)
             print(time.perf_counter() - started)
         elif args.job in ("webdataset", "jpeg"):

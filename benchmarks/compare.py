@@ -81,20 +81,19 @@ def mds(bench):
     if not their_python.exists():
         bench.run([sys.executable, "-m", "venv", bench.work / "mds"])
         bench.run([their_python, "-m", "pip", "install", *MDS_PACKAGES])
-    ours = [COMMAND, "convert", dataset, bench.out, *TWO]
-    rounds = [
-        (
-            bench.fresh(ours, warm=True)[0],
-            bench.fresh([*ours, "--to", "webdataset", "--image", "keep"], warm=True)[0],
-            float(
-                bench.fresh([str(their_python), *module("baseline", "mds", dataset, bench.out, *TWO)[1:]], warm=True)[1]
-            ),
-        )
-        for _ in range(bench.rounds)
-    ]
-    to_parquet, to_tars, theirs = map(statistics.median, zip(*rounds))
-    yield "convert to Parquet, against MDSWriter", to_parquet, theirs
-    yield "convert to tars, against MDSWriter", to_tars, theirs
+    ours = {"Parquet": [], "tars": ["--to", "webdataset", "--image", "keep"]}
+    theirs = {"MDSWriter": "mds", "MDSWriter with orjson": "mds-orjson"}
+    times = {name: [] for name in ours | theirs}
+    for _ in range(bench.rounds):
+        for name, options in ours.items():
+            times[name].append(bench.fresh([COMMAND, "convert", dataset, bench.out, *TWO, *options], warm=True)[0])
+        for name, job in theirs.items():
+            command = [str(their_python), *module("baseline", job, dataset, bench.out, *TWO)[1:]]
+            times[name].append(float(bench.fresh(command, warm=True)[1]))
+    print({name: [round(time, 1) for time in its] for name, its in times.items()})
+    for peer in theirs:
+        for name in ours:
+            yield f"convert to {name}, against {peer}", statistics.median(times[name]), statistics.median(times[peer])
 
 
 def resizing(bench):

@@ -1,9 +1,12 @@
 """The manual's snippets run as written, and its links lead somewhere."""
 
 import importlib
+import inspect
 import re
 import shlex
+from types import SimpleNamespace
 
+import gbc_webmix
 from tests.support.data import ROOT
 from tests.support.run import succeeds
 
@@ -39,6 +42,30 @@ def test_the_reference_names_every_command_and_its_function():
     for function in listed.values():
         module, _, name = function.rpartition(".")
         assert getattr(importlib.import_module(module), name).__doc__
+
+
+def test_the_reference_has_every_signature():
+    listed = dict(re.findall(r"^(\w+)\((.*?)\)$", *snippets("docs/reference.md", "text"), re.MULTILINE | re.DOTALL))
+    assert listed.keys() == set(gbc_webmix.__all__) - {"DEFAULT_SOURCE", "GbcError"}
+    for name, arguments in listed.items():
+        stated = eval(
+            f"lambda {arguments.replace('...', 'revision=None, token=None, storage_options=None')}: 0".replace(
+                "\n", ""
+            ),
+            vars(gbc_webmix).copy(),
+        )
+        wanted = [
+            p.replace(annotation=p.empty) for p in inspect.signature(getattr(gbc_webmix, name)).parameters.values()
+        ]
+        assert list(inspect.signature(stated).parameters.values()) == [p for p in wanted if p.name != "unknown"], name
+
+
+def test_the_graphs_page(release, capsys):
+    row = next(iter(gbc_webmix.load(release, split="train", streaming=True)))
+    names = {"row": row, "epoch": 0, "tokenizer": SimpleNamespace(encode=str.split), "dataset": [row]}
+    for snippet in snippets("docs/graphs.md", "python"):
+        exec(f"import functools\nfrom torch.utils.data import DataLoader\n{snippet}", names)
+    assert next(iter(names["batches"]))["image"].shape == (1, 3, 224, 224) and "<gbc bbox=" in capsys.readouterr().out
 
 
 def test_links():

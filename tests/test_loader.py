@@ -10,6 +10,7 @@ import zipfile
 from collections import Counter
 from itertools import islice
 
+import msgpack
 import numpy as np
 import psutil
 import pytest
@@ -389,3 +390,12 @@ def test_without_torch(scenes, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(GbcError, match="pip install torch"):
         loader(scenes)
+
+
+def test_a_record_with_an_edge_to_nowhere_is_damage(tmp_path):
+    source = data.write_graphs(tmp_path, [data.simple_graph()])
+    made = data.native.typed_graph(data.simple_graph())
+    made[1][1][4] = [[2, "text"]]
+    data.store_value(data.shard(source) / "graphs.db", "k0", msgpack.packb([1, [], None, made, None]))
+    with pytest.raises(GbcError, match="key 'k0': the graph record refers to"):
+        list(loader(source))
