@@ -231,9 +231,10 @@ def first_batches():
     """The lone worker of one rank in 64 has the same share of the rows as one of 8 x 8."""
     batches = gbc_webmix.loader("owner/data", batch_size=32, rank=3, world_size=64, num_workers=1)
     mark()
-    next(iter(batches))
+    this_pass = iter(batches)
+    next(this_pass)
     mark()
-    for _ in islice(batches, 99):
+    for _ in islice(this_pass, 99):
         pass
     worker = max(psutil.Process().children(), key=lambda child: child.memory_info().rss)
     peak = Path(f"/proc/{worker.pid}/status").read_text().split("VmHWM:")[1].split()[0]
@@ -246,16 +247,16 @@ def first_batches():
 
 def epoch(workers, **options):
     """Fetches all that so many workers of 8 x 8 do, and decodes nothing. The label is the first half of the rows."""
-    rank = gbc_webmix.loader("owner/data", batch_size=32, rank=3, world_size=8, num_workers=8, **options)._batches
+    rank = gbc_webmix.loader("owner/data", batch_size=32, rank=3, world_size=8, num_workers=8, **options)
     mark()
     sizes = []
     for worker in range(workers):
-        batches = rank.order.batches(Position(), rank.layout, rank.rank, worker, 8)
-        for stored in Fetcher(rank.catalogue).batches(batches):
+        batches = rank._order.batches(Position(), rank._layout, 3, worker, 8)
+        for stored in Fetcher(rank._catalogue).batches(batches):
             sizes += [(len(row.image), len(row.record)) for row in stored]
     mark()
     rows = np.concatenate(batches)
-    shares = [np.mean(rows[at : at + 256] < len(rank.catalogue) / 2) for at in range(0, len(rows), 256)]
+    shares = [np.mean(rows[at : at + 256] < len(rank._catalogue) / 2) for at in range(0, len(rows), 256)]
     print(json.dumps([*np.sum(sizes, axis=0) / 1e6, statistics.pstdev(shares)]))
 
 

@@ -2,10 +2,14 @@
 
 import io
 import json
+import os
+import pickle
 import random
 import shutil
+import signal
 import sys
 import time
+import weakref
 import zipfile
 from collections import Counter
 from itertools import islice
@@ -56,9 +60,21 @@ def scenes(tmp_path_factory):
     return native.write_dataset(tmp_path_factory.mktemp("made") / "scenes", samples, 25)
 
 
+_made = weakref.WeakSet()
+
+
 def loader(source, **options):
     size = {} if "buckets" in options else {"size": 32}
-    return gbc_webmix.loader(source, **{"batch_size": 4, "num_workers": 0} | size | options)
+    _made.add(made := gbc_webmix.loader(source, **{"batch_size": 4, "num_workers": 0} | size | options))
+    return made
+
+
+@pytest.fixture(autouse=True)
+def _close_loaders():
+    """Left to the cycle collector, a DataLoader waits five seconds for each worker."""
+    yield
+    for made in _made:
+        made.close()
 
 
 def keys_in(batches):
@@ -192,15 +208,16 @@ def test_workers_stay_between_epochs_and_change_nothing(scenes):
 def test_a_state_resumes_exactly_though_workers_were_ahead(scenes, tmp_path):
     first = loader(scenes, crop="random", flip=True, num_workers=2)
     first.set_epoch(1)
-    list(islice(first, 5))
+    begun = iter(first)
+    list(islice(begun, 5))
     state = json.loads(json.dumps(first.state_dict()))
     resumed = loader(shutil.copytree(scenes, tmp_path / "moved"), crop="random", flip=True, num_workers=1)
     resumed.load_state_dict(state)
     resumed.set_epoch(1)
     assert (resumed.epoch, resumed.steps_left, len(resumed)) == (1, 11, 16) and len(json.dumps(state)) < 300
-    for steps in (11, 16):  # `first` carries on after its break
+    for steps, unbroken in ((11, begun), (16, first)):
         batches = plain(resumed)
-        assert len(batches) == steps and batches == plain(first)
+        assert len(batches) == steps and batches == plain(unbroken)
     assert first.state_dict() == resumed.state_dict() and first.epoch == 3
 
 
@@ -218,6 +235,79 @@ def test_a_state_resumes_on_other_ranks_and_batch_sizes(scenes, options):
         state = ranks[-1].state_dict()
         assert all(batches.state_dict() == state for batches in ranks)
     assert sorted(keys) == sorted(KEYS) and state["epoch"] == 1
+
+
+def test_every_pass_is_whole_whatever_became_of_the_last(scenes):
+    unbroken = loader(scenes)
+    epochs = [keys_in(unbroken) for _ in range(3)]
+    batches = loader(scenes, num_workers=1)
+    assert next(iter(batches))["key"] == epochs[0][:4]  # a look
+    assert keys_in(islice(batches, 3)) == epochs[0][:12]  # a cap on the steps
+    assert keys_in(islice(batches, 3)) == epochs[1][:12]
+    batches.set_epoch(1)
+    assert [keys_in(batches), keys_in(batches)] == epochs[1:]
+    with pytest.raises(GbcError, match="Another pass"):
+        for _ in batches:
+            next(iter(batches))
+
+
+def test_a_look_does_not_disturb_a_resume(scenes):
+    first, resumed = loader(scenes), loader(scenes)
+    keys = keys_in(islice(first, 5))
+    resumed.load_state_dict(first.state_dict())
+    next(iter(resumed))
+    resumed.set_epoch(0)
+    assert sorted(keys + keys_in(resumed)) == sorted(KEYS)
+
+
+def test_a_state_from_an_epochs_last_step_does_not_replay_it(scenes):
+    first, resumed = loader(scenes), loader(scenes)
+    list(first)
+    resumed.load_state_dict(first.state_dict())
+    passes = []
+    for epoch in (0, 1):  # as in a loop that saved its own counter too
+        resumed.set_epoch(epoch)
+        passes.append(keys_in(resumed))
+    assert passes == [[], keys_in(first)]
+
+
+def test_ranks_that_are_started_after_the_loader_is_made(scenes, monkeypatch):
+    made = loader(scenes, num_workers=1)
+    next(iter(made))
+    keys = []
+    for rank in range(2):
+        batches = pickle.loads(pickle.dumps(made))  # as a trainer that spawns its ranks does
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        assert len(batches) == 8
+        keys += keys_in(batches)
+    assert sorted(keys) == sorted(KEYS)
+
+
+def test_remote_ranks_on_unequal_machines_share_one_state(scenes, hub, repo, monkeypatch):
+    hub.put_folder(repo, scenes)
+    states = []
+    for rank, ranks_on_its_machine in enumerate(("1", "64")):
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks_on_its_machine)
+        batches = loader(repo, rank=rank, world_size=2, num_workers=None)
+        next(iter(batches))
+        states.append(batches.state_dict())
+    assert states[0] == states[1]
+
+
+def test_workers_outlast_ctrl_c_in_a_notebook(scenes):
+    others = set(psutil.Process().children())
+    begun = iter(loader(scenes, num_workers=1))
+    keys = next(begun)["key"]
+    for worker in set(psutil.Process().children()) - others:
+        os.kill(worker.pid, signal.SIGINT)
+    assert sorted(keys + keys_in(begun)) == sorted(KEYS)
+
+
+def test_skip_bad_does_not_train_on_what_is_left_of_a_ruin(tmp_path):
+    source = data.write_graphs(tmp_path, [data.simple_graph(), b"junk", b"junk"] * 20)
+    with pytest.raises(GbcError, match="nearly every sample is damaged"):
+        list(loader(source, batch_size=1, skip_bad=True))
 
 
 def test_drop_last_ends_an_epoch_whose_rest_fills_no_step(scenes):
@@ -334,9 +424,10 @@ def test_a_rank_fetches_its_own_rows_once_and_none_that_a_resume_skips(large, hu
     options = {"batch_size": 50, "size": 8, "prompt": None}
     first = loader(repo, rank=0, world_size=3, num_workers=2, **options)
     hub.log.clear()
-    keys = keys_in(islice(first, 36))
+    begun = iter(first)
+    keys = keys_in(islice(begun, 36))
     state = first.state_dict()
-    keys += keys_in(first)
+    keys += keys_in(begun)
     fetched, ranges = fetched_images(hub, repo, large)
     assert sorted(fetched) == sorted(keys) and len(keys) == 2000 and ranges < 400
     assert sum(entry[-1] for entry in hub.log) < 1.5 * 18_200 * len(keys)

@@ -29,6 +29,7 @@ from gbc_webmix import (
     regions,
     relations,
 )
+from tests.support import data
 from tests.support import reference_writer as native
 from tests.support.data import SHARED, SMALL, graph, random_graph, vertex, write_graphs
 from tests.support.reference_prompt import reference_prompt
@@ -310,3 +311,18 @@ def test_real_graphs():
         for name, v in vertices.items():
             if v["label"] == "entity":
                 assert (name in kept) == (v["bbox"]["left"] < 2 / 3 and v["bbox"]["right"] > 1 / 3)
+
+
+def test_a_listed_relation_keeps_its_members():
+    vertices = [data.vertex("", "image"), *map(data.vertex, "abc"), data.vertex("[a|b]", "relation", relation="Near.")]
+    edges = [("", name, name) for name in "abc"] + [("", "a", "[a|b]"), ("[a|b]", "a", "a"), ("[a|b]", "b", "b")]
+    graph = data.graph(vertices, edges)
+    kept = prune(graph, relations(graph))
+    assert [vertex["vertex_id"] for vertex in kept["vertices"]] == ["", "a", "b", "[a|b]"]
+
+
+def test_collate_shows_other_writers_pixels_rightly_or_refuses_them():
+    clear = {"image": Image.new("RGBA", (8, 4), (9, 9, 9, 0)), "width": 8, "height": 4}
+    assert collate([clear], size=2)["image"].unique().tolist() == [255]
+    with pytest.raises(GbcError, match="turned the image away from its boxes"):
+        collate([clear | {"width": 4, "height": 8}], size=2)

@@ -85,8 +85,8 @@ def prune(graph: GraphHolder, keep: Callable[[Region], object] | Iterable[str | 
         smaller = gbc_webmix.prune(row, lambda region: region.name != "sky")
 
     `keep` is a test of each region, or lists the regions or their ids. The image always stays. A relation stays if all
-    its members do; if `keep` lists relations too, it must be among them. A kept part of a dropped region moves up to
-    that region's parents, and a group loses the captions that name a dropped member.
+    its members do; if `keep` lists relations, only those stay, each with its members. A kept part of a dropped region
+    moves up to that region's parents, and a group loses the captions that name a dropped member.
 
     `graph` is anything that `regions` takes. A row comes back as a row, whose prompt and counts follow.
     """
@@ -115,6 +115,9 @@ def _not_listed(graph: Graph, keep: Iterable[str | Region | Relation]) -> set[in
     lists_relations = any(labels[name] == "relation" for name in ids)
     exempt = ("image",) if lists_relations else ("image", "relation")
     listed = set(ids)
+    for vertex in graph.vertices:
+        if vertex.label == "relation" and vertex.id in listed:
+            listed.update(graph.vertices[e.target].id for e in vertex.out_edges if e.target < len(graph.vertices))
     return {n for n, vertex in enumerate(graph.vertices) if vertex.id not in listed and vertex.label not in exempt}
 
 

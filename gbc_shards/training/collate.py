@@ -8,6 +8,7 @@ from PIL import Image
 
 from gbc_shards.errors import GbcError
 from gbc_shards.graph.model import BOX_FIELDS
+from gbc_shards.images.pixels import as_rgb
 from gbc_shards.training.crop import crop_to_bucket
 
 
@@ -26,7 +27,7 @@ def collate(rows: Sequence[Mapping[str, Any]], size: int | tuple[int, int] | Non
     import torch  # not a dependency: whoever collates has it
 
     if size is not None:
-        rows = [_cropped(row, (size, size) if isinstance(size, int) else size) for row in rows]
+        rows = [_cropped(row, size) for row in rows]
     batch: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
     for name, values in batch.items():
         numeric = all(isinstance(value, int | float | np.number | np.ndarray | torch.Tensor) for value in values)
@@ -39,11 +40,15 @@ def collate(rows: Sequence[Mapping[str, Any]], size: int | tuple[int, int] | Non
     return batch
 
 
-def _cropped(row: Mapping[str, Any], size: tuple[int, int]) -> dict[str, Any]:
+def _cropped(row: Mapping[str, Any], size: int | tuple[int, int]) -> dict[str, Any]:
     image = row.get("image")
     if not isinstance(image, Image.Image):
         raise GbcError("collate() with `size` needs each row's `image` as a Pillow image. Leave decoding on.")
-    image, cropped = crop_to_bucket(image.convert("RGB"), size, row)
+    if image.width != image.height and image.size == (row.get("height"), row.get("width")):
+        cause = "`datasets` has turned the image away from its boxes, as its EXIF asks"
+        raise GbcError(f"Row {row.get('key')!r}: {cause}. Read it with gbc_webmix.load, or convert with an `image`.")
+    is_plain = image.mode == "RGB" and not image.has_transparency_data
+    image, cropped = crop_to_bucket(image if is_plain else as_rgb(image.copy()), size, row)
     return {**(cropped or {}), "image": np.array(image).transpose(2, 0, 1)}
 
 

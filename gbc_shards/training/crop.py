@@ -10,18 +10,19 @@ from gbc_shards.rows.restore import GraphHolder, with_changed_graph
 
 
 def crop_to_bucket(
-    image: Image.Image, size: tuple[int, int], graph: GraphHolder = None, centre: tuple[float, float] = (0.5, 0.5)
+    image: Image.Image, size: int | tuple[int, int], graph: GraphHolder = None, centre: tuple[float, float] = (0.5, 0.5)
 ) -> tuple[Image.Image, Plain | None]:
     """Scale an image to cover `size`, crop the rest, and return it with a graph that describes the crop.
 
         image, row = gbc_webmix.crop_to_bucket(row["image"], (512, 512), row)
 
-    `size` is a width and a height. `centre` places the crop, from (0, 0) at the top left to (1, 1).
+    `size` is a side, or a width and a height. `centre` places the crop, from (0, 0) at the top left to (1, 1).
 
     `graph` is a graph, a row or a tar's sample, and a copy comes back. Boxes are clipped to the crop. A region outside
     it is dropped, with the relations that named it, and its visible parts move up to its parents. A row's image, size,
     counts and prompt follow too.
     """
+    size = (int(size[0]), int(size[1])) if isinstance(size, tuple | list) else (int(size), int(size))
     if min(size) < 1 or not all(0 <= place <= 1 for place in centre):
         raise GbcError(f"Cannot crop to {size} at {centre}. Give a positive `size`, and a `centre` within 0 to 1.")
     scale = max(size[0] / image.width, size[1] / image.height)

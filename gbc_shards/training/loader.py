@@ -3,6 +3,9 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import count
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -24,11 +27,11 @@ from gbc_shards.training.epoch_order import Layout, Order, Position
 from gbc_shards.training.fetching import Catalogue
 
 if TYPE_CHECKING:
-    from gbc_shards.training.workers import RankBatches
+    from gbc_shards.training.workers import SampleMaker
 
 _STATE_VERSION = 1  # raise it whenever the order changes
 _DEFAULT_SIDE = 224
-_MOST_DEFAULT_WORKERS = 16
+_MOST_DEFAULT_WORKERS, _REMOTE_WORKERS = 16, 8
 
 
 def loader(
@@ -75,17 +78,15 @@ def loader(
         where: A SQL condition such as `n_relations >= 2`.
         drop_last: Give only full batches.
         rank, world_size: By default those of `torch.distributed`, or else the launcher's RANK and WORLD_SIZE.
-        num_workers: By default this rank's share of the cores, up to 16.
+        num_workers: By default this rank's share of the cores, up to 16; and 8 where several ranks read remotely.
         prompt: Options of `prompt()`, or None for no prompts.
         transform: A function from a sample's dict to another, run in the workers.
         skip_bad: Log, count and pass over damaged samples.
         revision, token, storage_options: For a remote source, as in `load`.
     """
-    try:
-        import torch.distributed
-    except ImportError:
-        raise GbcError("`loader` needs PyTorch. Run: pip install torch") from None
-    from gbc_shards.training.workers import RankBatches, SampleMaker
+    if find_spec("torch") is None:
+        raise GbcError("`loader` needs PyTorch. Run: pip install torch")
+    from gbc_shards.training.workers import SampleMaker
 
     if crop not in ("center", "random"):
         raise GbcError(f"`crop` is {crop!r}. Give 'center' or 'random'.")
@@ -96,9 +97,10 @@ def loader(
     style = None if prompt is None else checked_style(prompt)
     maker = SampleMaker(_sizes(size, buckets), crop == "random", bool(flip), style, transform, bool(skip_bad))
     batch_size, seed = _whole("batch_size", batch_size, 1), _whole("seed", seed, 0, 2**32 - 1)
-    rank, world_size = _ranks(rank, world_size, torch.distributed)
-    default_workers = min(rank_cores(), _MOST_DEFAULT_WORKERS)
-    workers = default_workers if num_workers is None else _whole("num_workers", num_workers, 0)
+    if transform is not None and not callable(transform):
+        raise GbcError(f"`transform` is {transform!r}. Give a function of one sample.")
+    num_workers = None if num_workers is None else _whole("num_workers", num_workers, 0)
+    _ranks(rank, world_size)  # so that wrong ones are refused before anything is read
 
     release = open_release(locate(source, revision, token, storage_options))
     variant = release.variant_named(name)
@@ -109,66 +111,113 @@ def loader(
         raise GbcError(f"{dataset.folder}: {problem}.")
     catalogue, row_buckets = _in_buckets(Catalogue.read(dataset, rows), buckets)
 
-    layout = Layout(world_size, batch_size, bool(drop_last))
-    if shuffle and _may_be_remote(source, dataset, world_size):
-        layout = msgspec.structs.replace(layout, block_rows=catalogue.block_rows, workers=max(1, workers))
-    batches = RankBatches(catalogue, Order(row_buckets, seed, bool(shuffle)), layout, rank, maker)
-    return Loader(batches, workers, too_small=len(rows) - len(catalogue))
+    is_remote = not dataset.folder.tree.is_local
+    block_rows = catalogue.block_rows if shuffle and (is_remote or _is_cached_from_the_hub(source, dataset)) else 0
+    sharing = _Sharing(rank, world_size, num_workers, batch_size, bool(drop_last), block_rows, is_remote)
+    return Loader(catalogue, Order(row_buckets, seed, bool(shuffle)), maker, sharing, len(rows) - len(catalogue))
+
+
+@dataclass(frozen=True)
+class _Sharing:
+    """The arguments that decide a rank's share. A trainer may start its process group after the loader is made."""
+
+    rank: int | None
+    world_size: int | None
+    workers: int | None
+    batch_size: int
+    drop_last: bool
+    block_rows: int  # if the rows are shuffled and any rank may have to fetch them
+    is_remote: bool  # for this rank
+
+    def now(self) -> tuple[Layout, int, int]:
+        """The layout, this rank, and its number of workers."""
+        rank, world_size = _ranks(self.rank, self.world_size)
+        in_blocks = self.block_rows and (self.is_remote or world_size > 1)
+        workers = self.workers
+        if workers is None:  # blocks are dealt to workers, so ranks on unequal machines must have as many
+            workers = _REMOTE_WORKERS if in_blocks and world_size > 1 else min(rank_cores(), _MOST_DEFAULT_WORKERS)
+        blocks = (self.block_rows, max(1, workers)) if in_blocks else ()
+        return Layout(world_size, self.batch_size, self.drop_last, *blocks), rank, workers
 
 
 class Loader:
-    """Each full pass is the next epoch. After a `break` or an error, the next pass carries on from there.
+    """Each pass is a whole epoch, the next one, unless a loaded state or an error has it carry on.
+
+    A pass that is left after its first batch was only a look, and does not count.
 
     `too_small` counts the rows that fit no bucket. `skipped` counts the damaged samples that this rank has passed over.
     """
 
-    def __init__(self, batches: "RankBatches", workers: int, too_small: int) -> None:
-        self._batches, self._workers = batches, workers
+    def __init__(
+        self, catalogue: Catalogue, order: Order, maker: "SampleMaker", sharing: _Sharing, too_small: int
+    ) -> None:
+        self._catalogue, self._order, self._maker, self._sharing = catalogue, order, maker, sharing
         self.too_small, self.skipped = too_small, 0
-        order, layout = batches.order, batches.layout
-        self._epoch_steps, repeated = order.count(Position(), layout)
-        if not self._epoch_steps:
-            step = f"{layout.world_size} x {layout.batch_size}"
-            remedy = "Give a smaller `batch_size`, or `drop_last=False`."
-            raise GbcError(f"The {len(order.buckets):,} rows do not fill one step of {step}. {remedy}")
-        _warn_of_repeats(repeated, "each epoch")
         self._identity = {
             "version": _STATE_VERSION,
-            "rows": batches.catalogue.keys_hash(),
+            "rows": catalogue.keys_hash(),
             "buckets": hashlib.sha256(order.buckets.tobytes()).hexdigest()[:16],
             "seed": order.seed,
             "shuffle": order.shuffle,
         }
-        self._position, self._steps_left = Position(), self._epoch_steps
+        self._position = Position()  # of the next batch
+        self._restart: Position | None = None  # where a new pass begins if the present one is left
+        self._passes = 0
+        self._is_resuming = False  # a state is loaded, and no pass has begun since
+        self._skips_a_pass = False
         self._data_loader: Any = None
         self._parcels: Iterator[Any] | None = None
+        self._take_share(*sharing.now())
 
     def __len__(self) -> int:
         """The steps of a whole epoch, wherever the loader stands."""
+        self._follow_ranks()
         return self._epoch_steps
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch."""
+        """The epoch in which the loader stands. After an epoch's last batch, that is the next one."""
         return self._position.epoch
 
     @property
     def steps_left(self) -> int:
         """In that epoch."""
+        self._follow_ranks()
         return self._steps_left
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        epoch = self.epoch
-        while self.epoch == epoch:
-            yield self._next_batch()
+        self._follow_ranks()
+        if self._skips_a_pass:
+            self._skips_a_pass = False
+            return
+        if self._restart:
+            self._move(self._restart)
+        self._passes, self._is_resuming = self._passes + 1, False
+        this_pass, start = self._passes, self._position
+        for step in count():
+            batch = self._next_batch()
+            is_last = not self._position.history
+            self._restart = None if is_last else Position(self.epoch + 1) if step else start
+            yield batch
+            if is_last:
+                return
+            if self._passes != this_pass:
+                raise GbcError("Another pass over this loader has begun since this one. Make a second loader for it.")
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of another epoch. Naming the present one changes nothing, so it does not undo a resume."""
-        if epoch != self.epoch:
-            self._move(Position(_whole("epoch", epoch, 0, 2**31)), self._epoch_steps)
+        """Have the next pass be that epoch. Naming the epoch of a state that was just loaded keeps that state."""
+        start = Position(_whole("epoch", epoch, 0, 2**31))
+        # A state from after an epoch's last batch says the next epoch, though the loop that saved it was in this one.
+        self._skips_a_pass = self._is_resuming and self._position == Position(epoch + 1)
+        upcoming = self._restart or self._position
+        if self._skips_a_pass or upcoming.epoch == epoch:
+            return
+        if self._is_resuming and epoch < self.epoch:
+            LOG.warning("set_epoch(%d) drops the loaded state, which is from epoch %d.", epoch, self.epoch)
+        self._move(start)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the batches given so far have led, as plain JSON. It is the same on every rank."""
+        """Where the batches given so far have led, as plain JSON. After a step it is the same on every rank."""
         return self._identity | msgspec.json.decode(msgspec.json.encode(self._position))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -187,36 +236,65 @@ class Loader:
                 "shuffle": f"`shuffle={state['shuffle']}`",
             }
             raise GbcError(f"The state was saved with {other[differing[0]]}. Use the same, or start without the state.")
-        steps_left, repeated = self._batches.order.count(position, self._batches.layout)
-        if steps_left > 0:
-            _warn_of_repeats(repeated if position.history else 0, "the rest of this epoch")
-            self._move(position, steps_left)
-        else:  # `drop_last`, and the rows that are left do not fill a step of this layout
-            self._move(Position(position.epoch + 1), self._epoch_steps)
+        self._follow_ranks()
+        repeated = self._move(position)
+        self._is_resuming, self._skips_a_pass = True, False
+        _warn_of_repeats(repeated, "the rest of this epoch")
 
-    def _move(self, position: Position, steps_left: int) -> None:
-        """The workers end, and with them what they had made ahead."""
-        self._position, self._steps_left = position, steps_left
+    def close(self) -> None:
+        """End the workers, and with them what they had made ahead. A later pass starts new ones."""
         self._data_loader = self._parcels = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_data_loader": None, "_parcels": None}
+
+    def _follow_ranks(self) -> None:
+        share = self._sharing.now()
+        if share != (self._layout, self._rank, self._workers):
+            self._take_share(*share)
+
+    def _take_share(self, layout: Layout, rank: int, workers: int) -> None:
+        self._epoch_steps, repeated = self._order.count(Position(), layout)
+        if not self._epoch_steps:
+            step = f"{layout.world_size} x {layout.batch_size}"
+            remedy = "Give a smaller `batch_size`, or `drop_last=False`."
+            raise GbcError(f"The {len(self._catalogue):,} rows do not fill one step of {step}. {remedy}")
+        _warn_of_repeats(repeated, "each epoch")
+        self._layout, self._rank, self._workers = layout, rank, workers
+        self._move(self._restart or self._position)
+
+    def _move(self, position: Position) -> int:
+        """Have the next pass begin there. Returns how many rows the rest of a begun epoch repeats."""
+        steps, repeated = self._order.count(position, self._layout) if position.history else (self._epoch_steps, 0)
+        if steps <= 0:  # `drop_last`, and the rows that are left do not fill a step of this layout
+            position, steps = Position(position.epoch + 1), self._epoch_steps
+        self._position, self._steps_left, self._restart = position, steps, None
+        self.close()
+        return repeated
+
     def _next_batch(self) -> dict[str, Any]:
+        from gbc_shards.training.workers import RankBatches
+
         try:
+            if self._data_loader is None:
+                batches = RankBatches(
+                    self._catalogue, self._order, self._layout, self._rank, self._maker, self._position
+                )
+                self._data_loader = batches.data_loader(self._workers)
             if self._parcels is None:
-                if self._data_loader is None:
-                    self._data_loader = self._batches.data_loader(self._position, self._workers)
                 self._parcels = iter(self._data_loader)
             parcel = next(self._parcels)
             if isinstance(parcel, GbcError):
                 raise parcel
         except BaseException:
-            self._move(self._position, self._steps_left)
+            self._move(self._position)
             raise
         for error in parcel.skipped:
             LOG.warning("Skipped a damaged sample: %s: key %r: %s.", error.file, error.key, error.problem)
         if parcel.has_stand_in:
             LOG.warning("Every sample of a batch is damaged, so another row comes twice to take the step.")
         self.skipped += len(parcel.skipped)
-        self._position, self._steps_left = self._position.after_step(self._batches.layout), self._steps_left - 1
+        self._position, self._steps_left = self._position.after_step(self._layout), self._steps_left - 1
         if not self._steps_left:
             self._position, self._steps_left, self._parcels = Position(self.epoch + 1), self._epoch_steps, None
         return parcel.batch()
@@ -263,8 +341,10 @@ def _in_buckets(catalogue: Catalogue, base: int | None) -> tuple[Catalogue, np.n
     return catalogue.filtered(fits), buckets[fits]
 
 
-def _ranks(rank: int | None, world_size: int | None, distributed: Any) -> tuple[int, int]:
+def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """Those given, else the process group's, else the launcher's."""
+    from torch import distributed
+
     found = None
     if distributed.is_available() and distributed.is_initialized():
         found = distributed.get_rank(), distributed.get_world_size()
@@ -280,11 +360,9 @@ def _ranks(rank: int | None, world_size: int | None, distributed: Any) -> tuple[
     return _whole("rank", rank or 0, 0, world_size - 1), world_size
 
 
-def _may_be_remote(source: Source, dataset: Dataset, world_size: int) -> bool:
-    """For any rank, since all must shuffle alike. A Hub id that one machine has in its cache, another may not."""
-    if not dataset.folder.tree.is_local:
-        return True
+def _is_cached_from_the_hub(source: Source, dataset: Dataset) -> bool:
+    """All ranks must shuffle alike, and a Hub id that this machine has in its cache, another may not."""
     from huggingface_hub import constants
 
     names_the_hub = is_in_hub_cache(dataset.folder) and not is_in_hub_cache(os.path.abspath(source) + "/")
-    return world_size > 1 and names_the_hub and not constants.HF_HUB_OFFLINE
+    return names_the_hub and not constants.HF_HUB_OFFLINE

@@ -4,8 +4,9 @@ This is the one module that imports torch at its top, so only `loader` may impor
 """
 
 import random
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
@@ -35,7 +36,8 @@ _BATCHES_AHEAD = 2  # that the DataLoader asks of each worker
 # New shared memory costs as much as resizing, so a worker fills the same few in turn. The parent copies each batch
 # before it takes the next, and so a worker needs one more than it can be ahead.
 _LENT_BATCHES = _BATCHES_AHEAD + 1
-_MOST_STAND_INS = 50
+_MOST_STAND_INS = 50  # that are tried for one batch
+_MOST_EMPTIED = 20  # batches, if they are also over a tenth of all
 
 
 @dataclass
@@ -126,9 +128,9 @@ class SampleMaker:
         changed = []
         for sample, image in zip(samples, images, strict=False):
             result = self.transform(sample | {"image": image, "boxes": torch.from_numpy(sample["boxes"]).float()})
-            if not isinstance(result, dict):
+            if not isinstance(result, Mapping):
                 raise GbcError(f"`transform` returned a {type(result).__name__}. Return the sample, which is a dict.")
-            changed.append(result)
+            changed.append(dict(result))
         boxes = _padded([sample.pop("boxes") for sample in changed]) if "boxes" in changed[0] else {}
         return collate(changed) | boxes
 
@@ -177,14 +179,14 @@ class RankBatches(IterableDataset[Parcel | GbcError]):
     layout: Layout
     rank: int
     maker: SampleMaker
-    position: Position = field(default_factory=Position)
+    position: Position
 
-    def data_loader(self, position: Position, workers: int) -> DataLoader[Any]:
+    def data_loader(self, workers: int) -> DataLoader[Any]:
         """Its workers stay from pass to pass, and each keeps count of the epochs by itself."""
         # For the randomness of a `transform`: other on each rank, and not drawn from the program's own generator.
-        seed = random.Random(f"{self.order.seed} {self.rank} {position}").getrandbits(63)
+        seed = random.Random(f"{self.order.seed} {self.rank} {self.position}").getrandbits(63)
         return DataLoader(
-            replace(self, position=position),
+            self,
             batch_size=None,
             num_workers=workers,
             collate_fn=_unchanged,
@@ -206,7 +208,8 @@ class RankBatches(IterableDataset[Parcel | GbcError]):
         seed = f"{self.order.seed} {position.epoch}"
         lends = bool(worker and not self.maker.transform)
         memories = cycle(self._shared_memory(batches) for _ in range(_LENT_BATCHES))
-        for rows, stored in zip(batches, fetcher.batches(batches), strict=True):
+        emptied = 0
+        for done, (rows, stored) in enumerate(zip(batches, fetcher.batches(batches), strict=True)):
             bucket = self.order.buckets[rows[0]]
             width, height = self.maker.sizes[bucket]
             size = len(rows) * 3 * height * width
@@ -214,6 +217,9 @@ class RankBatches(IterableDataset[Parcel | GbcError]):
             images = memory.view(len(rows), 3, height, width)
             parcel = self._parcel(stored, images, seed)
             if not parcel.fields:
+                emptied += 1
+                if emptied > max(_MOST_EMPTIED, done / 10):  # training would go on with the same few rows
+                    raise self._too_much_damage()
                 candidates = (fetcher.read(row) for row in self._stand_ins(batches, bucket))
                 parcel.fields, parcel.has_stand_in = self._first_sound(candidates, images, seed), True
             parcel.image_is_lent = lends
@@ -254,7 +260,10 @@ class RankBatches(IterableDataset[Parcel | GbcError]):
             fields = self._parcel(stored, images, seed).fields
             if fields:
                 return fields
-        raise DataError("nearly every sample is damaged", "Run `gbc-webmix verify`.", self.catalogue.dataset.folder)
+        raise self._too_much_damage()
+
+    def _too_much_damage(self) -> DataError:
+        return DataError("nearly every sample is damaged", "Run `gbc-webmix verify`.", self.catalogue.dataset.folder)
 
 
 def _until_fault(parcels: Iterator[Parcel]) -> Iterator[Parcel | GbcError]:
@@ -276,3 +285,4 @@ def _unchanged(parcel: Any) -> Any:
 
 def _start_worker(_number: int) -> None:
     tune_own_process()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a notebook goes on after Ctrl-C, and so must its workers
