@@ -8,6 +8,7 @@ own for MosaicML's library, which pins other versions than ours.
 
 import argparse
 import json
+import os
 import random
 import shutil
 import statistics
@@ -191,12 +192,14 @@ def variant(bench):
     yield "variant, against the codec limit", ours, limit
     yield "variant, one shard", ours, bench.fresh(module("baseline", "variant", dataset, bench.out, *TWO))[0]
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    os.environ |= {"MALLOC_TRIM_THRESHOLD_": "67108864", "MALLOC_MMAP_THRESHOLD_": "33554432"}  # as the manual says
     with LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster:
         yield (
             "variant on Dask, against the codec limit",
             bench.fresh([*command, "--scheduler", cluster.scheduler_address])[0],
             limit,
         )
+    del os.environ["MALLOC_TRIM_THRESHOLD_"], os.environ["MALLOC_MMAP_THRESHOLD_"]
 
 
 def pack(bench):

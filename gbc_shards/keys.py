@@ -4,6 +4,7 @@ import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterable
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -11,6 +12,14 @@ import pyarrow.compute as pc
 def folded(name: str) -> str:
     """The same for a key or a file's name in any letter case and Unicode form."""
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name).casefold())
+
+
+def key_list(keys: Iterable[str]) -> pa.ChunkedArray:
+    """`pa.array` would import pandas, which takes longer than a small run does."""
+    encoded = [key.encode() for key in keys]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    array = pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
+    return pa.chunked_array([array])
 
 
 def joined(lists: Iterable[pa.ChunkedArray]) -> pa.ChunkedArray:

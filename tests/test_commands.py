@@ -22,7 +22,7 @@ def test_info(release):
     assert (found["default_variant"], found["variants"][LARGE]["val"]["bytes"]) == (SMALL, listed["shards"][0]["bytes"])
 
 
-@pytest.mark.parametrize("command", ["--help", "info"])
+@pytest.mark.parametrize("command", ["--help", "info", "verify"])
 def test_quick_commands_import_nothing_heavy(release, command):
     imports = cli(command, release, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     names = {line.split("|")[-1].strip() for line in imports.splitlines()}

@@ -11,6 +11,7 @@ import pyarrow as pa
 from gbc_shards import limits
 from gbc_shards.export.format import JSON_BATCH_ROWS, Format, ReadBack
 from gbc_shards.export.manifest import FileEntry, Manifest
+from gbc_shards.keys import key_list
 from gbc_shards.native.samples import Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
@@ -67,7 +68,7 @@ class JsonLines(Format):
 
     @classmethod
     def keys_in(cls, file: Path, manifest: Manifest) -> pa.ChunkedArray:
-        return pa.chunked_array([[msgspec.json.decode(line, type=_Keyed).key for line in _lines(file)]], pa.string())
+        return key_list([msgspec.json.decode(line, type=_Keyed).key for line in _lines(file)])
 
     @classmethod
     def samples_in(cls, file: Path, manifest: Manifest) -> Iterator[ReadBack]:

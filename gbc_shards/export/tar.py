@@ -18,6 +18,7 @@ import pyarrow as pa
 from gbc_shards.export.format import JSON_BATCH_ROWS, Format, ReadBack
 from gbc_shards.export.manifest import JSON_CAPTIONS, FileEntry, Manifest
 from gbc_shards.images.encoding import TRAINER_JPEG
+from gbc_shards.keys import key_list
 from gbc_shards.native.archive import codec_of, extension
 from gbc_shards.native.dataset import META
 from gbc_shards.rows.batch import Batch
@@ -91,7 +92,7 @@ class TarFiles(Format):
     @classmethod
     def keys_in(cls, file: Path, manifest: Manifest) -> pa.ChunkedArray:
         with _mapped(file) as archive:
-            return pa.chunked_array([cls._keys(_scan(archive)[0], manifest)], pa.string())
+            return key_list(cls._keys(_scan(archive)[0], manifest))
 
     @classmethod
     def samples_in(cls, file: Path, manifest: Manifest) -> Iterator[ReadBack]:

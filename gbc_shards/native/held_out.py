@@ -17,20 +17,20 @@ from gbc_shards.graph.model import COUNT_NAMES
 from gbc_shards.graph.traces import ANY_GRAPH
 from gbc_shards.keys import joined
 from gbc_shards.native.dataset import GRAPHS, Dataset, dataset_at, read_info
-from gbc_shards.native.manifest import FORMAT_COLUMNS, count_columns, numbers, read_columns, read_manifest
+from gbc_shards.native.manifest import FORMAT_COLUMNS, as_numpy, count_columns, read_columns, read_manifest
 from gbc_shards.native.metadata import decode_meta, encode_meta
 from gbc_shards.values import check_nesting
 
 
 def is_held_out(dataset: Dataset) -> bool:
-    sizes = (numbers(read_manifest(shard, ["graph_bytes"])["graph_bytes"]) for shard in dataset.shards)
+    sizes = (as_numpy(read_manifest(shard, ["graph_bytes"])["graph_bytes"]) for shard in dataset.shards)
     return dataset.samples > 0 and not any(size.any() for size in sizes)
 
 
 def keys_by_graph(datasets: Iterable[Dataset], with_graph: bool) -> pa.ChunkedArray:
     """The keys of the samples that have a graph, or of those that have none."""
     tables = (read_manifest(shard, ["key", "graph_bytes"]) for dataset in datasets for shard in dataset.shards)
-    return joined(table["key"].filter((numbers(table["graph_bytes"]) > 0) == with_graph) for table in tables)
+    return joined(table["key"].filter((as_numpy(table["graph_bytes"]) > 0) == with_graph) for table in tables)
 
 
 def noting_withheld_stores(split: Dataset) -> Dataset:

@@ -46,7 +46,7 @@ def read_manifest(shard: Shard, columns: list[str] | None = None) -> pa.Table:
     return _without_held_out(shard, _parse(shard, _content(shard), columns))
 
 
-def numbers(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+def as_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """One of the format's integer columns. `to_numpy` would import pandas, which takes longer than `info` does."""
     return np.from_dlpack(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column)
 
@@ -58,11 +58,11 @@ def _zeros(count: int) -> pa.Array:
 def listed_bytes(shard: Shard) -> int:
     """What the manifest's sizes add up to as they are stored, which `dataset.json` repeats."""
     table = _parse(shard, _content(shard), ["image_bytes", "graph_bytes"])
-    return sum(int(numbers(column).sum()) for column in table.columns)
+    return sum(int(as_numpy(column).sum()) for column in table.columns)
 
 
 def _without_held_out(shard: Shard, table: pa.Table) -> pa.Table:
-    if numbers(table["graph_bytes"]).max() > NULL_RECORD_BYTES and not shard.is_withheld():
+    if as_numpy(table["graph_bytes"]).max() > NULL_RECORD_BYTES and not shard.is_withheld():
         return table
     return table.set_column(table.column_names.index("graph_bytes"), "graph_bytes", _zeros(len(table)))
 
@@ -109,13 +109,13 @@ def summarize_manifest(shard: Shard) -> ManifestSummary:
     """The manifest's hash and totals."""
     data = _content(shard)
     table = _without_held_out(shard, _parse(shard, data, ["w", "h", "image_bytes", "graph_bytes"]))
-    graph_bytes = numbers(table["graph_bytes"])
+    graph_bytes = as_numpy(table["graph_bytes"])
     return ManifestSummary(
         hashlib.sha256(data).hexdigest(),
         int(np.count_nonzero(graph_bytes)),
-        int(numbers(table["image_bytes"]).sum()),
+        int(as_numpy(table["image_bytes"]).sum()),
         int(graph_bytes.sum()),
-        float((numbers(table["w"]).astype(float) * numbers(table["h"])).sum()),
+        float((as_numpy(table["w"]).astype(float) * as_numpy(table["h"])).sum()),
     )
 
 
@@ -167,7 +167,7 @@ def _format_column(table: pa.Table, field: pa.Field, samples: int) -> pa.Chunked
         column = pc.coalesce(column, _zeros(len(column)))
     if len(column) != samples:
         raise DataError(f"it holds {len(column):,} of its {samples:,} rows")
-    if field.name == "index" and not np.array_equal(np.sort(numbers(column)), np.arange(samples)):
+    if field.name == "index" and not np.array_equal(np.sort(as_numpy(column)), np.arange(samples)):
         raise DataError("its column 'index' does not number the images")
     if field.name == "codec" and not all(c.isalnum() and len(c) < 16 for c in column.unique().to_pylist()):
         raise DataError("its column 'codec' holds something other than codec names")

@@ -17,7 +17,7 @@ from gbc_shards.limits import MIB
 from gbc_shards.native.archive import Archive
 from gbc_shards.native.dataset import GRAPHS, IMAGES, META, Dataset, Shard
 from gbc_shards.native.held_out import screened_meta, telling_columns
-from gbc_shards.native.manifest import read_manifest
+from gbc_shards.native.manifest import as_numpy, read_manifest
 from gbc_shards.native.samples import Part, Rows, Samples, as_array, one_batch
 from gbc_shards.native.store import Store
 
@@ -38,10 +38,10 @@ class OpenShard:
     def __init__(self, shard: Shard, screened: bool = False) -> None:
         self.shard = shard
         self.manifest = one_batch(read_manifest(shard))
-        self._screened = screened and not self.manifest["graph_bytes"].to_numpy().any()
+        self._screened = screened and not as_numpy(self.manifest["graph_bytes"]).any()
         if self._screened:
             self.manifest = self.manifest.drop_columns(telling_columns(self.manifest))
-        self._places = np.column_stack([self.manifest["index"], self.manifest["graph_bytes"]])
+        self._places = np.column_stack([as_numpy(self.manifest["index"]), as_numpy(self.manifest["graph_bytes"])])
         self._archive: Archive | None = None
         self._stores: dict[str, Store] = {}
         self._locks = {name: threading.Lock() for name in (IMAGES, GRAPHS, META)}
@@ -85,9 +85,9 @@ class OpenShard:
 
     def _open_archive(self) -> Archive:
         archive = Archive(self.shard.folder / IMAGES, self.shard.samples)
-        entries = archive.entries[self.manifest["index"].to_numpy()]
+        entries = archive.entries[as_numpy(self.manifest["index"])]
         for column, field in (("image_bytes", "size"), ("w", "w"), ("h", "h")):
-            listed = self.manifest[column].to_numpy()
+            listed = as_numpy(self.manifest[column])
             for row in np.flatnonzero(listed != entries[field])[:1]:
                 problem = f"the manifest has {column} {listed[row]}, but the archive {entries[field][row]}"
                 raise DataError(problem, file=archive.file, key=self.manifest["key"][row].as_py())

@@ -11,7 +11,7 @@ from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.jobs.journal import UNFINISHED
 from gbc_shards.jobs.tasks import Task
-from gbc_shards.keys import among, joined, not_among
+from gbc_shards.keys import among, joined, key_list, not_among
 from gbc_shards.native.dataset import INFO, SHARD_FILES, Dataset, Shard
 from gbc_shards.native.held_out import is_held_out, telling_columns
 from gbc_shards.native.manifest import NULL_RECORD_BYTES, count_columns, read_graph_table
@@ -127,7 +127,7 @@ def split_lists(root: Location, faults: Faults) -> list[SplitKeys]:
         file = root / SPLITS / name
         with faults.noting("file", file):
             text = file.read_all(limits.MANIFEST_BYTES).decode("utf-8-sig", "replace").replace("\r\n", "\n")
-            keys = pa.chunked_array([[line for line in text.split("\n") if line.strip()]], pa.string())
+            keys = key_list([line for line in text.split("\n") if line.strip()])
             lists.append(SplitKeys(str(file), f"{SPLITS}/", split_name(name.removesuffix(".txt")), keys))
     return lists
 
@@ -152,7 +152,7 @@ def _check_graph_files(
 
 def _graph_keys(file: Location) -> pa.ChunkedArray:
     if file.name.endswith(".kvault"):
-        return pa.chunked_array([Store(file, "graphs").keys()], pa.string())
+        return key_list(Store(file, "graphs").keys())
     table = read_graph_table(file, lambda name: name == "key")
     if not table.num_columns:
         raise DataError("it has no column 'key'", file=file)
@@ -169,4 +169,4 @@ def _with_graph(file: Location, keys: pa.ChunkedArray) -> pa.ChunkedArray:
         is_null = count_columns(rows.schema) and not telling_columns(rows)
         return keys[:0] if is_null else keys
     stored = Store(file, "graphs").keys(longer_than=NULL_RECORD_BYTES)
-    return among(keys, pa.chunked_array([stored], pa.string()))
+    return among(keys, key_list(stored))
