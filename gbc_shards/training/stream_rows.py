@@ -137,10 +137,22 @@ class StreamRows:
 
     def _runs(self, skip: int) -> Iterator[Rows]:
         """The numbers of the rows after the first `skip`. Nothing that is skipped is read."""
-        for shard in self.shards:
+        for shard in _adjoining_joined(self.shards) if self.seed is None else self.shards:
             if skip < len(shard):
                 yield from _shard_runs(shard, self.seed, skip)
             skip = max(0, skip - len(shard))
+
+
+def _adjoining_joined(shards: list[Rows]) -> list[Rows]:
+    """Shards that follow each other in the source as one, so that a remote read need not stop where each ends."""
+    joined: list[Rows] = []
+    for rows in shards:
+        last = joined[-1] if joined else None
+        if isinstance(rows, range) and isinstance(last, range) and last.stop == rows.start:
+            joined[-1] = range(last.start, rows.stop)
+        else:
+            joined.append(rows)
+    return joined
 
 
 def _shard_runs(shard: Rows, seed: int | None, skip: int) -> Iterator[Rows]:
