@@ -123,12 +123,15 @@ class Fetcher:
         self._is_local = catalogue.dataset.folder.tree.is_local
         most_open = _OPEN_LOCAL_SHARDS if self._is_local else None
         self._files = lru_cache(most_open)(lambda number: _ShardFiles(shards[number]))
+        self._opening = threading.Lock()  # or threads would each open a shard, and fetch its first pages again
 
     def read(self, rows: np.ndarray) -> list[FetchedRow | DataError]:
         order = np.argsort(rows)
         found = []
         for shard, entries in groupby(self._catalogue.look_up(rows[order]), lambda entry: entry.shard):
-            found += self._files(shard).read(list(entries))
+            with self._opening:
+                files = self._files(shard)
+            found += files.read(list(entries))
         return [found[place] for place in np.argsort(order)]
 
     def batches(self, batches: list[np.ndarray]) -> Iterator[list[FetchedRow | DataError]]:

@@ -137,7 +137,8 @@ class StreamRows:
 
     def _runs(self, skip: int) -> Iterator[Rows]:
         """The numbers of the rows after the first `skip`. Nothing that is skipped is read."""
-        for shard in _adjoining_joined(self.shards) if self.seed is None else self.shards:
+        is_in_order_remotely = self.seed is None and not self.dataset.folder.tree.is_local
+        for shard in _adjoining_joined(self.shards) if is_in_order_remotely else self.shards:
             if skip < len(shard):
                 yield from _shard_runs(shard, self.seed, skip)
             skip = max(0, skip - len(shard))
