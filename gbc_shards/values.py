@@ -1,5 +1,6 @@
 """Free-form values (metadata, untyped graphs): their limits and their JSON text."""
 
+import hashlib
 import json
 from contextlib import suppress
 from typing import Any
@@ -50,6 +51,11 @@ def standard_json(value: Any) -> bytes:
 
 def _no_json(error: Exception) -> DataError:
     return DataError(f"a value has no JSON form ({error})")
+
+
+def fingerprint(value: object) -> str:
+    """A hash of how the value prints, to tell whether settings or input have changed."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
 def identical(a: Any, b: Any) -> bool:

@@ -30,9 +30,9 @@ BUCKETS = sorted(
 _LOG_ASPECTS = np.log([bucket.proto_w / bucket.proto_h for bucket in BUCKETS])
 
 
-def check_base(base: int) -> int:
+def check_base(base: int, argument: str = "base") -> int:
     if base < 16 or base % 16:
-        raise GbcError(f"`base` is {base}. Give a multiple of 16, such as 256, 512 or 1024.")
+        raise GbcError(f"`{argument}` is {base}. Give a multiple of 16, such as 256, 512 or 1024.")
     return base
 
 

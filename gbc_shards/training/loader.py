@@ -14,7 +14,7 @@ import numpy as np
 
 from gbc_shards.errors import LOG, GbcError
 from gbc_shards.graph.style import checked_style
-from gbc_shards.images.buckets import BUCKETS, assign
+from gbc_shards.images.buckets import BUCKETS, assign, check_base
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.release import DEFAULT_SOURCE, open_release
 from gbc_shards.native.samples import as_array
@@ -197,7 +197,12 @@ class Loader:
         for step in count():
             batch = self._next_batch()
             is_last = not self._position.history
-            self._restart = None if is_last else Position(self.epoch + 1) if step else start
+            if is_last:
+                self._restart = None
+            elif step == 0:  # leaving now was only a look
+                self._restart = start
+            else:
+                self._restart = Position(self.epoch + 1)
             yield batch
             if is_last:
                 return
@@ -273,10 +278,10 @@ class Loader:
         return repeated
 
     def _next_batch(self) -> dict[str, Any]:
-        from gbc_shards.training.workers import RankBatches
-
         try:
             if self._data_loader is None:
+                from gbc_shards.training.workers import RankBatches
+
                 batches = RankBatches(
                     self._catalogue, self._order, self._layout, self._rank, self._maker, self._position
                 )
@@ -321,9 +326,8 @@ def _sizes(size: Any, base: int | None) -> list[tuple[int, int]]:
         return [(_whole("size", width, 1), _whole("size", height, 1))]
     if size is not None:
         raise GbcError("`size` and `buckets` both set the size of the images. Give one.")
-    if _whole("buckets", base, 16) % 16:
-        raise GbcError(f"`buckets` is {base}. Give a multiple of 16, such as 256, 512 or 1024.")
-    return [bucket.target(int(base)) for bucket in BUCKETS]
+    checked = check_base(_whole("buckets", base, 16), "buckets")
+    return [bucket.target(checked) for bucket in BUCKETS]
 
 
 def _in_buckets(catalogue: Catalogue, base: int | None) -> tuple[Catalogue, np.ndarray]:

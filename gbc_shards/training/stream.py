@@ -1,6 +1,5 @@
 """The stream that `load` gives. Its steps keep the pixels, and its saved state resumes exactly or is refused."""
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -16,6 +15,7 @@ from gbc_shards.errors import GbcError
 from gbc_shards.training import adapter
 from gbc_shards.training.decoding import loader_worker, lossless
 from gbc_shards.training.stream_rows import StreamRows
+from gbc_shards.values import fingerprint
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _AFRESH = "or begin an epoch afresh with set_epoch and no state"
@@ -302,7 +302,7 @@ class NativeStream(IterableDataset):
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+    return fingerprint(value)[:16]
 
 
 def _renamed(new_names: dict[str, str], row: dict[str, Any]) -> dict[str, Any]:

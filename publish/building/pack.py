@@ -42,6 +42,7 @@ from gbc_shards.native.store import store_writer
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
+from gbc_shards.values import fingerprint
 from publish.building.graph_file import GraphFile
 from publish.building.pack_samples import (
     PackedSample,
@@ -55,7 +56,7 @@ from publish.building.pack_samples import (
     pack_chunk,
     shard_contents,
 )
-from publish.building.shards import NewShard, ShardBuilder, check_whole, fingerprint, finish_variant, remove_shards
+from publish.building.shards import NewShard, ShardBuilder, check_whole, finish_variant, remove_shards
 from publish.report import write_report
 from publish.selection import SELECTED, read_selection
 

@@ -30,9 +30,10 @@ from gbc_shards.native.metadata import encode_meta
 from gbc_shards.native.release import DEFAULT_SPLIT, split_name
 from gbc_shards.native.writer import StoredSample
 from gbc_shards.rows.schema import META
+from gbc_shards.values import fingerprint
 from publish.building.graph_file import Chunk, GraphFile, Line, parse_line
 from publish.building.image_files import find_image, prepared, read_image
-from publish.building.shards import Contents, fingerprint
+from publish.building.shards import Contents
 
 _KEY_BYTES = 1024
 _NOT_IN_KEY = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\u2028\u2029]")

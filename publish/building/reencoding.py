@@ -26,7 +26,8 @@ from gbc_shards.native.reader import OpenShard, Reader, shared_reader
 from gbc_shards.native.samples import Part
 from gbc_shards.native.writer import StoredSample
 from gbc_shards.rows.survey import Survey
-from publish.building.shards import Contents, NewShard, ShardBuilder, fingerprint, finish_variant
+from gbc_shards.values import fingerprint
+from publish.building.shards import Contents, NewShard, ShardBuilder, finish_variant
 
 _PIECE_SECONDS, _PIECE_BYTES = 10, 16e6
 _TRIAL_ROWS = 16

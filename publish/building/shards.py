@@ -1,6 +1,5 @@
 """Build a variant's native shards from a journal's pieces. A rerun keeps the shards that have a receipt."""
 
-import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -50,7 +49,7 @@ class ShardBuilder:
     def build(self, shards: list[NewShard], headers: dict[str, Any], workers: Workers, progress: bool) -> None:
         """The shards, then a `dataset.json` for each split in `headers`."""
         output, paths = self.journal.output, [self._path(shard.split, shard.name) for shard in shards]
-        kept = {self._path(shard.split, shard.name) for shard in shards if self.built(shard.split, shard.name)}
+        kept = {path for shard, path in zip(shards, paths, strict=True) if self.built(shard.split, shard.name)}
         remove_shards(self.journal, kept)
         tasks = [
             Task(partial(self._build, shard, headers[shard.split]), output.root / path, shard.samples)
@@ -102,7 +101,3 @@ def finish_variant(journal: Journal) -> None:
     """From now on readers see it. Its headers say what it was made from, so it needs no receipts."""
     journal.finish()
     journal.drop_receipts(journal.receipted())
-
-
-def fingerprint(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()
