@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
@@ -10,6 +11,7 @@ import jinja2
 from card.report import KEY, REPORT, Report
 from gbc_shards.errors import GbcError
 from gbc_shards.export.configs import export_folder, split_patterns
+from gbc_shards.export.manifest import Manifest
 from gbc_shards.front_matter import Card
 from gbc_shards.graph.text import tidy
 
@@ -92,13 +94,18 @@ _templates.filters |= {"code": _code, "link": _link, "python": _python, "fenced"
 _templates.filters |= {"n": "{:,}".format, "size": _size, "share": _share}
 
 
-def sections(
-    card: Card, report: Report, figures: Collection[str], release_folder: str, repo_id: str | None = None
-) -> dict[str, str]:
-    """Markdown by section, empty where there is no data.
+@dataclass(frozen=True)
+class Holdings:
+    """What the folder or the repo of a card holds, so that the card speaks only of what is there."""
 
-    `figures` are the paths of the pictures that exist, and `release_folder` is where the native data is.
-    """
+    paths: Collection[str]  # of every file, relative to the card
+    exports: dict[str, Manifest]  # by folder
+    release_folder: str = ""  # where the native data and the report are
+    repo_id: str | None = None
+
+
+def sections(card: Card, report: Report, holdings: Holdings) -> dict[str, str]:
+    """Markdown by section, empty where there is no data."""
     exports = {name: folder for name, config in card.entries("configs").items() if (folder := export_folder(config))}
     config = card.default_config if card.default_config in exports else next(iter(exports), None)
     template = _templates.get_template("card.md.jinja")
@@ -106,12 +113,12 @@ def sections(
         {
             "report": report,
             "facts": report.facts,
-            "source": repo_id or report.facts.repo_id or _LOCAL_SOURCE,
+            "source": holdings.repo_id or report.facts.repo_id or _LOCAL_SOURCE,
             "exports": exports,
-            "native": f"{release_folder}/".lstrip("/"),
+            "native": f"{holdings.release_folder}/".lstrip("/"),
             "config": config,
             "config_split": config and next(iter(split_patterns(card.entries("configs")[config]))),
-            "figures": {name: _Markdown(path) for name, path in FIGURES.items() if path in figures},
+            "figures": {name: _Markdown(path) for name, path in FIGURES.items() if path in holdings.paths},
         }
     )
     return {name: re.sub(r"\n{3,}", "\n\n", "".join(block(context))).strip() for name, block in template.blocks.items()}

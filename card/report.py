@@ -97,6 +97,13 @@ class Skipped(_Strict):
     problem: str
 
 
+class Removed(_Strict):
+    """A sample that `edit` took out of the release."""
+
+    key: str
+    split: str
+
+
 class Report(_Strict):
     """The figures and facts of a release, as they are stored under `gbc_webmix` in `export_report.json`.
 
@@ -110,6 +117,8 @@ class Report(_Strict):
         selection: The steps that chose the samples, each with its `name` and the rows `kept` of each set.
         repairs: For each kind of repair, its `count` and the `graphs` that needed it.
         skipped: The `line`, `key` and `problem` of each sample that `pack` left out.
+        removed: The `key` and `split` of each sample that `edit` took out.
+        appended: The samples that `pack` added after the release was made, which its selection does not count.
         facts: What the maintainer has filled in, such as `name`, `license` and `citation`.
     """
 
@@ -122,6 +131,8 @@ class Report(_Strict):
     selection: list[SelectionStep] = []
     repairs: dict[str, Repair] = {}
     skipped: list[Skipped] = []
+    removed: list[Removed] = []
+    appended: Count = 0
     facts: Facts = msgspec.field(default_factory=Facts)
 
     @property
@@ -158,8 +169,10 @@ class Report(_Strict):
                 yield f"selection step {step.name!r} keeps more than the step before"
         if self.selection:
             last = self.selection[-1].kept
-            lacks_a_set = any(last.get(name, last.get("all", 0)) < count for name, count in self.by_set.items())
-            if lacks_a_set or sum(last.values()) < total:
+            lacks_a_set = any(
+                last.get(name, last.get("all", 0)) + self.appended < count for name, count in self.by_set.items()
+            )
+            if lacks_a_set or sum(last.values()) + self.appended < total:
                 yield "the selection ends with fewer samples than the splits hold"
         for name, repair in self.repairs.items():
             if repair.graphs > min(repair.count, self.graph_count):

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from card.figures import draw_figures
-from card.render import FIGURES, SUPPLIED_BY, rendered, sections
+from card.render import FIGURES, SUPPLIED_BY, Holdings, rendered, sections
 from card.report import REPORT, Report, ReportFile
 from gbc_shards.errors import GbcError
+from gbc_shards.export.formats import exports_in
 from gbc_shards.front_matter import README, Card
 from gbc_shards.native.release import Release, dataset_folders, open_release, release_root
 from gbc_shards.storage.location import Location
@@ -47,7 +48,9 @@ def card(release: Source, report: Source | None = None) -> dict[str, str]:
     drawn = draw_figures(stated, data)
     with output.locked():
         old = Card.read(output.root)
-        blocks = sections(old, stated, drawn, root.path)
+        paths = set(output.root.files()) - set(FIGURES.values()) | drawn.keys()
+        exports = {place.path: manifest for place, manifest in exports_in(output.root, root).items()}
+        blocks = sections(old, stated, Holdings(paths, exports, root.path))
         new = rendered(old, stated, blocks)
         for path in FIGURES.values():
             if path in drawn:

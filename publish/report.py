@@ -52,6 +52,7 @@ def write_report(
     file, new = ReportFile(release.root / REPORT), compute_report(release)
     if old := file.report:
         new.facts, new.selection, new.skipped = old.facts, old.selection, old.skipped
+        new.removed, new.appended = old.removed, old.appended
         for name in new.variants.keys() & old.variants.keys():
             if new.variants[name].image_bytes == old.variants[name].image_bytes:
                 new.variants[name].psnr = new.variants[name].psnr or old.variants[name].psnr

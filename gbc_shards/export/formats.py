@@ -76,6 +76,13 @@ def export_folders(root: Location) -> list[Location]:
     return sorted(found, key=lambda folder: folder.path.split("/"))
 
 
+def exports_in(*folders: Location) -> dict[Location, Manifest]:
+    """The finished exports in these folders, which may be one and the same."""
+    places = [place for folder in dict.fromkeys(folders) for place in export_folders(folder)]
+    manifests = {place: Manifest.read(place / MANIFEST) for place in dict.fromkeys(places)}
+    return {place: manifest for place, manifest in manifests.items() if manifest}
+
+
 def _has_manifest(folder: Location) -> bool:
     file = folder / MANIFEST
     return file.exists() and FORMAT.encode() in file.head(limits.MIB)

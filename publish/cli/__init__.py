@@ -1,4 +1,8 @@
-"""The `gbc-webmix` command."""
+"""The `gbc-webmix` command.
+
+Each command calls the function of its name and prints the result, and its docstring is its `--help`. The function is
+imported when its command runs, which keeps `--help` quick.
+"""
 
 import gc
 import inspect
@@ -12,8 +16,16 @@ import typer
 
 from gbc_shards.errors import GbcError
 from gbc_shards.jobs.executors import tune_own_process
-from publish.cli import terminal
-from publish.cli.commands import COMMANDS
+from publish.cli import building, converting, describing, looking, publishing, scoring, terminal
+
+COMMANDS = (
+    *(looking.demo, looking.info, looking.show),
+    *(converting.convert, converting.verify),
+    *(building.select, building.pack, building.variant),
+    *(describing.report, describing.card),
+    publishing.publish,
+    scoring.score,
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in COMMANDS:

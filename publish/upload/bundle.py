@@ -10,7 +10,7 @@ from pathlib import Path
 from card.render import FIGURES
 from card.report import REPORT, Report, Variant
 from gbc_shards.errors import GbcError
-from gbc_shards.export.formats import FORMATS, export_folders
+from gbc_shards.export.formats import FORMATS, exports_in
 from gbc_shards.export.manifest import MANIFEST, Manifest
 from gbc_shards.front_matter import README
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, Dataset
@@ -87,13 +87,6 @@ def not_yet_in(listing: dict[str, HubFile], additions: Mapping[str, LocalFile | 
         return remote.oid in _git_oids(content) if isinstance(content, bytes) else content.matches(remote)
 
     return {path: new for path, new in additions.items() if path not in listing or not is_there(new, listing[path])}
-
-
-def exports_in(*folders: Location) -> dict[Location, Manifest]:
-    """The finished exports in these folders, which may be one and the same."""
-    places = [place for folder in dict.fromkeys(folders) for place in export_folders(folder)]
-    manifests = {place: Manifest.read(place / MANIFEST) for place in dict.fromkeys(places)}
-    return {place: manifest for place, manifest in manifests.items() if manifest}
 
 
 def _git_oids(content: bytes) -> tuple[str, str]:

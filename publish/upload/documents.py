@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from msgspec.structs import asdict, replace
 
-from card.render import FIGURES, find_blocks, rendered, sections
+from card.render import Holdings, find_blocks, rendered, sections
 from card.report import KEY, REPORT, Report, ReportFile
 from gbc_shards.errors import DataError
 from gbc_shards.export import configs
-from gbc_shards.export.formats import FORMATS
+from gbc_shards.export.formats import FORMATS, exports_in
 from gbc_shards.front_matter import README, Card, Entry
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.storage.location import Location
@@ -34,8 +34,9 @@ def merged_documents(
                 before = configs.without_config(before, name)
     card = _with_exports(before, bundle, head, notes)
     if report and (find_blocks(local) or find_blocks(card)):
-        figures = [path for path in FIGURES.values() if path in bundle.files or (head / path).exists()]
-        card = rendered(card, report, sections(card, report, figures, bundle.release_folder, repo_id))
+        exports = {place.path: manifest for place, manifest in exports_in(head).items()} | bundle.exports
+        holdings = Holdings({*bundle.files, *head.files()}, exports, bundle.release_folder, repo_id)
+        card = rendered(card, report, sections(card, report, holdings))
     documents = {bundle.in_release(REPORT): report_text}
     if card != before or not has_card:
         documents[README] = (card.text if card.front else card.body).encode()

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.export import configs
-from gbc_shards.export.formats import fetch_keys
+from gbc_shards.export.formats import exports_in, fetch_keys
 from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.keys import joined
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, Dataset
@@ -19,7 +19,6 @@ from gbc_shards.storage.location import Location
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import disagreement, first_shared
 from gbc_shards.verify.release import split_lists
-from publish.upload.bundle import exports_in
 from publish.upload.documents import data_patterns
 from publish.upload.plan import UploadPlan
 

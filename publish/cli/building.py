@@ -1,0 +1,131 @@
+"""The commands that make a release."""
+
+import os
+import shlex
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from publish.cli.options import AsJson, Revision, Scheduler, Source, Workers
+from publish.cli.terminal import counted, duration, say, say_json, say_message, say_table, size
+
+if TYPE_CHECKING:
+    from publish.building.reencoding import Estimate
+
+
+def select(
+    candidates: Annotated[str, Argument(help="A Parquet, CSV or JSON Lines file, or a folder of them.")],
+    recipe: Annotated[str, Option(help="A TOML file, or gbc-1m-webmix or cc12-recap-512.", metavar="R.toml")],
+    out: Annotated[str, Option(help="The folder for the keys, the rows and the table.", metavar="DIR")],
+    as_json: AsJson = False,
+    workers: Annotated[int | None, Option(help="Threads to use.", show_default="one per core")] = None,
+) -> None:
+    """Filter, deduplicate, rank, draw and split candidates by a recipe.
+
+    gbc-webmix select candidates.parquet --recipe gbc-1m-webmix --out selection
+    """
+    from publish.selection import select
+
+    result = select(candidates, recipe, out, workers=workers, progress=True)
+    if as_json:
+        return say_json(result)
+    rows: list[list[str | int]] = []
+    for step in result.steps:
+        rows.append([step.name, *step.kept.values(), sum(step.removed.values())])
+    for name, counts in result.splits.items():
+        rows.append([f"split {name}", *counts.values(), ""])
+    say_table(["step", *result.sets, "removed"], rows)
+    say(f"Selected {counted(sum(result.steps[-1].kept.values()), 'sample')} into {out}.")
+
+
+def pack(
+    graphs: Annotated[str, Argument(help="Graphs in ml-gbc's schema, as JSON Lines, a JSON array or Parquet.")],
+    out: Annotated[str, Argument(help="A new folder for the release.")],
+    images: Annotated[str, Option(help="The folder of image files.", metavar="DIR")],
+    selection: Annotated[str | None, Option(help="The output of `select`: splits and metadata.", metavar="DIR")] = None,
+    hold_out: Annotated[list[str] | None, Option(help="Leave out this split's graphs.", metavar="SPLIT")] = None,
+    image: Annotated[str, Option(help="keep, or [<short edge>-]<codec>-q<quality>.")] = "keep",
+    skip_bad: Annotated[bool, Option("--skip-bad", help="List bad lines in the report, and go on.")] = False,
+    shard_samples: Annotated[int, Option(help="Samples in each shard.")] = 50_000,
+    workers: Workers = None,
+) -> None:
+    """Repair graphs and pack them with their images as a native release.
+
+    gbc-webmix pack graphs.jsonl release --images photos --hold-out test
+    """
+    from publish.building.pack import pack
+
+    done = pack(
+        graphs,
+        out,
+        images,
+        selection=selection,
+        hold_out=hold_out or (),
+        image=image,
+        skip_bad=skip_bad,
+        shard_samples=shard_samples,
+        workers=workers,
+        progress=True,
+    )
+    splits = [(name, split.samples, split.graphs or "held out") for name, split in done.report.splits.items()]
+    say_table(("split", "samples", "graphs"), splits)
+    say()
+    repairs = [(name, repair.count, repair.graphs) for name, repair in done.report.repairs.items()]
+    say_table(("repair", "count", "graphs"), repairs)
+    if done.unselected:
+        say(f"Left out {counted(done.unselected, 'graph')} that the selection does not list.")
+    if done.misshapen:
+        which = f"{counted(len(done.misshapen), 'picture')}, such as {done.misshapen[0]!r}"
+        say(f"The shape contradicts img_size in {which}, so check their boxes. `verify --deep` lists them.")
+    if done.withheld:
+        say(f"Kept out of the held-out samples' metadata, since they give graphs away: {', '.join(done.withheld)}.")
+    if done.report.skipped:
+        say(f"Skipped {counted(len(done.report.skipped), 'bad sample')}; export_report.json lists them.")
+    folder = shlex.quote(os.path.abspath(os.path.expanduser(out)))
+    next_step = "" if "://" in out else f" Next: gbc-webmix card {folder}"  # `card` takes local folders only
+    say(f"\nVariant {done.variant} {'is packed' if done.is_new else 'was packed before'}.{next_step}")
+
+
+def variant(
+    source: Source,
+    name: Annotated[str, Argument(help="<short edge>-<codec>-q<quality>, such as 768-avif-q70.")],
+    from_variant: Annotated[
+        str | None, Option("--from", help="A variant, or another source.", show_default="the best")
+    ] = None,
+    out: Annotated[str | None, Option(help="The folder to make it in.", metavar="DIR", show_default="SOURCE")] = None,
+    speed: Annotated[int | None, Option(help="The AVIF encoder's speed, 0 to 10.", show_default="6")] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    revision: Revision = None,
+) -> None:
+    """Re-encode every image as a new native variant. Run it again to finish an interrupted one.
+
+    gbc-webmix variant demo 256-jpeg-q90
+    """
+    from publish.building.variant import variant
+
+    done = variant(
+        source,
+        name,
+        from_variant=from_variant,
+        out=out,
+        speed=speed,
+        workers=workers,
+        scheduler=scheduler,
+        progress=True,
+        on_estimate=_say_estimate,
+        revision=revision,
+    )
+    say(f"{done.folder} is complete, made from {done.made.made_from}.")
+    psnr = done.made.psnr
+    if psnr:
+        say(f"PSNR in dB: median {psnr.median:.1f}, p05 {psnr.p05:.1f}, minimum {psnr.minimum:.1f}.")
+    for note in done.notes:
+        say_message(note)
+
+
+def _say_estimate(estimate: "Estimate") -> None:
+    work = f"{counted(estimate.samples, 'image')} on {counted(estimate.workers, 'worker')}"
+    say(f"Encoding {work}: about {duration(estimate.seconds)}, and {size(estimate.bytes)} in all.")
+    sys.stdout.flush()

@@ -1,0 +1,112 @@
+"""The commands that export a dataset and check the result."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from publish.cli.options import AsJson, Revision, Scheduler, Source, Workers
+from publish.cli.terminal import counted, say, say_json, say_message, say_table, size, with_options
+
+if TYPE_CHECKING:
+    from gbc_shards.export.convert import Conversion
+
+
+def convert(
+    source: Source,
+    out: Annotated[str, Argument(help="The output folder. It may be the release itself.")],
+    to: Annotated[str, Option(help="parquet, arrow, webdataset, buckets or jsonl.")] = "parquet",
+    variant: Annotated[list[str] | None, Option(help="Only this variant; can be repeated.")] = None,
+    split: Annotated[list[str] | None, Option(help="Only this split; can be repeated.")] = None,
+    where: Annotated[str | None, Option(help="A SQL condition over the scalar columns and meta.")] = None,
+    keys: Annotated[str | None, Option(help="A file with one key on each line.", metavar="FILE")] = None,
+    shuffle: Annotated[int | None, Option(help="Shuffle each split's rows.", metavar="SEED")] = None,
+    limit: Annotated[int | None, Option(help="At most this many rows of each split.")] = None,
+    image: Annotated[
+        str | None,
+        Option(help="keep, none, or [<short edge>-]<codec>-q<quality>.", show_default="keep; jpeg-q95 in tars"),
+    ] = None,
+    caption: Annotated[str | None, Option(help="A tar's .txt: short, detail or prompt.", show_default="short")] = None,
+    base: Annotated[int | None, Option(help="The base resolution of buckets.", show_default="512")] = None,
+    shard_size: Annotated[str | None, Option(help="Largest file, before compression.", show_default="200MB")] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    revision: Revision = None,
+) -> None:
+    """Export to a standard format. Run it again to finish an interrupted export.
+
+    gbc-webmix convert KBlueLeaf/GBC-1M-webmix out --variant 512-avif-q60
+    gbc-webmix convert demo tars --to webdataset --where "n_relations >= 2"
+    """
+    from gbc_shards.export.convert import convert
+
+    summary = convert(
+        source,
+        out,
+        to,
+        variant=variant,
+        split=split,
+        where=where,
+        keys=keys,
+        shuffle=shuffle,
+        limit=limit,
+        image=image,
+        caption=caption,
+        base=base,
+        shard_size=shard_size,
+        workers=workers,
+        scheduler=scheduler,
+        progress=True,
+        revision=revision,
+    )
+    say_conversion(summary)
+
+
+def say_conversion(summary: "Conversion") -> None:
+    """A table of the exports, the notes, and code that reads the first."""
+    rows = []
+    for export in summary.exports:
+        for name, split in export.manifest.splits.items():
+            graphs = "held out" if split.held_out else split.total("graphs")
+            counts = (split.rows, graphs, split.total("graphs_without_prompt"), len(split.files))
+            rows.append((export.folder, name, *counts, size(split.total("bytes"))))
+    say_table(("export", "split", "rows", "graphs", "no prompt", "files", "size"), rows, text_columns=2)
+    rate = f" ({summary.rows_written / summary.seconds:,.0f} rows/s)" if summary.rows_written else ""
+    kept = f", and kept {summary.files_kept:,} from an earlier run" if summary.files_kept else ""
+    say(f"\nWrote {counted(summary.files_written, 'file')} in {summary.seconds:.1f} s{rate}{kept}.")
+    for note in summary.notes:
+        say_message(note)
+    say(f"\n{summary.exports[0].snippet}")
+
+
+def verify(
+    path: Annotated[str, Argument(help="A release, an export or a Hub id.")],
+    against: Annotated[str | None, Option(help="Compare every sample with this source.", metavar="SOURCE")] = None,
+    deep: Annotated[bool, Option("--deep", help="Also decode every image and graph.")] = False,
+    as_json: AsJson = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    revision: Revision = None,
+) -> None:
+    """List every fault in a release or an export. Exits 1 if there is one.
+
+    gbc-webmix verify tars --against demo --deep
+    """
+    from gbc_shards.verify import verify
+
+    result = verify(
+        path, against=against, deep=deep, workers=workers, scheduler=scheduler, progress=True, revision=revision
+    )
+    result.notes = list(map(with_options, result.notes))
+    if as_json:
+        say_json(result)
+    else:
+        for line in (*result.faults, *result.notes):
+            say(str(line))
+        verdict = counted(len(result.faults), "fault") if result.faults else "no faults"
+        samples, folders = counted(sum(result.checked.values()), "sample"), counted(len(result.checked), "folder")
+        say(f"Checked {samples} in {folders}: {verdict}.")
+        if any(fault.check == "held-out" for fault in result.faults):
+            say("Pack a release that gives held-out graphs away into a new folder. Repeat the convert of an export.")
+        elif result.faults:
+            say("To mend an export, repeat its convert command. Download or copy a native file again.")
+    raise Exit(0 if result.ok else 1)
