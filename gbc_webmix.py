@@ -124,7 +124,7 @@ class GbcWebmix(adapter.Builder):
         builder_options: Passed on to `datasets.DatasetBuilder`, such as `cache_dir`.
     """
 
-    VERSION = datasets.Version("2.1.0")  # part of the cache's path: raise it when rows change
+    VERSION = datasets.Version("2.2.0")  # part of the cache's path: raise it when rows change
 
     def __init__(
         self,

@@ -47,7 +47,7 @@ def test_the_manifest_describes_the_files(release, out):
     convert(release, out, variant=SMALL, shard_size="20kB")
     folder = out / "parquet" / SMALL
     manifest = manifest_of(folder)
-    assert (manifest["format"], manifest["version"]) == ("gbc-webmix-export", 2)
+    assert (manifest["format"], manifest["version"]) == ("gbc-webmix-export", 3)
     assert {name: (s["rows"], s["held_out"]) for name, s in manifest["splits"].items()} == {
         "train": (24, False),
         "val": (6, False),

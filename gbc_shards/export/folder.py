@@ -1,16 +1,20 @@
 """One export folder through a run: what may stay in it, and the manifest that ends the run."""
 
 import hashlib
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
 
 from gbc_shards.errors import GbcError
 from gbc_shards.export.files import FileReceipt, Origin, PlannedFile
 from gbc_shards.export.format import Format
 from gbc_shards.export.formats import files_in
-from gbc_shards.export.manifest import FORMAT, MANIFEST, VERSION, FileEntry, IndexEntry, Manifest, SplitEntry
+from gbc_shards.export.manifest import FORMAT, MANIFEST, OBJECTS_SINCE, FileEntry, IndexEntry, Manifest, SplitEntry
 from gbc_shards.export.plan import SplitPlan
 from gbc_shards.jobs.journal import Job, Journal
 from gbc_shards.native.release import split_order
+from gbc_shards.rows.schema import states_objects
 from gbc_shards.storage.output import Output
 
 
@@ -22,7 +26,7 @@ class ExportFolder:
     format: Format
     plans: list[SplitPlan]
     finished: dict[str, SplitEntry] = field(default_factory=dict)
-    _ours: dict[str, str] = field(default_factory=dict)  # the split of each file that an earlier run wrote
+    _ours: dict[str, Origin] = field(default_factory=dict)  # of each file that an earlier run wrote
     _indexes: dict[str, str] = field(default_factory=dict)  # the sha256 of each index that an earlier run wrote
 
     @property
@@ -50,7 +54,7 @@ class ExportFolder:
                 raise GbcError(f"{root / path}: this file is no part of the export. {remedy}")
             if receipt:
                 self._check_same(receipt.origin)
-                self._ours[path] = receipt.origin.split
+                self._ours[path] = receipt.origin
 
     def _take_over(self, manifest: Manifest, present: set[str], notes: list[str]) -> None:
         asked = {plan.origin.split for plan in self.plans}
@@ -60,21 +64,41 @@ class ExportFolder:
                 self.finished[name] = split
             else:
                 notes.append(f"Split {name} of {self.journal.folder} is no longer listed: some of its files are gone.")
-            self._ours |= dict.fromkeys(paths, name)
             shared = (split.version, manifest.variant, manifest.settings, manifest.columns)
-            self._check_same(Origin(*shared, name, split.source_sha256))
+            origin = Origin(*shared, name, split.source_sha256)
+            self._check_same(origin)
+            self._ours |= dict.fromkeys(paths, origin)
         self._indexes = {self.format.path(index.path): index.sha256 for index in manifest.indexes}
+        if self.finished and manifest.columns != self.format.columns.stated:
+            self._settle_columns(sorted(self.finished.keys() - asked), notes)
+
+    def _settle_columns(self, other_splits: list[str], notes: list[str]) -> None:
+        """An export from before the `objects` column gets it in all its splits at once, or not at all."""
+        if not other_splits:
+            notes.append(f"{self.journal.folder} had no `objects` column, so its files are made again.")
+            return
+        notes.append(
+            f"{self.journal.folder} stays without the `objects` column, which its split {other_splits[0]} lacks. "
+            "To add it, convert all its splits in one run."
+        )
+        self.format = self._earlier_format
+        self.plans = [_in_format(plan, self.format) for plan in self.plans]
+
+    @property
+    def _earlier_format(self) -> Format:
+        return replace(self.format, all_columns=self.format.all_columns.before_objects())
 
     def _check_same(self, found: Origin) -> None:
         asked = next((plan.origin for plan in self.plans if plan.origin.split == found.split), None)
         shared = self.plans[0].origin
+        has_same_columns = found.columns == shared.columns or found.columns == self._earlier_format.columns.stated
         if found.settings != shared.settings:
             problem = f"was made with other settings ({found.settings.difference(shared.settings)})"
         elif found.variant != shared.variant:
             problem = f"was made from variant {found.variant}, not {shared.variant}"
         elif self.format.one_split and not asked:
             problem = f"was made from split {found.split}, not {shared.split}"
-        elif found.columns != shared.columns or (asked and found.source_sha256 != asked.source_sha256):
+        elif not has_same_columns or (asked and found.source_sha256 != asked.source_sha256):
             problem = f"was made from other data: split {found.split} or its columns differ from the source's"
         else:
             return
@@ -96,8 +120,10 @@ class ExportFolder:
         else:
             self.output.remove(self.format.path(MANIFEST))
         planned = {file.path for file in self.files}
-        for path, split in self._ours.items():
-            if split in splits and path not in planned:  # an earlier version gave it another name
+        columns = self.format.columns.stated
+        for path, origin in self._ours.items():
+            # An earlier version gave it another name, or other columns, which must never stand beside the new ones.
+            if origin.split in splits and (path not in planned or origin.columns != columns):
                 self.output.remove(path)
 
     def complete(self, files: dict[str, FileEntry]) -> Manifest:
@@ -125,9 +151,21 @@ class ExportFolder:
     def _manifest(self) -> tuple[Manifest, dict[str, bytes]]:
         origin = self.plans[0].origin
         splits = {name: self.finished[name] for name in sorted(self.finished, key=split_order)}
-        manifest = Manifest(FORMAT, VERSION, origin.variant, origin.settings, origin.columns, splits)
+        manifest = Manifest(FORMAT, _lowest_version(origin), origin.variant, origin.settings, origin.columns, splits)
         indexes = self.format.finish(manifest)
         manifest.indexes = [
             IndexEntry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in indexes.items()
         ]
         return manifest, indexes
+
+
+def _in_format(plan: SplitPlan, format: Format) -> SplitPlan:
+    """The same rows in the same files, with that format's columns."""
+    origin = structs.replace(plan.origin, version=format.split_version(plan.held_out), columns=format.columns.stated)
+    return replace(plan, origin=origin, files=[replace(file, format=format, origin=origin) for file in plan.files])
+
+
+def _lowest_version(origin: Origin) -> int:
+    """An export that has nothing to do with `objects` keeps its manifest, and earlier releases can still read it."""
+    is_searched = re.search(r"\bobjects\b", origin.settings.where or "", re.IGNORECASE)
+    return OBJECTS_SINCE if states_objects(origin.columns) or is_searched else OBJECTS_SINCE - 1

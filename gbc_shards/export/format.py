@@ -14,7 +14,7 @@ import msgspec
 import pyarrow as pa
 
 from gbc_shards.errors import GbcError
-from gbc_shards.export.manifest import MANIFEST, FileEntry, Manifest, Settings
+from gbc_shards.export.manifest import MANIFEST, SCREENED_SINCE, FileEntry, Manifest, Settings
 from gbc_shards.front_matter import Entry
 from gbc_shards.native.reader import BATCH_ROWS
 from gbc_shards.native.samples import Rows
@@ -57,6 +57,7 @@ class ReadBack:
     caption: Any = ABSENT
     json_captions: Any = ABSENT  # by name, those in a tar's `.json`
     counts: Any = ABSENT
+    objects: Any = ABSENT
     columns: Any = ABSENT  # those copied from the manifest
     added: tuple[str, ...] = ()  # the fields of `meta` that an export may have added
 
@@ -71,13 +72,13 @@ class Format(ABC):
 
     name: ClassVar[str]
     suffix: ClassVar[str]
-    version: ClassVar[int] = 1  # the export version that last changed its files; a rerun remakes older ones
     default_image: ClassVar[str] = "keep"
     options: ClassVar[tuple[str, ...]] = ("shard_size",)  # those of the settings that not every format has
     in_card: ClassVar[bool] = True  # whether `load_dataset` reads it, from `<name>/<variant>/`
     data_folder: ClassVar[str] = ""  # where its files lie, if the manifest's folder may hold others too
     one_split: ClassVar[bool] = False  # whether an output holds a single variant and split
     drops_rows: ClassVar[bool] = False  # whether it can leave out other rows in each variant
+    takes_objects: ClassVar[bool] = False  # whether its files can hold the `objects` column
     keeps_nan: ClassVar[bool] = False  # JSON has null in its place
     batch_rows: ClassVar[int] = BATCH_ROWS
     # Measured: what a row takes uncompressed, for each byte of its stored graph and apart from that and its image.
@@ -111,7 +112,16 @@ class Format(ABC):
 
     @cached_property
     def columns(self) -> Columns:
-        return self.all_columns.without("image") if self.settings.image == "none" else self.all_columns
+        columns = self.all_columns if self.takes_objects else self.all_columns.before_objects()
+        return columns.without("image") if self.settings.image == "none" else columns
+
+    @property
+    def version(self) -> int:
+        """The export version that last changed its files. A rerun remakes older ones."""
+        return 1
+
+    def split_version(self, held_out: bool) -> int:
+        return max(self.version, SCREENED_SINCE) if held_out else self.version
 
     def files(self, split: SplitSurvey, rows: Rows) -> dict[str, Rows]:
         """The rows of each file, by its name."""

@@ -12,11 +12,13 @@ from gbc_shards.storage.location import Location
 from gbc_shards.versions import Versioned, decode_versioned
 
 MANIFEST = "manifest.json"
-FORMAT, VERSION = "gbc-webmix-export", 2
+FORMAT, VERSION = "gbc-webmix-export", 3
 _PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 CAPTIONS = {"short": "short_caption", "detail": "detail_caption", "prompt": "prompt"}  # and their columns
 JSON_CAPTIONS = {"short_caption": "short", "detail_caption": "detail"}  # the fields of a tar's `.json`, and their kinds
 JSON_CAPTIONS_SINCE = 2  # the export version from which tars have them
+SCREENED_SINCE = 2  # the export version from which held-out metadata has no trace of a graph
+OBJECTS_SINCE = 3  # the export version from which tables have the `objects` column, and `where` can name it
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -20,7 +20,6 @@ from gbc_shards.storage.output import Output
 from gbc_shards.subset import Subset
 
 _SHUFFLED_REMOTE_ROWS = 1000
-_SCREENED_SINCE = 2  # the export version from which held-out metadata has no trace of a graph
 
 
 @dataclass(frozen=True)
@@ -80,8 +79,7 @@ class Planner:
         source = split.sha256
         if not isinstance(rows, range):
             source = _sha256(source.encode() + rows.astype("<i8").tobytes())
-        columns = {name: str(kind) for name, kind in format.columns.types.items()}
-        version = max(format.version, _SCREENED_SINCE) if split.held_out else format.version
+        columns, version = format.columns.stated, format.split_version(split.held_out)
         resizer = self.settings.encoding.resizer() if self.settings.encoding else {}
         origin = Origin(version, format.variant, self.settings, columns, dataset.split, source, resizer)
         stamps = [shard.stamp() for shard in dataset.shards]

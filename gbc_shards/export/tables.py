@@ -11,14 +11,14 @@ import pyarrow.parquet as pq
 
 from gbc_shards.errors import GbcError
 from gbc_shards.export.format import Format, ReadBack, card_features
-from gbc_shards.export.manifest import FileEntry, Manifest
+from gbc_shards.export.manifest import OBJECTS_SINCE, FileEntry, Manifest
 from gbc_shards.front_matter import Entry
 from gbc_shards.limits import MIB
 from gbc_shards.native.archive import codec_of
 from gbc_shards.native.reader import BATCH_ROWS
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.restore import graph_of, meta_of
-from gbc_shards.rows.schema import COUNT_COLUMNS
+from gbc_shards.rows.schema import COUNT_COLUMNS, states_objects
 from gbc_shards.storage.location import Location, SeekableFile
 from gbc_shards.storage.output import Sink
 
@@ -30,7 +30,11 @@ _ARROW_END = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 class _TableFiles(Format):
-    keeps_nan = True
+    keeps_nan = takes_objects = True
+
+    @property
+    def version(self) -> int:
+        return OBJECTS_SINCE if states_objects(self.columns.stated) else 1
 
     def file_name(self, split: str, number: int, count: int) -> str:
         return f"{split}-{number:05d}-of-{count:05d}{self.suffix}"
@@ -63,9 +67,10 @@ class _TableFiles(Format):
 
     @classmethod
     def samples_in(cls, file: Path, manifest: Manifest) -> Iterator[ReadBack]:
+        has_objects = states_objects(manifest.columns)
         for batch in cls._batches(file, manifest, None):
             batch.validate(full=True)
-            yield from map(_read_back, batch.to_pylist())
+            yield from (_read_back(row, has_objects) for row in batch.to_pylist())
 
     @classmethod
     def _batches(cls, path: Path, manifest: Manifest, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
@@ -150,10 +155,12 @@ def _leaves(path: str, kind: pa.DataType) -> Iterator[str]:
         yield path
 
 
-def _read_back(row: dict[str, Any]) -> ReadBack:
+def _read_back(row: dict[str, Any], has_objects: bool) -> ReadBack:
     sample = ReadBack(row["key"], size=(row["width"], row["height"]), prompt=row["prompt"], columns=row)
     sample.graph, sample.meta = graph_of(row), meta_of(row)
     sample.counts = {name: row[column] for column, name in COUNT_COLUMNS.items()}
+    if has_objects:
+        sample.objects = row["objects"]
     if "image" in row:
         sample.image, sample.codec = row["image"]["bytes"], codec_of(row["image"]["path"])
     return sample

@@ -5,8 +5,9 @@ The training loader calls these for every sample, hence the plain loops: in Pyth
 
 import re
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gbc_shards import limits
@@ -23,13 +24,12 @@ _SIDE_WORDS = [
 ]
 
 
-class Entity(NamedTuple):
+class Entity(Struct, gc=False):
     """A single thing with a box. `position` is that of its vertex in the graph."""
 
     position: int
     name: str
     box: Sides
-    captions: list[str]
 
 
 class Region(NamedTuple):
@@ -62,24 +62,39 @@ def is_region(vertex: Vertex) -> bool:
 
 def entities(graph: Graph) -> list[Entity]:
     """The entities whose box has an area, in graph order."""
-    names = _names(graph)
+    edges = _naming_edges(graph)
     found = []
     for position, vertex in enumerate(graph.vertices):
         if vertex.label == "entity":
             box = box_with_area(vertex)
             if box:
-                found.append(Entity(position, names[position], box, _captions(vertex)))
+                found.append(Entity(position, _name(vertex, edges.get(position)), box))
     return found
+
+
+def objects_in(graph: Graph, width: int, height: int) -> dict[str, list[Any]]:
+    """The `objects` column: the entities as detection code takes them, on an image of that size."""
+    ids, names, boxes, areas = [], [], [], []
+    for entity in entities(graph):
+        left, top, right, bottom = entity.box
+        x, y = left * width, top * height
+        # Subtracted in pixels, so that rounding never takes x + w past the image's edge.
+        w, h = right * width - x, bottom * height - y
+        ids.append(entity.position)
+        names.append(entity.name)
+        boxes.append([x, y, w, h])
+        areas.append(w * h)
+    return {"id": ids, "category": names, "bbox": boxes, "area": areas}
 
 
 def regions_in(graph: Graph) -> dict[int, Region]:
     """Every vertex but the image and the relations, by its position."""
-    names = _names(graph)
-    found = {
-        position: Region(vertex.id, names[position], vertex.label, box_with_area(vertex), _captions(vertex), [])
-        for position, vertex in enumerate(graph.vertices)
-        if is_region(vertex)
-    }
+    edges = _naming_edges(graph)
+    found = {}
+    for position, vertex in enumerate(graph.vertices):
+        if is_region(vertex):
+            name = _name(vertex, edges.get(position))
+            found[position] = Region(vertex.id, name, vertex.label, box_with_area(vertex), captions_of(vertex), [])
     for position, parent in found.items():
         for child in {edge.target for edge in graph.vertices[position].out_edges}:
             if child in found:
@@ -95,7 +110,7 @@ def relations_in(graph: Graph) -> list[Relation]:
         targets = dict.fromkeys(edge.target for edge in vertex.out_edges)
         if vertex.label == "relation" and targets and targets.keys() <= regions.keys():
             members = [regions[target] for target in targets]
-            for text in _captions(vertex):
+            for text in captions_of(vertex):
                 found.append(Relation(vertex.id, [m.id for m in members], [m.name for m in members], text))
     return found
 
@@ -144,24 +159,19 @@ def _naming_edges(graph: Graph) -> dict[int, tuple[Vertex, str]]:
     return edges
 
 
-def _names(graph: Graph) -> dict[int, str]:
-    """By position. Only a group's member loses its number: `tree 2` is a tree, but `route 66` is not any route."""
-    edges = _naming_edges(graph)
-    names = {}
-    for position, vertex in enumerate(graph.vertices):
-        if is_region(vertex):
-            parent, text = edges.get(position) or (vertex, "")
-            name = (tidy(text) or tidy(vertex.id)).lower()
-            stem, _, number = name.rpartition(" ")
-            if stem and number.isdecimal():
-                has_member_id = vertex.id.rpartition("_")[2].isdecimal()  # `trees_1`, whose group may be gone
-                if parent.label == "composition" or has_member_id:
-                    name = stem
-            names[position] = name
-    return names
+def _name(region: Vertex, naming_edge: tuple[Vertex, str] | None) -> str:
+    """Only a group's member loses its number: `tree 2` is a tree, but `route 66` is not any route."""
+    parent, text = naming_edge or (region, "")
+    name = (tidy(text) or tidy(region.id)).lower()
+    stem, _, number = name.rpartition(" ")
+    if stem and number.isdecimal():
+        has_member_id = region.id.rpartition("_")[2].isdecimal()  # `trees_1`, whose group may be gone
+        if parent.label == "composition" or has_member_id:
+            return stem
+    return name
 
 
-def _captions(vertex: Vertex) -> list[str]:
+def captions_of(vertex: Vertex) -> list[str]:
     captions = []
     for desc in vertex.descs:
         if desc.label not in _NOT_CAPTIONS:

@@ -11,6 +11,7 @@ from gbc_shards.errors import DataError
 from gbc_shards.graph.model import Graph, check_links, manifest_counts
 from gbc_shards.graph.prompt import prompt_text
 from gbc_shards.graph.record import RecordDecoder, StoredGraph
+from gbc_shards.graph.regions import objects_in
 from gbc_shards.graph.text import image_caption
 from gbc_shards.native.archive import extension
 from gbc_shards.native.dataset import GRAPHS, META
@@ -64,7 +65,7 @@ class Batch:
             return pa.StructArray.from_arrays(fields, type=kind)
         if name == "vertices":
             return pa.array(list(self._vertices()), kind) if self._untyped else self._typed_vertices()
-        return pa.array(self.values(name), kind)
+        return pa.array(list(self.values(name)), kind)
 
     def values(self, name: str) -> Iterable[Any]:
         if name == "key":
@@ -78,6 +79,9 @@ class Batch:
             return ({"bytes": bytes(image), "path": path} for image, path in pairs)
         if name == "prompt":
             return self.prompts
+        if name == "objects":
+            canvases = zip(self._linked, *self.sizes, strict=True)
+            return (graph and objects_in(graph, width, height) for graph, width, height in canvases)
         if name == "meta_json":
             metas = zip(self.samples.metas, self.fitted_metas, strict=True)
             return self.collect(META, (None if exact else _meta_json(stored) for stored, (_, exact) in metas))

@@ -29,6 +29,9 @@ VERTEX = pa.struct(
     | _all(pa.list_(EDGE), "in_edges out_edges")
     | _all(pa.list_(TEXT), "sub_masks super_masks")
 )
+OBJECTS = pa.struct(
+    {"id": pa.list_(INTEGER), "category": pa.list_(TEXT), "bbox": pa.list_(pa.list_(FLOAT)), "area": pa.list_(FLOAT)}
+)
 META = pa.struct(
     {"key": TEXT, "set": TEXT, "source_id": INTEGER}
     | _all(TEXT, "split url sha256")
@@ -58,7 +61,8 @@ _LEADING = (
     {"key": TEXT, "image": IMAGE}
     | _all(INTEGER, "width height")
     | _all(TEXT, "short_caption detail_caption prompt")
-    | {"vertices": pa.list_(VERTEX), "img_url": TEXT, "img_path": TEXT, "img_size": pa.list_(INTEGER)}
+    | {"objects": OBJECTS, "vertices": pa.list_(VERTEX)}
+    | {"img_url": TEXT, "img_path": TEXT, "img_size": pa.list_(INTEGER)}
     | {"original_caption": TEXT, "mask_inside_threshold": FLOAT, "graph_json": TEXT}
     | dict.fromkeys(COUNT_COLUMNS, INTEGER)
 )
@@ -108,10 +112,16 @@ class Columns:
     def types(self) -> dict[str, pa.DataType]:
         return dict(zip(self.names, self.schema.types, strict=True))
 
+    @property
+    def stated(self) -> dict[str, str]:
+        """Each column's type, as an export's manifest states it."""
+        return {name: str(kind) for name, kind in self.types.items()}
+
     @cached_property
     def copied(self) -> list[str]:
         """The manifests' own columns."""
-        return [name for name in self.names if name not in _LEADING and name not in _TRAILING]
+        ours = ("key", "width", "height", *COUNT_COLUMNS)
+        return [name for name in self.names if name in self.stored_as and name not in ours]
 
     def select(self, names: Sequence[str] | None) -> "Columns":
         if names is None:
@@ -128,6 +138,16 @@ class Columns:
     def without(self, *names: str) -> "Columns":
         return self.select([name for name in self.names if name not in names])
 
+    def before_objects(self) -> "Columns":
+        """As they were before there was an `objects` column, when a manifest's column of that name kept it."""
+        if "objects" in self.stored_as:
+            return self
+        earlier = self.without("objects")
+        renamed = {name: "objects" for name, stored in self.stored_as.items() if stored == "objects"}
+        fields = [field.with_name(renamed.get(field.name, field.name)) for field in earlier.schema]
+        stored_as = {renamed.get(name, name): stored for name, stored in self.stored_as.items()}
+        return Columns(pa.schema(fields, earlier.schema.metadata), stored_as)
+
     @cached_property
     def parts(self) -> Part:
         """What must be read to fill these columns."""
@@ -140,9 +160,14 @@ class Columns:
     @cached_property
     def need_vertices(self) -> bool:
         return any(
-            name in ("vertices", "prompt", "graph_json", *COUNT_COLUMNS) and name not in self.stored_as
+            name in ("vertices", "objects", "prompt", "graph_json", *COUNT_COLUMNS) and name not in self.stored_as
             for name in self.names
         )
+
+
+def states_objects(stated: dict[str, str]) -> bool:
+    """Whether these columns have our `objects`. In an older export, that may be the name of a manifest's column."""
+    return stated.get("objects") == str(OBJECTS)
 
 
 def _unpickled(schema: bytes, stored_as: dict[str, str]) -> Columns:

@@ -1,5 +1,6 @@
-"""`where`: a SQL condition over a row's scalar columns and `meta`, with no access to anything else."""
+"""`where`: a SQL condition over a row's scalar columns, `objects` and `meta`, with no access to anything else."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,23 +10,23 @@ import numpy as np
 import pyarrow as pa
 
 from gbc_shards.errors import GbcError
-from gbc_shards.jobs.executors import Workers
+from gbc_shards.jobs.executors import Workers, capacity
 from gbc_shards.jobs.tasks import Task, run_tasks
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import Reader
 from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
+from gbc_shards.rows.sharding import cut
 from gbc_shards.sandbox import POSITION, check_expression, enclosed, mentions, nan_as_null, quoted, sandboxed_duckdb
 
-_TASK_ROWS = 25_000
+_FEW_ROWS, _MOST_TASK_ROWS = 2000, 25_000
 
 
 def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: Workers) -> Rows:
     """Those of the rows that pass the condition."""
-    usable = columns.select(
-        [name for name, kind in columns.types.items() if name == "meta" or not pa.types.is_nested(kind)]
-    )
+    nested = [name for name, kind in columns.types.items() if pa.types.is_nested(kind)]
+    usable = columns.without(*(name for name in nested if name not in ("objects", "meta")))
     # A column that the text does not mention is not computed.
     named = [name for name in usable.names if mentions(condition, name)]
     needed = usable.select(named or ["key"])
@@ -36,9 +37,18 @@ def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, w
         kind = str(empty.select(expression).types[0])
         if kind != "BOOLEAN":
             raise GbcError(f"`where` {condition!r} is a {kind}, not a condition. Compare it with something.")
-    parts = [rows[at : at + _TASK_ROWS] for at in range(0, len(rows), _TASK_ROWS)]
+    if not len(rows):
+        return rows
+    workers = workers if needed.parts else 1  # the manifests alone are read faster than workers start
+    parts = cut(rows, _task_count(len(rows), capacity(workers)))
     tasks = [Task(partial(_passing, condition, dataset, part, needed), dataset.folder, len(part)) for part in parts]
-    return np.concatenate([np.zeros(0, np.int64), *run_tasks(tasks, workers if needed.parts else 1)])
+    return np.concatenate(run_tasks(tasks, workers))
+
+
+def _task_count(rows: int, cores: int) -> int:
+    """As many for each core, unless the rows are too few to repay a task's start."""
+    rounds = math.ceil(rows / (cores * _MOST_TASK_ROWS))
+    return min(rounds * cores, math.ceil(rows / _FEW_ROWS))
 
 
 def _passing(condition: str, dataset: Dataset, rows: Rows, columns: Columns) -> np.ndarray:
@@ -63,7 +73,7 @@ def _reporting_sql_errors(condition: str, columns: Columns) -> Iterator[None]:
         remedy = (
             f"The columns are: {names}."
             if isinstance(error, duckdb.BinderException)
-            else "Write a SQL condition such as \"n_relations >= 5 AND set = 'coyo'\"."
+            else "Write a SQL condition such as \"n_relations >= 5 AND list_contains(objects.category, 'dog')\"."
         )
         raise GbcError(f"`where` {condition!r} failed ({cause}). {remedy}") from None
 

@@ -20,7 +20,7 @@ from gbc_shards.errors import DataError, GbcError
 from gbc_shards.graph.model import check_links
 from gbc_shards.graph.prompt import prompt_text
 from gbc_shards.graph.record import RecordDecoder
-from gbc_shards.graph.regions import cropped, entities, mentions_a_side
+from gbc_shards.graph.regions import captions_of, cropped, entities, mentions_a_side
 from gbc_shards.graph.style import Style
 from gbc_shards.graph.text import image_caption
 from gbc_shards.images.pixels import Size, decode_rgb
@@ -96,7 +96,7 @@ class SampleMaker:
     def _described(self, stored: FetchedRow, window: _Window, size: Size, flip: bool, seed: int) -> tuple[Sample, bool]:
         """All but the image, and whether that is to be flipped."""
         decoded = RecordDecoder()(stored.record) if stored.record else None
-        caption, prompt, found = None, None, []
+        caption, prompt, found, region_captions = None, None, [], []
         if decoded:
             if decoded.raw is None:
                 check_links(decoded.linked)  # which cropping would pass over
@@ -106,6 +106,7 @@ class SampleMaker:
             if flip and mentions_a_side(graph):
                 graph, flip = cropped(decoded.linked, fractions), False
             caption, found = image_caption(graph, "short"), entities(graph)
+            region_captions = [captions_of(graph.vertices[entity.position]) for entity in found]
             if self.style:
                 prompt = prompt_text(graph, *size, _seeded(self.style, seed))
         sample = {
@@ -114,7 +115,7 @@ class SampleMaker:
             "prompt": prompt,
             "boxes": np.array([entity.box for entity in found]).reshape(-1, 4) * (size * 2),
             "names": [entity.name for entity in found],
-            "region_captions": [entity.captions[0] if entity.captions else "" for entity in found],
+            "region_captions": [captions[0] if captions else "" for captions in region_captions],
         }
         if not self.style:
             del sample["prompt"]

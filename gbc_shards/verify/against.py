@@ -13,7 +13,7 @@ from PIL import Image
 
 from gbc_shards.export.format import ABSENT, ReadBack
 from gbc_shards.export.formats import FORMATS
-from gbc_shards.export.manifest import CAPTIONS, JSON_CAPTIONS, JSON_CAPTIONS_SINCE, VERSION, Manifest
+from gbc_shards.export.manifest import CAPTIONS, JSON_CAPTIONS, JSON_CAPTIONS_SINCE, OBJECTS_SINCE, VERSION, Manifest
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.jobs.executors import Workers
@@ -29,7 +29,7 @@ from gbc_shards.subset import Subset
 from gbc_shards.values import exact_json, identical
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import difference
-from gbc_shards.verify.samples import has_own_prompt, read_back
+from gbc_shards.verify.samples import has_own_objects, has_own_prompt, read_back
 
 _THUMBNAIL = (16, 16)
 _MOST_DIFFERENCE = 12  # root mean square, of 255: above what the lowest quality costs
@@ -66,7 +66,7 @@ class SourceSplit:
         captions = list(batch.values(CAPTIONS[self.caption])) if self.version == 1 else batch.captions(self.caption)
         json_captions = {name: batch.captions(kind) for name, kind in JSON_CAPTIONS.items()}
         for position, (sample, source) in enumerate(zip(samples, read_back(batch), strict=True)):
-            # A prompt follows the new canvas, so it is checked against the sample's own graph.
+            # The prompt and the objects follow the new canvas, so they are checked against the sample's own graph.
             source.caption = (sample.prompt if self.caption == "prompt" else captions[position]) or ""
             source.json_captions = {name: column[position] for name, column in json_captions.items()}
             source.counts = {name: column[position] for name, column in counts.items()}
@@ -80,6 +80,8 @@ class SourceSplit:
             source.meta = {name: sample.meta[name] for name in sample.added} | source.meta
         if not has_own_prompt(sample):
             yield "prompt"
+        if not has_own_objects(sample):
+            yield "list of objects"
         if sample.counts not in (ABSENT, source.counts):
             yield "graph count"
         if not self._same(sample.graph, source.graph):
@@ -155,13 +157,14 @@ class SourceRelease:
         if not found:
             return None
         source, settings = found.splits[0].dataset, manifest.settings
+        columns = found.columns if manifest.version >= OBJECTS_SINCE else found.columns.before_objects()
         source_keys = read_keys(source)
         rows = _rows(keys, source_keys)
         wanted = source_keys.take(rows[rows >= 0])
         if settings.keys is None:  # a manifest does not hold the list of keys, but all else can be chosen again
             subset = Subset(settings.where, None, settings.shuffle, settings.limit)
-            chosen = subset.rows(source, found.columns, self.workers)
-            format = FORMATS[settings.to](settings, source.variant, found.columns)
+            chosen = subset.rows(source, columns, self.workers)
+            format = FORMATS[settings.to](settings, source.variant, columns)
             files = format.files(found.splits[0], chosen) if len(chosen) else {}
             wanted = source_keys.take(np.concatenate([rows[:0], *map(as_array, files.values())]))
         if problem := difference(keys, wanted, str(source.folder)):
@@ -169,7 +172,7 @@ class SourceRelease:
         same_variant = source.variant == manifest.variant or DEFAULT_VARIANT in (source.variant, manifest.variant)
         return SourceSplit(
             source,
-            found.columns,
+            columns,
             rows,
             encoding=settings.encoding if same_variant else None,
             same_bytes=same_variant and not settings.encoding,

@@ -6,6 +6,7 @@ from gbc_shards.export.format import ABSENT, ReadBack
 from gbc_shards.graph.model import GRAPH_FIELDS, manifest_counts
 from gbc_shards.graph.plain import link
 from gbc_shards.graph.prompt import prompt_text
+from gbc_shards.graph.regions import objects_in
 from gbc_shards.graph.traces import ANY_GRAPH
 from gbc_shards.images.pixels import Size, decode_rgb, has_shape
 from gbc_shards.native.dataset import GRAPHS
@@ -24,7 +25,7 @@ def read_back(batch: Batch) -> list[ReadBack]:
 def holds_graph(sample: ReadBack) -> bool:
     """Or anything that is derived from one."""
     columns = {} if sample.columns is ABSENT else sample.columns
-    derived = [sample.graph, sample.prompt, sample.caption]
+    derived = [sample.graph, sample.prompt, sample.caption, sample.objects]
     derived += [columns.get(name) for name in (*GRAPH_FIELDS, *COUNT_COLUMNS)]
     if any(value and value is not ABSENT for value in derived):
         return True
@@ -33,7 +34,7 @@ def holds_graph(sample: ReadBack) -> bool:
 
 
 def check_deeply(sample: ReadBack, file: object, faults: Faults) -> None:
-    """The image must decode, and the prompt, shape and counts must be those of the graph."""
+    """The image must decode, and the prompt, objects, shape and counts must be those of the graph."""
     if sample.image is not ABSENT:
         with faults.noting("image", file, sample.key):
             decode_rgb(sample.image, sample.codec, sample.size)
@@ -46,6 +47,8 @@ def check_deeply(sample: ReadBack, file: object, faults: Faults) -> None:
     with faults.noting("graph", file, sample.key):
         if not has_own_prompt(sample):
             faults.add("graph", file, "the prompt is not that of the graph", sample.key)
+        if not has_own_objects(sample):
+            faults.add("graph", file, "the objects are not those of the graph", sample.key)
     if sample.graph and sample.size is not ABSENT:
         check_shape(sample.size, sample.graph.get("img_size"), file, sample.key, faults)
     if sample.graph and sample.counts is not ABSENT:
@@ -62,6 +65,12 @@ def has_own_prompt(sample: ReadBack) -> bool:
     if sample.prompt is ABSENT:
         return True
     return (sample.prompt or None) == (None if sample.graph is None else prompt_text(link(sample.graph), *sample.size))
+
+
+def has_own_objects(sample: ReadBack) -> bool:
+    if sample.objects is ABSENT:
+        return True
+    return sample.objects == (None if sample.graph is None else objects_in(link(sample.graph), *sample.size))
 
 
 def check_counts(
