@@ -1,7 +1,7 @@
 """The stored graph record: positional msgpack, normally inside a zstd frame."""
 
 import threading
-from typing import Any
+from typing import Any, Literal, get_args
 
 import msgspec
 import zstandard
@@ -18,6 +18,10 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _USUAL_BYTES = 120_000
 # A record can name a string many times. One of n bytes expands to at most n² / 4.
 _CANNOT_PASS_LIMIT = int((4 * limits.VALUE_BYTES) ** 0.5)
+# All graphs share one string for each usual label, so a batch takes far less of the processor's cache.
+_VertexLabel = Literal["image", "entity", "composition", "relation"]
+_DescLabel = Literal["", "short", "detail", "original", "relation", "composition", "hardcode", "bagofwords"]
+_FULL_LABELS = {of: {label: f"{label}-{of}" for label in get_args(_DescLabel)} for of in get_args(_VertexLabel)}
 
 
 class StoredGraph(msgspec.Struct, gc=False):
@@ -46,10 +50,12 @@ class _Record(msgspec.Struct, array_like=True, gc=False):
 
 # Nearly every RAW desc is a FULL one with another `full_label`. As a struct it costs far less than as two dicts.
 class _UsualDesc(Desc):
+    label: _DescLabel
     raw: FullDesc | None
 
 
 class _UsualVertex(Vertex):
+    label: _VertexLabel
     descs: tuple[_UsualDesc, ...]
 
 
@@ -159,13 +165,15 @@ def _typed(graph: Graph, packed_bytes: int) -> StoredGraph:
     for vertex in graph.vertices:
         if vertex.scores is not None:
             has_extras = True
+        full_labels = _FULL_LABELS.get(vertex.label) or {}
         for desc in vertex.descs:
             if desc.form == FULL:
-                desc.full_label = f"{desc.label}-{vertex.label}"
+                desc.full_label = full_labels.get(desc.label) or f"{desc.label}-{vertex.label}"
             elif desc.form == RAW:
                 raw = desc.raw
                 if type(raw) is FullDesc and raw.full_label is not None and not raw.clip_scores.truncation:
                     desc.form, desc.text, desc.label, desc.full_label = FULL, raw.text, raw.label, raw.full_label
+                    desc.raw = None
                     continue
                 desc.raw = msgspec.to_builtins(raw) if type(raw) is FullDesc else raw
                 if not unpack_raw_desc(desc):

@@ -4,7 +4,7 @@ The training loader calls these for every sample, hence the plain loops: in Pyth
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -16,6 +16,7 @@ from gbc_shards.graph.model import Box, Desc, Edge, Graph, Sides, Vertex, depth_
 from gbc_shards.graph.text import tidy
 
 _NOT_CAPTIONS = ("hardcode", "bagofwords")
+_NO_EDGE = ("", False)
 _NOISE = 1e-12  # of the crop's side, so that a box that only touches the crop has no area
 _MOST_STEPS = 10 * limits.VERTICES
 # Each starts with its word, and looks behind afterwards, because a search for a literal is far quicker.
@@ -68,7 +69,8 @@ def entities(graph: Graph) -> list[Entity]:
         if vertex.label == "entity":
             box = box_with_area(vertex)
             if box:
-                found.append(Entity(position, _name(vertex, edges.get(position)), box))
+                text, is_from_group = edges.get(position, _NO_EDGE)
+                found.append(Entity(position, region_name(vertex, text, is_from_group), box))
     return found
 
 
@@ -76,15 +78,20 @@ def objects_in(graph: Graph, width: int, height: int) -> dict[str, list[Any]]:
     """The `objects` column: the entities as detection code takes them, on an image of that size."""
     ids, names, boxes, areas = [], [], [], []
     for entity in entities(graph):
-        left, top, right, bottom = entity.box
-        x, y = left * width, top * height
-        # Subtracted in pixels, so that rounding never takes x + w past the image's edge.
-        w, h = right * width - x, bottom * height - y
+        box = in_pixels(entity.box, width, height)
         ids.append(entity.position)
         names.append(entity.name)
-        boxes.append([x, y, w, h])
-        areas.append(w * h)
+        boxes.append(box)
+        areas.append(box[2] * box[3])
     return {"id": ids, "category": names, "bbox": boxes, "area": areas}
+
+
+def in_pixels(sides: Iterable[Any], width: Any, height: Any) -> list[Any]:
+    """A box's x, y, width and height. Each argument may hold arrays in place of numbers, for many boxes at once."""
+    left, top, right, bottom = sides
+    x, y = left * width, top * height
+    # Subtracted in pixels, so that rounding never takes a box past the image's edge.
+    return [x, y, right * width - x, bottom * height - y]
 
 
 def regions_in(graph: Graph) -> dict[int, Region]:
@@ -93,7 +100,7 @@ def regions_in(graph: Graph) -> dict[int, Region]:
     found = {}
     for position, vertex in enumerate(graph.vertices):
         if is_region(vertex):
-            name = _name(vertex, edges.get(position))
+            name = region_name(vertex, *edges.get(position, _NO_EDGE))
             found[position] = Region(vertex.id, name, vertex.label, box_with_area(vertex), captions_of(vertex), [])
     for position, parent in found.items():
         for child in {edge.target for edge in graph.vertices[position].out_edges}:
@@ -122,7 +129,7 @@ def named_boxes(graph: Graph) -> list[tuple[str, Sides]]:
     for position, vertex in enumerate(graph.vertices):
         sides = vertex.box.clamped() if vertex.box and is_region(vertex) else None
         if sides:
-            text = edges[position][1] if position in edges else ""
+            text, _ = edges.get(position, _NO_EDGE)
             boxes.append((tidy(text) or tidy(vertex.id), sides))
     return boxes
 
@@ -148,26 +155,30 @@ def mentions_a_side(graph: Graph) -> bool:
     return any(word.search(text) for word in _SIDE_WORDS)
 
 
-def _naming_edges(graph: Graph) -> dict[int, tuple[Vertex, str]]:
-    """For each vertex, the source and text of its first edge from a vertex that is not a relation."""
+def _naming_edges(graph: Graph) -> dict[int, tuple[str, bool]]:
+    """For each vertex, the text of its first edge from a vertex that is not a relation, and whether that is a group."""
     edges = {}
     for vertex in graph.vertices:
-        if vertex.label != "relation":
+        if vertex.out_edges and vertex.label != "relation":
+            is_group = vertex.label == "composition"
             for edge in vertex.out_edges:
                 if edge.target not in edges:
-                    edges[edge.target] = vertex, edge.text
+                    edges[edge.target] = edge.text, is_group
     return edges
 
 
-def _name(region: Vertex, naming_edge: tuple[Vertex, str] | None) -> str:
-    """Only a group's member loses its number: `tree 2` is a tree, but `route 66` is not any route."""
-    parent, text = naming_edge or (region, "")
+def region_name(region: Vertex, text: str, is_from_group: bool) -> str:
+    """The name that a region has from its naming edge, or from its id if that edge is blank.
+
+    Only a group's member loses its number: `tree 2` is a tree, but `route 66` is not any route.
+    """
+    if text.isalpha():
+        return text.lower()
     name = (tidy(text) or tidy(region.id)).lower()
     stem, _, number = name.rpartition(" ")
-    if stem and number.isdecimal():
-        has_member_id = region.id.rpartition("_")[2].isdecimal()  # `trees_1`, whose group may be gone
-        if parent.label == "composition" or has_member_id:
-            return stem
+    is_numbered = number.isdecimal() and stem
+    if is_numbered and (is_from_group or region.id.rpartition("_")[2].isdecimal()):  # `trees_1`, whose group is gone
+        return stem
     return name
 
 

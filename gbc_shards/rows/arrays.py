@@ -1,80 +1,123 @@
-"""The bulky columns, built quickly: `vertices` with no dict for a vertex or an edge, and images with one copy."""
+"""The bulky columns, built quickly: those of the graphs with no dict for a vertex or an edge, images with one copy."""
 
-from collections.abc import Sequence
-from itertools import chain
-from typing import Any
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gbc_shards import limits
 from gbc_shards.graph.model import Box, Graph
 from gbc_shards.graph.plain import Plain
-from gbc_shards.rows.schema import BOX, DESC, EDGE, FLOAT, TEXT, VERTEX
+from gbc_shards.graph.regions import in_pixels, region_name
+from gbc_shards.rows.schema import BOX, DESC, EDGE, FLOAT, OBJECTS, TEXT, VERTEX
 
+_T = TypeVar("_T")
 _NO_BOX = Box(0, 0, 0, 0, None)
 
 
-def vertices_array(graphs: Sequence[Graph | None]) -> pa.Array:
-    """Raises IndexError if a number points outside its own graph."""
-    per_graph = [graph.vertices if graph else () for graph in graphs]
-    vertices = list(chain.from_iterable(per_graph))
-    graph_bounds = _offsets(per_graph)
-    graph_of_vertex = np.repeat(np.arange(len(graphs)), np.diff(graph_bounds))
-    ids = pa.array([vertex.id for vertex in vertices], TEXT)
+class GraphArrays:
+    """The vertices and the edges of some graphs, end to end, from which two columns are built.
 
-    def positions(numbers: np.ndarray, vertex_bounds: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    Raises IndexError if a number points outside its own graph.
+    """
+
+    def __init__(self, graphs: Sequence[Graph | None]) -> None:
+        per_graph = [graph.vertices if graph else () for graph in graphs]
+        self._absent = _null_mask(graphs)
+        self._vertices, self._graph_bounds = _flat(per_graph), _offsets(per_graph)
+        self._graph_of_vertex = _owners(self._graph_bounds)
+        self._labels = pa.array([vertex.label for vertex in self._vertices], TEXT)
+
+        boxes = [vertex.box for vertex in self._vertices]
+        self._without_box = _null_mask(boxes)
+        self._boxes = [box or _NO_BOX for box in boxes]
+        sides = _flat([(box.left, box.top, box.right, box.bottom) for box in self._boxes])
+        self._sides = _numbers(sides, "d").reshape(-1, 4).T.copy()
+
+        per_vertex = [vertex.out_edges for vertex in self._vertices]
+        edges, self._edge_bounds = _flat(per_vertex), _offsets(per_vertex)
+        self._edge_texts = [edge.text for edge in edges]
+        self._sources = _owners(self._edge_bounds)
+        self._targets = self._positions([edge.target for edge in edges], self._edge_bounds, self._graph_bounds)
+
+    def vertices(self) -> pa.Array:
+        """The `vertices` column."""
+        vertices, graph_bounds = self._vertices, self._graph_bounds
+        ids = pa.array([vertex.id for vertex in vertices], TEXT)
+        confidences = pa.array([box.confidence for box in self._boxes], FLOAT)
+        edge_fields = [ids.take(self._sources), pa.array(self._edge_texts, TEXT), ids.take(self._targets)]
+        edges = pa.StructArray.from_arrays(edge_fields, type=EDGE)
+
+        per_vertex = [vertex.descs for vertex in vertices]
+        descs = _flat(per_vertex)
+        desc_fields = [[d.text for d in descs], [d.label for d in descs], [d.full_label for d in descs]]
+        desc_array = pa.StructArray.from_arrays([pa.array(field, TEXT) for field in desc_fields], type=DESC)
+
+        fields = [
+            ids,
+            pa.StructArray.from_arrays([*self._sides, confidences], type=BOX, mask=self._without_box),
+            self._labels,
+            pa.ListArray.from_arrays(_offsets(per_vertex), desc_array),
+            self._linked([vertex.in_edges for vertex in vertices], edges, self._edge_bounds[graph_bounds]),
+            pa.ListArray.from_arrays(self._edge_bounds, edges),
+            self._linked([vertex.sub_masks for vertex in vertices], ids, graph_bounds),
+            self._linked([vertex.super_masks for vertex in vertices], ids, graph_bounds),
+        ]
+        vertex_array = pa.StructArray.from_arrays(fields, type=VERTEX)
+        return pa.ListArray.from_arrays(graph_bounds, vertex_array, mask=self._absent)
+
+    def objects(self, widths: list[int], heights: list[int]) -> pa.Array:
+        """The `objects` column: what `objects_in` gives for each graph, in a third of the time."""
+        left, top, right, bottom = sides = self._sides.clip(0, 1)
+        found = np.flatnonzero(self._labelled("entity") & (left < right) & (top < bottom))
+        graphs = self._graph_of_vertex[found]
+        x, y, w, h = in_pixels(sides[:, found], np.array(widths)[graphs], np.array(heights)[graphs])
+        boxes = np.column_stack([x, y, w, h]).ravel()
+        fields = [
+            found - self._graph_bounds[graphs],
+            pa.array(self._names(found), TEXT),
+            pa.ListArray.from_arrays(np.arange(0, len(boxes) + 1, 4, dtype=np.int32), boxes),
+            w * h,
+        ]
+        bounds = pa.array(found.searchsorted(self._graph_bounds).astype(np.int32))
+        lists = [pa.ListArray.from_arrays(bounds, field) for field in fields]
+        return pa.StructArray.from_arrays(lists, type=OBJECTS, mask=self._absent)
+
+    def _names(self, regions: np.ndarray) -> list[str]:
+        """Each is named by its first edge from a vertex that is not a relation, or else by a blank one past the end."""
+        texts = [*self._edge_texts, ""]
+        is_from_group = np.append(self._labelled("composition")[self._sources], False)
+        naming = np.flatnonzero(~self._labelled("relation")[self._sources])
+        first = np.full(len(self._vertices), len(texts) - 1)
+        np.minimum.at(first, self._targets[naming], naming)
+        edges = first[regions]
+        own_texts = map(texts.__getitem__, edges.tolist())
+        vertices = map(self._vertices.__getitem__, regions.tolist())
+        return list(map(region_name, vertices, own_texts, is_from_group[edges].tolist()))
+
+    def _labelled(self, label: str) -> np.ndarray:
+        return pc.equal(self._labels, pa.scalar(label, TEXT)).to_numpy(zero_copy_only=False)
+
+    def _linked(self, per_vertex: list[tuple[int, ...]], values: pa.Array, bounds: np.ndarray) -> pa.Array:
+        """For each vertex, the values that its numbers stand for. `bounds` says where each graph's values begin."""
+        vertex_bounds = _offsets(per_vertex)
+        positions = self._positions(_flat(per_vertex), vertex_bounds, bounds)
+        return pa.ListArray.from_arrays(vertex_bounds, values.take(positions))
+
+    def _positions(self, numbers: list[int], vertex_bounds: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         """From numbers within each graph to positions in the batch."""
-        graph = np.repeat(graph_of_vertex, np.diff(vertex_bounds))
-        if (numbers >= np.diff(bounds)[graph]).any():
+        counts = np.diff(vertex_bounds[self._graph_bounds])
+        positions = _numbers(numbers) + bounds[:-1].repeat(counts)
+        if (positions >= bounds[1:].repeat(counts)).any():
             raise IndexError
-        return numbers + bounds[graph]
-
-    def linked(groups: list[tuple[int, ...]], values: pa.Array, bounds: np.ndarray) -> pa.Array:
-        group_bounds = _offsets(groups)
-        numbers = np.fromiter(chain.from_iterable(groups), np.int64, group_bounds[-1])
-        return pa.ListArray.from_arrays(group_bounds, values.take(positions(numbers, group_bounds, bounds)))
-
-    edge_groups = [vertex.out_edges for vertex in vertices]
-    edges, edge_bounds = list(chain.from_iterable(edge_groups)), _offsets(edge_groups)
-    sources = np.repeat(np.arange(len(vertices)), np.diff(edge_bounds))
-    targets = positions(np.array([edge.target for edge in edges], np.int64), edge_bounds, graph_bounds)
-    edge_fields = [ids.take(sources), pa.array([edge.text for edge in edges], TEXT), ids.take(targets)]
-    edge_array = pa.StructArray.from_arrays(edge_fields, type=EDGE)
-
-    desc_groups = [vertex.descs for vertex in vertices]
-    descs = list(chain.from_iterable(desc_groups))
-    desc_fields = [[d.text for d in descs], [d.label for d in descs], [d.full_label for d in descs]]
-    desc_array = pa.StructArray.from_arrays([pa.array(field, TEXT) for field in desc_fields], type=DESC)
-
-    fields = [
-        ids,
-        _boxes([vertex.box for vertex in vertices]),
-        pa.array([vertex.label for vertex in vertices], TEXT),
-        pa.ListArray.from_arrays(_offsets(desc_groups), desc_array),
-        linked([vertex.in_edges for vertex in vertices], edge_array, edge_bounds[graph_bounds]),
-        pa.ListArray.from_arrays(edge_bounds, edge_array),
-        linked([vertex.sub_masks for vertex in vertices], ids, graph_bounds),
-        linked([vertex.super_masks for vertex in vertices], ids, graph_bounds),
-    ]
-    vertex_array = pa.StructArray.from_arrays(fields, type=VERTEX)
-    return pa.ListArray.from_arrays(graph_bounds, vertex_array, mask=_null_mask(graphs))
-
-
-def _boxes(boxes: list[Box | None]) -> pa.Array:
-    filled = [box or _NO_BOX for box in boxes]
-    fields = [
-        [box.left for box in filled],
-        [box.top for box in filled],
-        [box.right for box in filled],
-        [box.bottom for box in filled],
-        [box.confidence for box in filled],
-    ]
-    return pa.StructArray.from_arrays([pa.array(f, FLOAT) for f in fields], type=BOX, mask=_null_mask(boxes))
+        return positions
 
 
 def vertices_list(graph: Graph) -> list[Plain]:
-    """One row of `vertices_array`, as Python values. Plain loops: in Python 3.11 each comprehension costs a call."""
+    """One row of `vertices`, as Python values. Plain loops: in Python 3.11 each comprehension costs a call."""
     ids = [vertex.id for vertex in graph.vertices]
     edges: list[Plain] = []
     result: list[Plain] = []
@@ -116,10 +159,28 @@ def vertices_list(graph: Graph) -> list[Plain]:
     return result
 
 
+def _flat(groups: Iterable[Sequence[_T]]) -> list[_T]:
+    """Twice as fast as `chain`."""
+    items: list[_T] = []
+    for group in groups:
+        items += group
+    return items
+
+
+def _numbers(values: Sequence[float], code: str = "q") -> np.ndarray:
+    """As int64, or as that type of `struct`, which reads a list three times as fast as NumPy does."""
+    return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
+
+
 def _offsets(groups: Sequence[Sequence[Any]]) -> np.ndarray:
     bounds = np.zeros(len(groups) + 1, np.int32)
-    np.cumsum(np.fromiter(map(len, groups), np.int32, len(groups)), out=bounds[1:])
+    np.cumsum(_numbers(list(map(len, groups)), "i"), out=bounds[1:])
     return bounds
+
+
+def _owners(bounds: np.ndarray) -> np.ndarray:
+    """For each item of the groups with these offsets, the number of its group."""
+    return np.arange(len(bounds) - 1).repeat(np.diff(bounds))
 
 
 def binary_array(values: Sequence[Any]) -> pa.Array:

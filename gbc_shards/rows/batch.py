@@ -18,8 +18,8 @@ from gbc_shards.native.dataset import GRAPHS, META
 from gbc_shards.native.metadata import decode_meta
 from gbc_shards.native.samples import Samples
 from gbc_shards.rows import schema
-from gbc_shards.rows.arrays import binary_array, vertices_array, vertices_list
-from gbc_shards.rows.fit import fitted_meta, fitter
+from gbc_shards.rows.arrays import GraphArrays, binary_array, vertices_list
+from gbc_shards.rows.fit import filled_meta, fitted_meta, fitter
 from gbc_shards.rows.restore import graph_from_columns
 from gbc_shards.rows.schema import COUNT_COLUMNS, STANDARD_COLUMNS, Columns
 from gbc_shards.values import check_nesting, exact_json, identical, standard_json
@@ -63,8 +63,10 @@ class Batch:
         if name == "image":
             fields = [binary_array(self.samples.images), pa.array(self._image_names, pa.string())]
             return pa.StructArray.from_arrays(fields, type=kind)
-        if name == "vertices":
-            return pa.array(list(self._vertices()), kind) if self._untyped else self._typed_vertices()
+        if name in ("vertices", "objects") and not self._untyped:
+            return self._typed_array(name)
+        if name == "meta":
+            return pa.array([meta for meta, _ in self.fitted_metas], kind)
         return pa.array(list(self.values(name)), kind)
 
     def values(self, name: str) -> Iterable[Any]:
@@ -73,7 +75,7 @@ class Batch:
         if name in self.columns.stored_as:
             return self.array(name).to_pylist()
         if name == "meta":
-            return [meta for meta, _ in self.fitted_metas]
+            return [filled_meta(meta) for meta, _ in self.fitted_metas]
         if name == "image":
             pairs = zip(self.samples.images, self._image_names, strict=True)
             return ({"bytes": bytes(image), "path": path} for image, path in pairs)
@@ -159,9 +161,9 @@ class Batch:
     def _check_links(self) -> None:
         self.collect(GRAPHS, map(_check_typed_links, self.graphs))
 
-    def _typed_vertices(self) -> pa.Array:
+    def _typed_array(self, name: str) -> pa.Array:
         try:
-            return vertices_array(self._linked)
+            return self._arrays.vertices() if name == "vertices" else self._arrays.objects(*self.sizes)
         except IndexError:
             self._check_links()
             raise
@@ -190,6 +192,10 @@ class Batch:
     @lazy
     def _linked(self) -> list[Graph | None]:
         return [graph.linked if graph else None for graph in self.graphs]
+
+    @lazy
+    def _arrays(self) -> GraphArrays:
+        return GraphArrays(self._linked)
 
     @lazy
     def _counts(self) -> list[dict[str, int] | None]:

@@ -82,15 +82,17 @@ def _blank(kind: pa.StructType) -> tuple[dict[str, None], dict[str, Any]]:
 
 
 def fitted_meta(stored: bytes) -> tuple[Any, bool]:
-    """The column's value, and whether that gives the metadata back exactly."""
+    """The column's value as Arrow takes it, and whether that gives the metadata back exactly."""
     meta = _published(stored)
-    if meta is None:
-        return _fit(decode_meta(stored))
-    return _filled(meta, *_BLANK), True
+    return _fit(decode_meta(stored)) if meta is None else (meta, True)
+
+
+def filled_meta(fitted: dict[str, Any] | None) -> dict[str, Any] | None:
+    """As Arrow would give it back: with every field, in the schema's order."""
+    return None if fitted is None else _filled(fitted, *_BLANK)
 
 
 def _filled(value: dict[str, Any], blank: dict[str, None], structs: dict[str, Any]) -> dict[str, Any]:
-    """With every field, in the schema's order."""
     value = blank | value
     for name, (its_blank, its_structs) in structs.items():
         inner = value[name]
