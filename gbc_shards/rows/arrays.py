@@ -2,11 +2,11 @@
 
 import struct
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from gbc_shards import limits
 from gbc_shards.graph.model import Box, Graph
@@ -25,20 +25,19 @@ class GraphArrays:
     """
 
     def __init__(self, graphs: Sequence[Graph | None]) -> None:
-        per_graph = [graph.vertices if graph else () for graph in graphs]
         self._absent = _null_mask(graphs)
-        self._vertices, self._graph_bounds = _flat(per_graph), _offsets(per_graph)
+        self._vertices, self._graph_bounds = _joined([graph.vertices if graph else () for graph in graphs])
         self._graph_of_vertex = _owners(self._graph_bounds)
-        self._labels = pa.array([vertex.label for vertex in self._vertices], TEXT)
+        self._labels = [vertex.label for vertex in self._vertices]
 
         boxes = [vertex.box for vertex in self._vertices]
         self._without_box = _null_mask(boxes)
         self._boxes = [box or _NO_BOX for box in boxes]
-        sides = _flat([(box.left, box.top, box.right, box.bottom) for box in self._boxes])
-        self._sides = _numbers(sides, "d").reshape(-1, 4).T.copy()
+        sides = [box.left for box in self._boxes] + [box.top for box in self._boxes]
+        sides += [box.right for box in self._boxes] + [box.bottom for box in self._boxes]
+        self._sides = _numbers(sides, "d").reshape(4, -1)
 
-        per_vertex = [vertex.out_edges for vertex in self._vertices]
-        edges, self._edge_bounds = _flat(per_vertex), _offsets(per_vertex)
+        edges, self._edge_bounds = _joined([vertex.out_edges for vertex in self._vertices])
         self._edge_texts = [edge.text for edge in edges]
         self._sources = _owners(self._edge_bounds)
         self._targets = self._positions([edge.target for edge in edges], self._edge_bounds, self._graph_bounds)
@@ -51,16 +50,15 @@ class GraphArrays:
         edge_fields = [ids.take(self._sources), pa.array(self._edge_texts, TEXT), ids.take(self._targets)]
         edges = pa.StructArray.from_arrays(edge_fields, type=EDGE)
 
-        per_vertex = [vertex.descs for vertex in vertices]
-        descs = _flat(per_vertex)
+        descs, desc_bounds = _joined([vertex.descs for vertex in vertices])
         desc_fields = [[d.text for d in descs], [d.label for d in descs], [d.full_label for d in descs]]
         desc_array = pa.StructArray.from_arrays([pa.array(field, TEXT) for field in desc_fields], type=DESC)
 
         fields = [
             ids,
             pa.StructArray.from_arrays([*self._sides, confidences], type=BOX, mask=self._without_box),
-            self._labels,
-            pa.ListArray.from_arrays(_offsets(per_vertex), desc_array),
+            pa.array(self._labels, TEXT),
+            pa.ListArray.from_arrays(desc_bounds, desc_array),
             self._linked([vertex.in_edges for vertex in vertices], edges, self._edge_bounds[graph_bounds]),
             pa.ListArray.from_arrays(self._edge_bounds, edges),
             self._linked([vertex.sub_masks for vertex in vertices], ids, graph_bounds),
@@ -72,13 +70,14 @@ class GraphArrays:
     def objects(self, widths: list[int], heights: list[int]) -> pa.Array:
         """The `objects` column: what `objects_in` gives for each graph, in a third of the time."""
         left, top, right, bottom = sides = self._sides.clip(0, 1)
-        found = np.flatnonzero(self._labelled("entity") & (left < right) & (top < bottom))
+        labels = np.array(self._labels, object)
+        found = np.flatnonzero((labels == "entity") & (left < right) & (top < bottom))
         graphs = self._graph_of_vertex[found]
         x, y, w, h = in_pixels(sides[:, found], np.array(widths)[graphs], np.array(heights)[graphs])
         boxes = np.column_stack([x, y, w, h]).ravel()
         fields = [
             found - self._graph_bounds[graphs],
-            pa.array(self._names(found), TEXT),
+            pa.array(self._names(found, labels[self._sources]), TEXT),
             pa.ListArray.from_arrays(np.arange(0, len(boxes) + 1, 4, dtype=np.int32), boxes),
             w * h,
         ]
@@ -86,11 +85,11 @@ class GraphArrays:
         lists = [pa.ListArray.from_arrays(bounds, field) for field in fields]
         return pa.StructArray.from_arrays(lists, type=OBJECTS, mask=self._absent)
 
-    def _names(self, regions: np.ndarray) -> list[str]:
+    def _names(self, regions: np.ndarray, source_labels: np.ndarray) -> list[str]:
         """Each is named by its first edge from a vertex that is not a relation, or else by a blank one past the end."""
         texts = [*self._edge_texts, ""]
-        is_from_group = np.append(self._labelled("composition")[self._sources], False)
-        naming = np.flatnonzero(~self._labelled("relation")[self._sources])
+        is_from_group = np.append(source_labels == "composition", False)
+        naming = np.flatnonzero(source_labels != "relation")
         first = np.full(len(self._vertices), len(texts) - 1)
         np.minimum.at(first, self._targets[naming], naming)
         edges = first[regions]
@@ -98,18 +97,14 @@ class GraphArrays:
         vertices = map(self._vertices.__getitem__, regions.tolist())
         return list(map(region_name, vertices, own_texts, is_from_group[edges].tolist()))
 
-    def _labelled(self, label: str) -> np.ndarray:
-        return pc.equal(self._labels, pa.scalar(label, TEXT)).to_numpy(zero_copy_only=False)
-
     def _linked(self, per_vertex: list[tuple[int, ...]], values: pa.Array, bounds: np.ndarray) -> pa.Array:
         """For each vertex, the values that its numbers stand for. `bounds` says where each graph's values begin."""
-        vertex_bounds = _offsets(per_vertex)
-        positions = self._positions(_flat(per_vertex), vertex_bounds, bounds)
-        return pa.ListArray.from_arrays(vertex_bounds, values.take(positions))
+        numbers, vertex_bounds = _joined(per_vertex)
+        return pa.ListArray.from_arrays(vertex_bounds, values.take(self._positions(numbers, vertex_bounds, bounds)))
 
     def _positions(self, numbers: list[int], vertex_bounds: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         """From numbers within each graph to positions in the batch."""
-        counts = np.diff(vertex_bounds[self._graph_bounds])
+        counts = _lengths(vertex_bounds[self._graph_bounds])
         positions = _numbers(numbers) + bounds[:-1].repeat(counts)
         if (positions >= bounds[1:].repeat(counts)).any():
             raise IndexError
@@ -159,12 +154,14 @@ def vertices_list(graph: Graph) -> list[Plain]:
     return result
 
 
-def _flat(groups: Iterable[Sequence[_T]]) -> list[_T]:
-    """Twice as fast as `chain`."""
+def _joined(groups: Iterable[Sequence[_T]]) -> tuple[list[_T], np.ndarray]:
+    """The items of all the groups, and their bounds: where each group begins, and where the last one ends."""
     items: list[_T] = []
+    bounds = [0]
     for group in groups:
         items += group
-    return items
+        bounds.append(len(items))
+    return items, _numbers(bounds, "i")
 
 
 def _numbers(values: Sequence[float], code: str = "q") -> np.ndarray:
@@ -172,27 +169,27 @@ def _numbers(values: Sequence[float], code: str = "q") -> np.ndarray:
     return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
 
 
-def _offsets(groups: Sequence[Sequence[Any]]) -> np.ndarray:
-    bounds = np.zeros(len(groups) + 1, np.int32)
-    np.cumsum(_numbers(list(map(len, groups)), "i"), out=bounds[1:])
-    return bounds
+def _lengths(bounds: np.ndarray) -> np.ndarray:
+    """`np.diff`, without its checks, which take longer than the work."""
+    return bounds[1:] - bounds[:-1]
 
 
 def _owners(bounds: np.ndarray) -> np.ndarray:
-    """For each item of the groups with these offsets, the number of its group."""
-    return np.arange(len(bounds) - 1).repeat(np.diff(bounds))
+    """For each item of the groups with these bounds, the number of its group."""
+    return np.arange(len(bounds) - 1).repeat(_lengths(bounds))
 
 
 def binary_array(values: Sequence[Any]) -> pa.Array:
     """One copy, into Arrow's own pool. `pa.array` would never release a memoryview that it is given."""
-    size = sum(map(len, values))
+    bounds = list(accumulate(map(len, values), initial=0))
+    size = bounds[-1]
     if size >= 2**31:
         raise limits.too_large("a batch of images", 2**31)
     data = pa.allocate_buffer(size)
     writer = pa.FixedSizeBufferWriter(data)
     for value in values:
         writer.write(value)
-    return pa.Array.from_buffers(pa.binary(), len(values), [None, pa.py_buffer(_offsets(values)), data])
+    return pa.Array.from_buffers(pa.binary(), len(values), [None, pa.py_buffer(_numbers(bounds, "i")), data])
 
 
 def _null_mask(values: Sequence[Any]) -> pa.Array | None:
