@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from publish.report import report
     from publish.selection import read_selection, select
     from publish.show import show
+    from publish.upload.retire import retire
     from publish.upload.run import publish
 
 # Imported on first use: they take time, and a reader's own script may well be called `publish.py` or `card.py`.
@@ -61,6 +62,7 @@ _LAZY = {
     "publish": "publish.upload.run",
     "read_selection": "publish.selection",
     "report": "publish.report",
+    "retire": "publish.upload.retire",
     "score": "gbc_shards.scoring",
     "select": "publish.selection",
     "show": "publish.show",
@@ -92,6 +94,7 @@ __all__ = [
     "regions",
     "relations",
     "report",
+    "retire",
     "score",
     "select",
     "show",

@@ -29,6 +29,7 @@ import datasets  # noqa: E402
 import huggingface_hub  # noqa: E402
 
 from tests.support import data  # noqa: E402
+from tests.support.publishing import OWNERS_CARD  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False
 
@@ -62,6 +63,14 @@ def hub():
 def repo() -> str:
     """A new name for each test, since the clients cache by name."""
     return f"owner/data-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def owned(hub, repo, release):
+    """A repo as its owner left it: native shards and a card."""
+    hub.put_folder(repo, release)
+    hub.put(repo, {"README.md": OWNERS_CARD, "export_report.json": b'{"theirs": 1.10}', "eval/score.py": b"pass\n"})
+    return repo
 
 
 @pytest.fixture

@@ -284,10 +284,16 @@ def test_no_message_shows_the_password_or_the_query_of_a_url():
         server.shutdown()
 
 
-@pytest.mark.parametrize("source", ["hf://owner/name", "https://huggingface.co/datasets/owner/name/tree/main"])
-def test_a_near_miss_of_a_hub_id_is_explained_without_a_request(source):
+def test_a_near_miss_of_a_hub_id_is_explained_without_a_request():
     with pytest.raises(GbcError, match="as owner/name, or hf://datasets/owner/name"):
-        gbc_webmix.load(source)
+        gbc_webmix.load("hf://owner/name")
+
+
+def test_the_address_of_a_page_is_a_source(hub, repo, release):
+    hub.put_folder(repo, release)
+    hub.repos[repo]["tags"]["v1"] = hub.commits(repo)[-1]
+    for end, count in (("", 2), ("/viewer/a/train?row=3", 2), (f"/tree/v1/{SMALL}", 1)):
+        assert len(gbc_webmix.info(f"https://huggingface.co/datasets/{repo}{end}").variants) == count
 
 
 class RangeHandler(http.server.SimpleHTTPRequestHandler):

@@ -20,28 +20,8 @@ from publish.upload.run import publish
 from tests.support import data
 from tests.support import reference_writer as native
 from tests.support.data import LARGE, SMALL, keys
+from tests.support.publishing import NOW, OWNERS_CARD, sent, stock_keys
 from tests.support.run import COMMAND, cli, hashes, native_rows, python, refusal, succeeds
-
-OWNERS_CARD = b"---\n# mine\nlicense: mit\nlanguage: [no]\n---\n# The owner's card\n"
-NOW = {"Retry-After": "0"}
-
-
-@pytest.fixture
-def owned(hub, repo, release):
-    """A repo as its owner left it: native shards and a card."""
-    hub.put_folder(repo, release)
-    hub.put(repo, {"README.md": OWNERS_CARD, "export_report.json": b'{"theirs": 1.10}', "eval/score.py": b"pass\n"})
-    return repo
-
-
-def stock_keys(repo, revision=None):
-    """What a reader gets, or None if the load fails."""
-    try:
-        stream = datasets.load_dataset(repo, split="train", streaming=True, revision=revision)
-        column = "key" if "key" in stream.column_names else "__key__"
-        return [row[column] for row in stream.decode(False)]
-    except (FileNotFoundError, ValueError, TypeError):
-        return None
 
 
 def many_files(tmp_path, name, count, to="webdataset"):
@@ -50,10 +30,6 @@ def many_files(tmp_path, name, count, to="webdataset"):
     source = data.write_graphs(tmp_path / name / "source", [data.simple_graph()] * count, keys=row_keys)
     convert(source, tmp_path / name / "out", to, image="keep", shard_size="1B", workers=1)
     return tmp_path / name / "out", row_keys
-
-
-def sent(hub):
-    return sum(entry[0] == "put" for entry in hub.log)
 
 
 def test_the_one_liner_comes_true_and_nothing_of_the_owners_is_lost(hub, owned, out):
@@ -288,14 +264,13 @@ def test_a_variant_alone_joins_the_remote_report_and_card(hub, repo, release, tm
     assert publish(release, repo).commits == 0
 
 
-def test_a_new_variants_card_lists_the_repos_own_and_a_changed_default_is_said(hub, owned, tmp_path):
+def test_a_new_variants_card_lists_the_repos_own_and_the_default_stays(hub, owned, tmp_path):
     convert(owned, tmp_path / "export", variant=SMALL)
     assert not [note for note in publish(tmp_path / "export", owned).notes if "default" in note]
     variant(owned, "16-webp-q50", out=(new := tmp_path / "new"))
     card(new)
-    (note,) = [note for note in publish(new, owned).notes if "default" in note]
-    assert f"gbc_webmix.load changes from {SMALL} to 16-webp-q50" in note
-    assert gbc_webmix.info(owned).default_variant == "16-webp-q50"
+    assert not [note for note in publish(new, owned).notes if "default" in note]
+    assert gbc_webmix.info(owned).default_variant == SMALL
     merged = json.loads(hub.files(owned)["export_report.json"])["gbc_webmix"]["variants"]
     assert merged[LARGE]["image_bytes"] == sum(len(data.image_of(key, LARGE)) for s in data.SPLITS for key in keys(s))
     assert all(f"| `{name}` | ".encode() in hub.files(owned)["README.md"] for name in (SMALL, LARGE, "16-webp-q50"))
@@ -339,8 +314,8 @@ def test_replacing_a_release_leaves_nothing_stale(hub, repo, tmp_path):
         ]
         (tmp_path / "graphs.jsonl").write_text("\n".join(lines))
         pack(tmp_path / "graphs.jsonl", tmp_path / name, tmp_path)
-    convert(tmp_path / "old", tmp_path / "old", limit=1)
-    assert "only a subset" in publish(tmp_path / "old", repo).notes[0]
+    convert(tmp_path / "old", tmp_path / "old")
+    publish(tmp_path / "old", repo)
     with pytest.raises(GbcError, match="its export parquet/original was made from data that this replaces"):
         publish(tmp_path / "new", repo, replace=True)
     convert(tmp_path / "new", tmp_path / "new")

@@ -1,6 +1,7 @@
 """An export's entries in the card, which are what makes a stock `load_dataset` work."""
 
 import re
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
@@ -34,6 +35,11 @@ def split_patterns(config: Entry) -> dict[str, list[str]]:
     return {str(item.get("split")): _paths(item) for item in files or ()} if by_split else {"train": _paths(files)}
 
 
+def data_patterns(entries: Iterable[Entry]) -> list[str]:
+    """The globs of these configs of a card."""
+    return [pattern for config in entries for split in split_patterns(config).values() for pattern in split]
+
+
 def row_counts(card: Card, name: str) -> dict[str, int]:
     splits = card.entries("dataset_info").get(name, {}).get("splits")
     counted = [s for s in splits if isinstance(s, dict)] if isinstance(splits, list) else []
@@ -64,15 +70,20 @@ def _suffixes(config: Entry, root: Location) -> set[str]:
     return {PurePosixPath(path).suffix for path in paths}
 
 
-def with_export(card: Card, format: Format, manifest: Manifest) -> Card:
-    name = format.config_name
-    config = {"data_files": [{"split": s, "path": path} for s, path in format.data_files(manifest).items()]}
+def with_export(
+    card: Card, format: Format, manifest: Manifest, folder: str | None = None, features: list[Entry] | None = None
+) -> Card:
+    """With the config of an export. By default, its `folder` and `features` are those that the format gives."""
+    folder = folder or format.folder
+    name = folder.rpartition("/")[2]
+    patterns = {split: format.pattern(split, len(entry.files)) for split, entry in manifest.splits.items()}
+    config = {"data_files": [{"split": split, "path": f"{folder}/{pattern}"} for split, pattern in patterns.items()]}
     splits = [
         {"name": split_name, "num_bytes": split.total("uncompressed_bytes"), "num_examples": split.rows}
         for split_name, split in manifest.splits.items()
     ]
     info = {
-        "features": format.features(manifest),
+        "features": features or format.features(manifest),
         "splits": splits,
         "download_size": sum(split.total("bytes") for split in manifest.splits.values()),
         "dataset_size": sum(split.total("uncompressed_bytes") for split in manifest.splits.values()),
@@ -105,21 +116,41 @@ def without_config(card: Card, name: str) -> Card:
     return card.with_entry("configs", name, None).with_entry("dataset_info", name, None)
 
 
-def with_default(card: Card) -> Card:
-    """Mark the smallest variant, unless the card names a default or has one config only."""
-    configs, infos = card.entries("configs"), card.entries("dataset_info")
-    ours = [name for name, config in configs.items() if export_folder(config)]
-    if len(configs) < 2 or card.default_config or not ours:
-        return card
+def without_exports(card: Card, goes: Callable[[str], bool]) -> Card:
+    """Without the configs of those exports whose folder `goes`."""
+    for name, config in card.entries("configs").items():
+        folder = export_folder(config)
+        if folder and goes(folder):
+            card = without_config(card, name)
+    return card
+
+
+def smallest_first(card: Card) -> list[str]:
+    """The configs of our exports, by the size of a row. The graphs without images come last."""
+    infos = card.entries("dataset_info")
 
     def row_bytes(name: str) -> tuple[bool, float]:
         size, rows = infos.get(name, {}).get("download_size"), sum(row_counts(card, name).values())
         return name == GRAPHS_ONLY, size / rows if rows and isinstance(size, int) else float("inf")
 
-    smallest = min(ours, key=row_bytes)
-    return card.with_entry(
-        "configs", smallest, {"config_name": smallest, "default": True} | configs[smallest] | {"default": True}
-    )
+    return sorted((name for name, config in card.entries("configs").items() if export_folder(config)), key=row_bytes)
+
+
+def with_default(card: Card) -> Card:
+    """Mark the smallest variant, unless the card names a default or has one config only."""
+    ours = smallest_first(card)
+    needs_one = ours and len(card.entries("configs")) > 1 and not card.default_config
+    return with_default_named(card, ours[0]) if needs_one else card
+
+
+def with_default_named(card: Card, default: str | None) -> Card:
+    """Mark that config as the default, and no other."""
+    for name, config in card.entries("configs").items():
+        if name != default and config.get("default"):
+            card = card.with_entry("configs", name, {key: value for key, value in config.items() if key != "default"})
+        elif name == default and name != "default":
+            card = card.with_entry("configs", name, {"config_name": name, "default": True} | config | {"default": True})
+    return card
 
 
 def _paths(files: Any) -> list[str]:

@@ -15,7 +15,7 @@ from gbc_shards.export.plan import Planner
 from gbc_shards.front_matter import README, Card
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.jobs.journal import Journal
-from gbc_shards.native.release import listed_names, open_release
+from gbc_shards.native.release import Release, listed_names, open_release
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.subset import Subset
@@ -25,6 +25,23 @@ _JPEG_NOTE = (
     "Images are JPEG at quality 95, since trainers drop AVIF; those that were JPEG already are untouched. "
     '`image="keep"` keeps the stored bytes.'
 )
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `convert` that decide what it makes, as the user gave them."""
+
+    to: str
+    variant: str | Sequence[str] | None
+    split: str | Sequence[str] | None
+    where: str | None
+    keys: Source | Sequence[str] | None
+    shuffle: int | None
+    limit: int | None
+    image: str | None
+    caption: str | None
+    base: int | None
+    shard_size: str | int | None
 
 
 @dataclass
@@ -93,18 +110,9 @@ def convert(
     """
     started, summary = time.monotonic(), Conversion()
     release = open_release(locate(source, revision, token, storage_options))
-    output, variants = Output.at(out, storage_options), listed_names(variant)
-    pool = scheduler or workers
-    key_list = None
-    if keys is not None:
-        datasets = release.of(release.variant_named(variants[0] if variants else None))
-        key_list = KeyList.read(keys, [dataset for dataset in datasets if dataset.downloaded])
-    subset = Subset(where and where.strip(), key_list, shuffle, limit)
-    settings = settings_for(to, image, subset, shard_size=shard_size, caption=caption, base=base)
-    if settings.encoding and not image:
-        summary.notes.append(_JPEG_NOTE)
-    planner = Planner(release, output, settings, subset, pool, summary.notes)
-    folders = [ExportFolder(output, *planner.plan(name, listed_names(split))) for name in planner.variants(variants)]
+    output, pool = Output.at(out, storage_options), scheduler or workers
+    options = Options(to, variant, split, where, keys, shuffle, limit, image, caption, base, shard_size)
+    folders = plan_exports(release, output, options, pool, summary.notes)
     with output.locked():
         if folders[0].format.in_card:
             Card.read(output.root)  # a card that cannot be edited should stop the run now, not at its end
@@ -122,6 +130,23 @@ def convert(
         summary.notes += [note for note in format.notes(output.root, manifest, is_listed) if note not in summary.notes]
     summary.seconds = time.monotonic() - started
     return summary
+
+
+def plan_exports(
+    release: Release, output: Output, options: Options, workers: Workers, notes: list[str]
+) -> list[ExportFolder]:
+    """Decide every file of each variant's export. Nothing is written."""
+    variants, key_list = listed_names(options.variant), None
+    if options.keys is not None:
+        datasets = release.of(release.variant_named(variants[0] if variants else None))
+        key_list = KeyList.read(options.keys, [dataset for dataset in datasets if dataset.downloaded])
+    subset = Subset(options.where and options.where.strip(), key_list, options.shuffle, options.limit)
+    own = {"shard_size": options.shard_size, "caption": options.caption, "base": options.base}
+    settings = settings_for(options.to, options.image, subset, **own)
+    if settings.encoding and not options.image:
+        notes.append(_JPEG_NOTE)
+    planner, splits = Planner(release, output, settings, subset, workers, notes), listed_names(options.split)
+    return [ExportFolder(output, *planner.plan(name, splits)) for name in planner.variants(variants)]
 
 
 def _keep_or_make(
@@ -145,12 +170,12 @@ def _keep_or_make(
 
 def _update_card(output: Output, folders: list[ExportFolder], manifests: list[Manifest], notes: list[str]) -> set[str]:
     """Returns the folders that the card lists."""
-    card, listed = Card.read(output.root), set()
-    for name, config in card.entries("configs").items():
-        # A config whose export was deleted would stop `datasets` from loading any other.
-        ours = configs.export_folder(config)
-        if ours and Journal(output, ours).receipted() and not (output.root / ours).files():
-            card = configs.without_config(card, name)
+
+    def was_deleted(folder: str) -> bool:
+        return bool(Journal(output, folder).receipted()) and not (output.root / folder).files()
+
+    # The config of such an export would stop `datasets` from loading any other.
+    card, listed = configs.without_exports(Card.read(output.root), was_deleted), set()
     for format, manifest in zip((folder.format for folder in folders), manifests, strict=True):
         obstacle = configs.obstacle(card, output.root, format.config_name, format.folder, format.suffix)
         if obstacle:

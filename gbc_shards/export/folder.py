@@ -126,8 +126,11 @@ class ExportFolder:
         origin = self.plans[0].origin
         splits = {name: self.finished[name] for name in sorted(self.finished, key=split_order)}
         manifest = Manifest(FORMAT, VERSION, origin.variant, origin.settings, origin.columns, splits)
-        indexes = self.format.finish(manifest)
-        manifest.indexes = [
-            IndexEntry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in indexes.items()
-        ]
-        return manifest, indexes
+        return manifest, with_indexes(manifest, self.format)
+
+
+def with_indexes(manifest: Manifest, format: Format) -> dict[str, bytes]:
+    """Complete a manifest that has its splits, and return the small files that go with it."""
+    indexes = format.finish(manifest)
+    manifest.indexes = [IndexEntry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in indexes.items()]
+    return indexes

@@ -83,6 +83,7 @@ class Format(ABC):
     # Measured: what a row takes uncompressed, for each byte of its stored graph and apart from that and its image.
     graph_inflation: ClassVar[int] = 5
     other_bytes: ClassVar[int] = 1024
+    compression: ClassVar[int] = 1  # of all but the images
 
     # Planning
 
@@ -122,11 +123,19 @@ class Format(ABC):
 
     def fewest_files(self, split: SplitSurvey, rows: int) -> int:
         """How many it takes to keep each under the shard size."""
+        return -(-rows * sum(self._row_bytes(split)) // self.settings.shard_size) if self.settings.shard_size else 1
+
+    def expected_bytes(self, split: SplitSurvey, rows: int) -> int:
+        """About how large a file of that many rows will be."""
+        image, rest = self._row_bytes(split)
+        return rows * (image + rest // self.compression)
+
+    def _row_bytes(self, split: SplitSurvey) -> tuple[int, int]:
+        """Of a row's image, and of the rest before compression."""
         samples, encoding = split.dataset.samples, self.settings.encoding
         image = split.image_bytes // samples if self.settings.image == "keep" else 0
         image = int(encoding.expected_bytes(split.pixels / samples)) if encoding else image
-        row_bytes = image + self.graph_inflation * split.graph_bytes // samples + self.other_bytes
-        return -(-rows * row_bytes // self.settings.shard_size) if self.settings.shard_size else 1
+        return image, self.graph_inflation * split.graph_bytes // samples + self.other_bytes
 
     @abstractmethod
     def file_name(self, split: str, number: int, count: int) -> str: ...

@@ -17,6 +17,7 @@ from gbc_shards.export.webdataset import WebDataset
 from gbc_shards.images.buckets import DEFAULT_BASE, check_base
 from gbc_shards.images.encoding import parse_image
 from gbc_shards.native.dataset import INFO
+from gbc_shards.rows.schema import STANDARD_COLUMNS
 from gbc_shards.storage.location import Location
 from gbc_shards.subset import Subset
 
@@ -62,6 +63,11 @@ def _size_in_bytes(size: str | int) -> int:
         if least <= count < 2**63:
             return count
     raise GbcError(f"`shard_size` is {size!r}. Give a size in bytes with its unit, such as 200MB or 1GiB.")
+
+
+def format_of(manifest: Manifest) -> Format:
+    """An export's format, for its names and indexes. It has the standard columns, which need not be the export's."""
+    return FORMATS[manifest.settings.to](manifest.settings, manifest.variant, STANDARD_COLUMNS)
 
 
 def export_folders(root: Location) -> list[Location]:

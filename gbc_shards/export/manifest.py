@@ -122,6 +122,10 @@ class Manifest(Versioned, omit_defaults=True):
         return [*self.data_files(), *self.indexes]
 
     @property
+    def is_subset(self) -> bool:
+        return bool(self.settings.where or self.settings.keys or self.settings.limit)
+
+    @property
     def content_sha256(self) -> str:
         return hashlib.sha256("".join(file.sha256 for file in self.data_files()).encode()).hexdigest()
 

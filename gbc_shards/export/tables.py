@@ -103,6 +103,7 @@ class Parquet(_TableFiles):
     """One row group a file: `datasets` can hang at exit after stopping early in a file of several."""
 
     name, suffix = "parquet", ".parquet"
+    compression = 4
 
     def write(self, parts: Iterable[pa.Table], sink: Sink, entry: FileEntry) -> None:
         tables, size = [], 0

@@ -70,7 +70,7 @@ class OpenShard:
                 samples.metas = list(map(screened_meta, samples.metas))
         if Part.IMAGE in parts:
             with self._locks[IMAGES]:
-                self._archive = self._archive or self._open_archive()
+                self._archive = self._archive or self.open_archive()
             samples.images = self._archive.read(numbers, keys)
         return samples
 
@@ -83,7 +83,7 @@ class OpenShard:
         records = iter(self._records(*wanted) if any(graph_bytes) else ())
         return [next(records) if size else None for size in graph_bytes]
 
-    def _open_archive(self) -> Archive:
+    def open_archive(self) -> Archive:
         archive = Archive(self.shard.folder / IMAGES, self.shard.samples)
         entries = archive.entries[as_numpy(self.manifest["index"])]
         for column, field in (("image_bytes", "size"), ("w", "w"), ("h", "h")):

@@ -16,6 +16,7 @@ from gbc_shards.storage.location import Location, is_in_hub_cache
 DEFAULT_SOURCE = "KBlueLeaf/GBC-1M-webmix"
 DEFAULT_VARIANT, DEFAULT_SPLIT = "default", "train"
 SPLITS, ALL_GRAPHS, GRAPH_TABLE = "splits", "graphs/graphs.kvault", "graphs/graphs.parquet"
+PINNED = "gbc_webmix"  # our key in the YAML of a card
 _USUAL_SPLITS = ("train", "val", "validation", "test")
 
 
@@ -43,7 +44,8 @@ class Release:
         return self.default_given(Card.read(self.top or self.root)) if len(self.variants) > 1 else self.variants[0]
 
     def default_given(self, card: Card) -> str:
-        return card.default_config if card.default_config in self.variants else self.variants[0]
+        named = (pinned_variant(card), card.default_config)
+        return next((name for name in named if name and name in self.variants), self.variants[0])
 
     def of(self, variant: str) -> list[Dataset]:
         return [dataset for dataset in self.datasets if dataset.variant == variant]
@@ -70,6 +72,12 @@ class Release:
         """By default the variant's only split, or else `train`."""
         only = self.of(variant)[0].split if len(self.of(variant)) == 1 else DEFAULT_SPLIT
         return self.select(variant, [split or only])[0]
+
+
+def pinned_variant(card: Card) -> str | None:
+    """The default that `publish` has noted in a card, where no config can say it."""
+    pinned = card.data.get(PINNED)
+    return pinned.get("default_variant") if isinstance(pinned, dict) else None
 
 
 def _match(name: str, names: Iterable[str], kind: str, where: object) -> str:

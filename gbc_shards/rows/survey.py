@@ -45,7 +45,7 @@ class Survey:
 def survey(release: Release, variant: str, splits: Sequence[str] = ()) -> Survey:
     """Of the named splits, or of all."""
     chosen = release.select(variant, splits)
-    return Survey(variant_columns(release, variant, chosen), list(map(_survey_split, chosen)))
+    return Survey(variant_columns(release, variant, chosen), list(map(survey_split, chosen)))
 
 
 def variant_columns(release: Release, variant: str, needed: Sequence[Dataset]) -> Columns:
@@ -89,7 +89,7 @@ def _store_sizes(dataset: Dataset) -> list[int | None]:
     return [store.stat().size if store.exists() else None for store in stores]
 
 
-def _survey_split(dataset: Dataset) -> SplitSurvey:
+def survey_split(dataset: Dataset) -> SplitSurvey:
     summaries = _each(summarize_manifest, dataset.shards)
     return SplitSurvey(
         dataset,

@@ -94,6 +94,9 @@ class HubTree:
     def listing(self) -> dict[str, HubFile]:
         return _listing(self.repo, self.commit, self.token)
 
+    def listed(self, path: str) -> HubFile:
+        return self.listing[self._in_repo(path)]
+
     def stat(self, path: str) -> Stat | None:
         file = self.listing.get(self._in_repo(path))
         return Stat(file.size, file.oid) if file else None

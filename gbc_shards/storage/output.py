@@ -134,14 +134,14 @@ class Output:
                 file.flush()
                 os.fsync(file.fileno())
 
-    def check_room(self, needed: float) -> None:
+    def check_room(self, needed: float, remedy: str = "or choose another `out`") -> None:
         if not self._remote:
             folder = next(folder for folder in (self._local(""), *self._local("").parents) if folder.exists())
             free = shutil.disk_usage(folder).free
             if free < needed:
                 raise GbcError(
                     f"{self.root}: this needs about {needed / 1e9:.1f} GB more, and {free / 1e9:.1f} GB are free. "
-                    "Free some space, or choose another `out`."
+                    f"Free some space, {remedy}."
                 )
 
     def write(self, path: str, content: bytes, durable: bool = False) -> None:

@@ -13,8 +13,11 @@ from gbc_shards.storage.remote import RemoteTree
 Source = str | os.PathLike[str]
 REPO_ID = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _HUB_URL = re.compile(rf"hf://datasets/{REPO_ID}(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<folder>.*))?")
-_NEARLY_HUB = re.compile(
-    rf"(?:hf://(?!buckets/|models/|spaces/)|https://(?:huggingface|hf)\.co/datasets/){REPO_ID}(?:/tree/.*|/?)$"
+_NEARLY_HUB = re.compile(rf"hf://(?!buckets/|models/|spaces/){REPO_ID}/?$")
+_HUB_PAGE = re.compile(
+    rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/datasets/{REPO_ID}"
+    r"(?:/tree/(?P<revision>refs/pr/\d+|[^/?#]+)(?P<folder>/[^?#]*)?|/(?:viewer|discussions|settings)\b[^?#]*|/)?(?:[?#].*)?",
+    re.IGNORECASE,
 )
 
 
@@ -25,7 +28,7 @@ def locate(
     storage_options: dict[str, Any] | None = None,
 ) -> Location:
     """The folder that a source names. One on the Hub is pinned to a commit."""
-    text = os.fspath(source).removeprefix("file://")
+    text = _as_hub_path(os.fspath(source).removeprefix("file://"))
     if url := _HUB_URL.fullmatch(text):
         in_url = url["revision"] and unquote(url["revision"])
         if revision and in_url and revision != in_url:
@@ -53,6 +56,29 @@ def locate(
         on_hub = f"hf://datasets/{text}" if re.fullmatch(f"{REPO_ID}(@.+)?", text) else "owner/name"
         raise GbcError(f"{text}: {problem}. Give a dataset's folder, a Hub id such as {on_hub}, or a URL.")
     return Location(tree)
+
+
+def is_on_hub(place: Location) -> bool:
+    return place.tree.root.startswith("hf://datasets/")
+
+
+def repo_named(text: str) -> str:
+    """The id of a dataset repo that is given by its id, its `hf://` path or the address of its page."""
+    url = _HUB_URL.fullmatch(_as_hub_path(text.strip()).rstrip("/"))
+    if url and (url["folder"] or url["revision"] not in (None, "main")):
+        raise GbcError(f"{redacted(text)} names a branch or a folder. Give the repo alone, as {url['repo']}.")
+    if not url and not re.fullmatch(REPO_ID, text.strip()):
+        raise GbcError(f"{redacted(text)} is not a dataset repo. Give it as owner/name, or as its page's address.")
+    return url["repo"] if url else text.strip()
+
+
+def _as_hub_path(text: str) -> str:
+    """The address of a dataset's page, as it is pasted from a browser, becomes an `hf://` path."""
+    page = _HUB_PAGE.fullmatch(text.strip())
+    if not page:
+        return text
+    revision = f"@{page['revision']}" if page["revision"] not in (None, "main") else ""
+    return f"hf://datasets/{page['repo'].removesuffix('.git')}{revision}{unquote(page['folder'] or '')}"
 
 
 def _is_hub_id(text: str) -> bool:

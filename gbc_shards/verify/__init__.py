@@ -4,12 +4,19 @@ from typing import Any
 
 from gbc_shards.errors import GbcError
 from gbc_shards.native.release import open_release, release_root
-from gbc_shards.storage.source import Source, locate
+from gbc_shards.storage.source import Source, is_on_hub, locate
 from gbc_shards.verify.against import SourceRelease
 from gbc_shards.verify.exports import ExportsCheck
 from gbc_shards.verify.faults import FORMAT, VERSION, Inspection, Verification
 from gbc_shards.verify.keys import check_held_out_keys, check_keys
 from gbc_shards.verify.release import ReleaseCheck
+
+_LISTING_NOTE = (
+    "Only small files were read. The exports' files were compared with their manifests by the Hub's hashes, so their "
+    "keys and rows are unchecked. Native files have no hashes in their manifests: their sizes, indexes and keys and "
+    "the held-out splits' stores were checked, but no image, no other graph and not graphs.kvault. "
+    "`deep=True` reads everything."
+)
 
 
 def verify(
@@ -32,7 +39,7 @@ def verify(
     Args:
         path: A release, an export or a Hub id.
         against: A source with which to compare every sample.
-        deep: Whether to decode every image and graph too.
+        deep: Whether to decode every image and graph too. Without it, only the small files of a Hub repo are read.
         workers, scheduler: How many processes to use, or the address of a Dask scheduler.
         progress: Whether to show a progress bar.
         revision, token, storage_options: For a Hub source, and for fsspec.
@@ -41,6 +48,7 @@ def verify(
     if against is not None:
         source = SourceRelease(open_release(locate(against, None, token, storage_options)), scheduler or workers)
     inspection = Inspection(deep, source, scheduler or workers, progress, set(source.held_out() if source else ()))
+    inspection.by_listing = is_on_hub(root) and not deep and not source
     inner = release_root(root)
     parts: list[ReleaseCheck | ExportsCheck] = [ReleaseCheck(inner, inspection)]
     parts += [ExportsCheck(folder, inspection) for folder in dict.fromkeys((root, inner))]
@@ -51,7 +59,9 @@ def verify(
         part.check()
     check_keys(inspection.key_lists, inspection.faults)
     check_held_out_keys(inspection.key_lists, inspection.held_out, inspection.faults)
-    if not deep and not source:
+    if inspection.by_listing:
+        inspection.notes.append(_LISTING_NOTE)
+    elif not deep and not source:
         inspection.notes.append("Images, graphs and metadata were not decoded: `deep=True` does that.")
     faults = list(dict.fromkeys(inspection.faults))
     return Verification(FORMAT, VERSION, not faults, inspection.checked, faults, inspection.notes)

@@ -21,6 +21,8 @@ from gbc_shards.verify.faults import Faults, Inspection
 from gbc_shards.verify.keys import SplitKeys
 from gbc_shards.verify.samples import check_deeply, holds_graph
 
+_OTHER_HASH = "its sha256 is not the one in the manifest"
+
 
 @dataclass
 class ExportsCheck:
@@ -47,6 +49,46 @@ class ExportsCheck:
 
     def check(self) -> None:
         """Each file as a whole, then the samples in those that can be read, then the card."""
+        if self.inspection.by_listing:
+            self._check_listing()
+        else:
+            self._check_content()
+        with self.inspection.faults.noting("card", self.root / README):
+            _check_card(self.root, self.exports, self.inspection.faults)
+
+    def _check_listing(self) -> None:
+        inspection, unhashed = self.inspection, 0
+        for folder, manifest in self.exports.items():
+            self._check_manifest(folder, manifest)
+            for entry in manifest.all_files():
+                file = folder / entry.path
+                with inspection.faults.noting("file", file):
+                    if _has_listed_size(file, entry, inspection.faults):
+                        sha256 = _sha256_on_hub(file)
+                        unhashed += sha256 is None
+                        if sha256 not in (None, entry.sha256):
+                            inspection.faults.add("hash", file, _OTHER_HASH)
+            for name, split in manifest.splits.items():
+                if name in inspection.held_out and split.total("graphs"):
+                    inspection.faults.add("held-out", folder / MANIFEST, f"it lists graphs in split {name}")
+                self._check_rows(folder, manifest, name)
+        if unhashed:
+            inspection.notes.append(
+                f"The Hub lists no sha256 for {unhashed:,} files, so only their sizes were checked."
+            )
+
+    def _check_rows(self, folder: Location, manifest: Manifest, name: str) -> None:
+        """Without an export's keys, its count still shows whether it has followed the native data."""
+        split = manifest.splits[name]
+        for native in self.inspection.key_lists:
+            is_its_source = (native.owner, native.split) == (manifest.variant, name)
+            if is_its_source and not manifest.is_subset and split.rows + split.left_out != len(native.keys):
+                problem = (
+                    f"split {name} has {split.rows + split.left_out:,} rows, but {native.file} {len(native.keys):,}"
+                )
+                self.inspection.faults.add("count", folder / MANIFEST, problem)
+
+    def _check_content(self) -> None:
         inspection, file_tasks = self.inspection, {}
         for folder, manifest in self.exports.items():
             for entry in manifest.all_files():
@@ -59,8 +101,6 @@ class ExportsCheck:
             for split in manifest.splits:
                 tasks += self._sample_tasks(folder, manifest, split, keys)
         inspection.run(tasks)
-        with inspection.faults.noting("card", self.root / README):
-            _check_card(self.root, self.exports, inspection.faults)
 
     def _check_manifest(self, folder: Location, manifest: Manifest) -> None:
         faults, own = self.inspection.faults, folder / FORMATS[manifest.settings.to].data_folder
@@ -105,13 +145,11 @@ def _check_file(file: Location, entry: IndexEntry, manifest: Manifest) -> tuple[
     """Size, hash, structure and count. Gives the file's keys too, if they can be read."""
     faults, keys = Faults(), None
     with faults.noting("file", file):
-        size = file.data_size()
-        if size != entry.bytes:
-            faults.add("size", file, f"it has {size:,} bytes, but the manifest lists {entry.bytes:,}")
+        has_its_size = _has_listed_size(file, entry, faults)
         with file.on_disk() as path:
             try:
-                if size == entry.bytes and file_sha256(path) != entry.sha256:
-                    faults.add("hash", file, "its sha256 is not the one in the manifest")
+                if has_its_size and file_sha256(path) != entry.sha256:
+                    faults.add("hash", file, _OTHER_HASH)
                 if isinstance(entry, FileEntry):
                     keys = FORMATS[manifest.settings.to].keys_in(path, manifest)
                     if len(keys) != entry.rows:
@@ -121,6 +159,22 @@ def _check_file(file: Location, entry: IndexEntry, manifest: Manifest) -> tuple[
             except DAMAGE as error:
                 faults.add("structure", file, f"it cannot be read to its end ({error})")
     return faults, keys
+
+
+def _has_listed_size(file: Location, entry: IndexEntry, faults: Faults) -> bool:
+    size = file.data_size()
+    if size != entry.bytes:
+        faults.add("size", file, f"it has {size:,} bytes, but the manifest lists {entry.bytes:,}")
+    return size == entry.bytes
+
+
+def _sha256_on_hub(file: Location) -> str | None:
+    """The Hub's own, for a large file. A file in git is small, so it is read. None if there is only a Xet hash."""
+    from gbc_shards.storage.hub import HubTree  # slow to import, and local runs do without it
+
+    assert isinstance(file.tree, HubTree)
+    listed = file.tree.listed(file.path)
+    return listed.sha256 if listed.sha256 or listed.xet_hash else file.sha256()
 
 
 def _check_samples(

@@ -75,6 +75,7 @@ class Inspection:
     checked: dict[str, int] = field(default_factory=dict)
     faults: Faults = field(default_factory=Faults)
     notes: list[str] = field(default_factory=list)
+    by_listing: bool = False  # whether large files are judged by what the Hub lists of them, and not read
 
     def run(self, tasks: Sequence[Task[Faults]]) -> None:
         for faults in run_tasks(tasks, self.workers, self.progress):

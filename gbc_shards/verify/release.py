@@ -28,7 +28,7 @@ from gbc_shards.native.store import Store
 from gbc_shards.storage.location import Location
 from gbc_shards.verify.faults import Faults, Inspection
 from gbc_shards.verify.keys import SplitKeys
-from gbc_shards.verify.shards import RowsCheck, check_shard
+from gbc_shards.verify.shards import RowsCheck, check_outline, check_shard
 
 _TASK_BYTES = 256 * limits.MIB
 _DEEP_TASK_ROWS = 1024
@@ -66,10 +66,9 @@ class ReleaseCheck:
         """Each shard as a whole, then the rows of those that can be read, then what spans them."""
         inspection = self.inspection
         listed = split_lists(self.root, inspection.faults)
+        check = check_outline if inspection.by_listing else partial(check_shard, deep=inspection.deep)
         shard_tasks = {
-            shard: Task(
-                partial(check_shard, shard, dataset.split in inspection.held_out, inspection.deep), shard.folder
-            )
+            shard: Task(partial(check, shard, dataset.split in inspection.held_out), shard.folder)
             for dataset in self.datasets
             for shard in dataset.shards
         }
@@ -82,10 +81,14 @@ class ReleaseCheck:
             if all(shard in keys for shard in dataset.shards):
                 whole = joined(keys[shard] for shard in dataset.shards)
                 lists.append(SplitKeys(str(dataset.folder), dataset.variant, dataset.split, whole))
-            tasks += self._row_tasks(dataset, whole, keys.keys())
+            if not inspection.by_listing:
+                tasks += self._row_tasks(dataset, whole, keys.keys())
         inspection.run(tasks)
         self._check_splits_match(lists)
-        _check_graph_files(self.root, lists, inspection.held_out, bool(listed), inspection.faults)
+        names = [GRAPH_TABLE] if inspection.by_listing else [ALL_GRAPHS, GRAPH_TABLE]
+        _check_graph_files(
+            [self.root / name for name in names], lists, inspection.held_out, bool(listed), inspection.faults
+        )
         inspection.key_lists += lists
 
     def _row_tasks(
@@ -133,14 +136,14 @@ def split_lists(root: Location, faults: Faults) -> list[SplitKeys]:
 
 
 def _check_graph_files(
-    root: Location, lists: list[SplitKeys], held_out: set[str], complete: bool, faults: Faults
+    files: list[Location], lists: list[SplitKeys], held_out: set[str], complete: bool, faults: Faults
 ) -> None:
     """`graphs/` holds every graph once more, so a held-out one can leak there too.
 
     Unless the lists are `complete`, an unknown key may belong to a split that is not downloaded.
     """
     held_keys = joined(found.keys for found in lists if found.split in held_out)
-    for file in filter(Location.exists, (root / ALL_GRAPHS, root / GRAPH_TABLE)):
+    for file in filter(Location.exists, files):
         with faults.noting("file", file):
             keys = _graph_keys(file)
             for key in _with_graph(file, among(keys, held_keys)).to_pylist():

@@ -15,7 +15,7 @@ from gbc_shards.graph.model import check_links, manifest_counts
 from gbc_shards.graph.traces import ANY_GRAPH
 from gbc_shards.native.dataset import GRAPHS, IMAGES, INFO, MANIFEST, META, Dataset, Shard
 from gbc_shards.native.held_out import telling_columns
-from gbc_shards.native.manifest import NULL_RECORD_BYTES, count_columns, listed_bytes
+from gbc_shards.native.manifest import NULL_RECORD_BYTES, as_numpy, count_columns, listed_bytes
 from gbc_shards.native.metadata import decode_meta
 from gbc_shards.native.reader import BATCH_ROWS, OpenShard, Reader
 from gbc_shards.native.samples import Part
@@ -34,10 +34,7 @@ def check_shard(shard: Shard, held_out: bool, deep: bool) -> tuple[Faults, pa.Ch
     faults, folder = Faults(), shard.folder
     with faults.noting("file", folder):
         opened = OpenShard(shard)
-        size = listed_bytes(shard)
-        if size != shard.bytes:
-            problem = f"it adds up to {size:,} bytes, but {INFO} lists {shard.bytes:,}"
-            faults.add("size", folder / MANIFEST, problem)
+        _check_size(shard, faults)
         _check_stores(opened, held_out, faults)
         if held_out:
             _check_for_traces(opened, faults)
@@ -45,6 +42,32 @@ def check_shard(shard: Shard, held_out: bool, deep: bool) -> tuple[Faults, pa.Ch
             _check_zip_directory(shard, faults)
         return faults, pa.chunked_array([opened.manifest["key"]])
     return faults, None
+
+
+def check_outline(shard: Shard, held_out: bool) -> tuple[Faults, pa.ChunkedArray | None]:
+    """Like `check_shard`, by a few small reads. A held-out shard's stores are still read, since they could leak."""
+    faults, folder, keys = Faults(), shard.folder, None
+    if held_out:
+        faults, keys = check_shard(shard, held_out, deep=False)
+    with faults.noting("file", folder):
+        opened = OpenShard(shard)
+        keys = pa.chunked_array([opened.manifest["key"]])
+        _check_size(shard, faults)
+        with faults.noting("file", folder / IMAGES):
+            opened.open_archive()  # which compares its index with the manifest
+        stores = {META: shard.meta_table}
+        if as_numpy(opened.manifest["graph_bytes"]).any():
+            stores[GRAPHS] = shard.graphs_table
+        for name, table in stores.items():
+            with faults.noting("file", folder / name):
+                Store(folder / name, table, scattered=True)  # which reads its header, and notices if it is cut short
+    return faults, keys
+
+
+def _check_size(shard: Shard, faults: Faults) -> None:
+    size = listed_bytes(shard)
+    if size != shard.bytes:
+        faults.add("size", shard.folder / MANIFEST, f"it adds up to {size:,} bytes, but {INFO} lists {shard.bytes:,}")
 
 
 def _check_stores(opened: OpenShard, held_out: bool, faults: Faults) -> None:

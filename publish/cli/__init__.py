@@ -23,7 +23,7 @@ COMMANDS = (
     *(converting.convert, converting.verify),
     *(building.select, building.pack, building.variant),
     *(describing.report, describing.card),
-    publishing.publish,
+    *(publishing.publish, publishing.retire),
     scoring.score,
 )
 

@@ -4,7 +4,23 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from publish.cli.options import AsJson, Revision, Scheduler, Source, Workers
+from publish.cli.options import (
+    AsJson,
+    Base,
+    Caption,
+    Image,
+    Keys,
+    Limit,
+    OnlySplits,
+    OnlyVariants,
+    Revision,
+    Scheduler,
+    ShardSize,
+    Shuffle,
+    Source,
+    Where,
+    Workers,
+)
 from publish.cli.terminal import counted, say, say_json, say_message, say_table, size, with_options
 
 if TYPE_CHECKING:
@@ -15,19 +31,16 @@ def convert(
     source: Source,
     out: Annotated[str, Argument(help="The output folder. It may be the release itself.")],
     to: Annotated[str, Option(help="parquet, arrow, webdataset, buckets or jsonl.")] = "parquet",
-    variant: Annotated[list[str] | None, Option(help="Only this variant; can be repeated.")] = None,
-    split: Annotated[list[str] | None, Option(help="Only this split; can be repeated.")] = None,
-    where: Annotated[str | None, Option(help="A SQL condition over the scalar columns and meta.")] = None,
-    keys: Annotated[str | None, Option(help="A file with one key on each line.", metavar="FILE")] = None,
-    shuffle: Annotated[int | None, Option(help="Shuffle each split's rows.", metavar="SEED")] = None,
-    limit: Annotated[int | None, Option(help="At most this many rows of each split.")] = None,
-    image: Annotated[
-        str | None,
-        Option(help="keep, none, or [<short edge>-]<codec>-q<quality>.", show_default="keep; jpeg-q95 in tars"),
-    ] = None,
-    caption: Annotated[str | None, Option(help="A tar's .txt: short, detail or prompt.", show_default="short")] = None,
-    base: Annotated[int | None, Option(help="The base resolution of buckets.", show_default="512")] = None,
-    shard_size: Annotated[str | None, Option(help="Largest file, before compression.", show_default="200MB")] = None,
+    variant: OnlyVariants = None,
+    split: OnlySplits = None,
+    where: Where = None,
+    keys: Keys = None,
+    shuffle: Shuffle = None,
+    limit: Limit = None,
+    image: Image = None,
+    caption: Caption = None,
+    base: Base = None,
+    shard_size: ShardSize = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
     revision: Revision = None,
@@ -81,7 +94,9 @@ def say_conversion(summary: "Conversion") -> None:
 def verify(
     path: Annotated[str, Argument(help="A release, an export or a Hub id.")],
     against: Annotated[str | None, Option(help="Compare every sample with this source.", metavar="SOURCE")] = None,
-    deep: Annotated[bool, Option("--deep", help="Also decode every image and graph.")] = False,
+    deep: Annotated[
+        bool, Option("--deep", help="Also decode every image and graph. On the Hub, read everything.")
+    ] = False,
     as_json: AsJson = False,
     workers: Workers = None,
     scheduler: Scheduler = None,

@@ -1,6 +1,6 @@
-"""The card and the report of a repo, with a bundle's share merged in. Everything else in them stays."""
+"""The manifests, the card and the report of a repo, with a bundle's share merged in. Everything else in them stays."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from msgspec.structs import asdict, replace
 
@@ -8,44 +8,68 @@ from card.render import Holdings, find_blocks, rendered, sections
 from card.report import KEY, REPORT, Report, ReportFile
 from gbc_shards.errors import DataError
 from gbc_shards.export import configs
-from gbc_shards.export.formats import FORMATS, exports_in
-from gbc_shards.front_matter import README, Card, Entry
+from gbc_shards.export.folder import with_indexes
+from gbc_shards.export.formats import format_of
+from gbc_shards.export.manifest import MANIFEST, Manifest
+from gbc_shards.export.tar import TarFiles
+from gbc_shards.front_matter import README, Card
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.storage.location import Location
 from publish.report import variant_figures
 from publish.upload.bundle import Bundle
 
 
-def merged_documents(
-    bundle: Bundle, head: Location, present: list[Dataset], repo_id: str, notes: list[str]
-) -> tuple[Card, dict[str, bytes]]:
-    """The new card, and the content of each document. `present` are the repo's native datasets."""
-    report, report_text = _merged_report_file(bundle, head, present, repo_id, notes)
-    has_card = (head / README).exists()
-    local = Card.read(bundle.card_folder)
-    if has_card:
-        before = Card.read(head)
-        if _prose(local) not in _prose(before):
-            notes.append(f"The repo's {README} keeps its own prose: only marked blocks and configs are published.")
+def export_documents(bundle: Bundle, exports: dict[str, Manifest]) -> dict[str, bytes]:
+    """The manifests and indexes that are not on the disk: of exports that join the repo's, or are made on the way."""
+    documents: dict[str, bytes] = {}
+    for folder, export in bundle.exports.items():
+        manifest = exports[folder]
+        if manifest is not export.manifest or bundle.converted_from:
+            files = with_indexes(manifest, format_of(manifest)) | {MANIFEST: manifest.to_json()}
+            documents |= {f"{folder}/{name}".lstrip("/"): content for name, content in files.items()}
+    return documents
+
+
+def merged_card(
+    bundle: Bundle, head: Location, exports: dict[str, Manifest], paths: Collection[str], notes: list[str]
+) -> Card:
+    """The repo's card or the bundle's, with a config for each export. `exports` and `paths` are the repo's, after."""
+    local, remote = Card.read(bundle.card_folder), Card.read(head)
+    if not (head / README).exists():
+        card = configs.without_exports(local, lambda folder: folder not in bundle.exports)
+    elif README in bundle.included:
+        card = configs.without_exports(local, lambda _: True)
+        for name, config in remote.entries("configs").items():
+            if configs.export_folder(config):
+                card = configs.with_config(card, name, config, remote.entries("dataset_info").get(name, {}))
     else:
-        before = local
-        for name, config in local.entries("configs").items():
-            if configs.export_folder(config) not in bundle.exports:
-                before = configs.without_config(before, name)
-    card = _with_exports(before, bundle, head, notes)
-    if report and (find_blocks(local) or find_blocks(card)):
-        exports = {place.path: manifest for place, manifest in exports_in(head).items()} | bundle.exports
-        holdings = Holdings({*bundle.files, *head.files()}, exports, bundle.release_folder, repo_id)
-        card = rendered(card, report, sections(card, report, holdings))
-    documents = {bundle.in_release(REPORT): report_text}
-    if card != before or not has_card:
-        documents[README] = (card.text if card.front else card.body).encode()
-    return card, {path: content for path, content in documents.items() if content}
+        card = remote
+        if _prose(local) not in _prose(remote):
+            notes.append(f'The repo\'s {README} keeps its own prose. To publish yours, add `include="{README}"`.')
+    # A config whose files are gone would stop `datasets` from loading any other.
+    filled = {"/".join(path.split("/")[:2]) for path in paths}
+    card = configs.without_exports(card, lambda folder: folder in bundle.retired or folder not in filled)
+    for folder, export in bundle.exports.items():
+        manifest, name = exports[folder], folder.rpartition("/")[2]
+        format = format_of(manifest)
+        if not format.in_card:
+            continue
+        features = format.features(manifest) if isinstance(format, TarFiles) else export.info.get("features")
+        obstacle = configs.obstacle(card, head, name, folder, format.suffix)
+        if obstacle or not features:
+            notes.append(
+                f"The card does not list {folder}: {obstacle or f'the card of {export.place} does not either'}."
+            )
+        else:
+            card = configs.with_export(card, format, manifest, folder, features)
+    return card
 
 
-def data_patterns(entries: Iterable[Entry]) -> list[str]:
-    """The globs of these configs of a card."""
-    return [pattern for config in entries for split in configs.split_patterns(config).values() for pattern in split]
+def with_sections(card: Card, bundle: Bundle, report: Report, holdings: Holdings) -> Card:
+    """With our blocks brought up to date, if the repo's card or the bundle's has any."""
+    if find_blocks(card) or find_blocks(Card.read(bundle.card_folder)):
+        return rendered(card, report, sections(card, report, holdings))
+    return card
 
 
 def _prose(card: Card) -> str:
@@ -55,51 +79,40 @@ def _prose(card: Card) -> str:
     return " ".join(body.split())
 
 
-def _with_exports(card: Card, bundle: Bundle, head: Location, notes: list[str]) -> Card:
-    for folder, manifest in bundle.exports.items():
-        format, name = FORMATS[manifest.settings.to], folder.rpartition("/")[2]
-        if not format.in_card:
-            continue
-        # An export's own folder has no card: its entries are two levels up.
-        local = Card.read(bundle.export_places[folder].parent.parent)
-        config = local.entries("configs").get(name, {})
-        obstacle = configs.obstacle(card, head, name, folder, format.suffix)
-        if not obstacle and configs.export_folder(config) != folder:
-            obstacle = f"{local.file} does not either"
-        if obstacle:
-            notes.append(f"The card does not list {folder}: {obstacle}.")
-        else:
-            info = local.entries("dataset_info").get(name, {})
-            card = configs.with_config(card, name, {"data_files": config["data_files"]}, info)
-            card = configs.with_content_mark(card, name, manifest)
-            if config.get("default") and not card.default_config:
-                card = configs.with_config(card, name, {"default": True}, {})
-    return configs.with_default(card) if bundle.exports else card
-
-
-def _merged_report_file(
-    bundle: Bundle, head: Location, present: list[Dataset], repo_id: str, notes: list[str]
+def merged_report(
+    bundle: Bundle, head: Location, present: list[Dataset], variants: set[str], repo_id: str, notes: list[str]
 ) -> tuple[Report | None, bytes]:
-    """The report, and the file's new content, which is empty if the repo's file can stay."""
+    """The report, and the file's new content, which is empty if the repo's file can stay.
+
+    `present` are the native datasets that stay in the repo, and `variants` all that it will have.
+    """
     local, remote = ReportFile(bundle.report_file), ReportFile(head / bundle.in_release(REPORT))
     ours, theirs = local.report, remote.report
-    report = _merged_report(bundle, ours, theirs)
+    report = _joined_reports(bundle, ours, theirs)
     if report:
         _add_variants(report, bundle, present, notes)
+        if variants or bundle.retired:  # a mirror has no native data, and its report describes its source
+            report.variants = {name: figures for name, figures in report.variants.items() if name in variants}
     values: dict[str, object] = {key: value for key, value in local.data.items() if key not in remote.data}
+    kept = [key for key, value in local.data.items() if key != KEY and repr(remote.data.get(key, value)) != repr(value)]
+    if REPORT in bundle.included:
+        values, kept = values | {key: local.data[key] for key in kept}, []
+        if ours and report:
+            report.facts = ours.facts
     if report and report != theirs:
         report.check(f"{REPORT}, merged with the one in {repo_id}")
         values[KEY] = report
-    kept = [key for key, value in local.data.items() if key != KEY and repr(remote.data.get(key, value)) != repr(value)]
     if ours and report:
         merged_facts = asdict(report.facts)
         kept += [f"facts.{name}" for name, fact in asdict(ours.facts).items() if fact != merged_facts[name]]
     if kept:
-        notes.append(f"The repo's {REPORT} keeps its own {', '.join(kept)}. To change or remove those, edit it there.")
+        notes.append(
+            f'The repo\'s {REPORT} keeps its own {", ".join(kept)}. To publish yours, add `include="{REPORT}"`.'
+        )
     return report, remote.with_values(values) if values else b""
 
 
-def _merged_report(bundle: Bundle, ours: Report | None, theirs: Report | None) -> Report | None:
+def _joined_reports(bundle: Bundle, ours: Report | None, theirs: Report | None) -> Report | None:
     base = theirs or ours
     if not base:
         return None
@@ -109,6 +122,8 @@ def _merged_report(bundle: Bundle, ours: Report | None, theirs: Report | None) -
     if ours:
         report.selection = ours.selection or report.selection
         report.skipped = ours.skipped or report.skipped
+        report.appended = max(ours.appended, report.appended)
+        report.removed = list({gone.key: gone for gone in (*report.removed, *ours.removed)}.values())
         stated = {name: fact for name, fact in asdict(ours.facts).items() if fact}
         report.facts = replace(report.facts, **stated)
     return report

@@ -5,28 +5,45 @@ They are ordered so that readers see the old dataset or the new one.
 
 import json
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 import msgspec
 
+from card.render import Holdings
+from card.report import REPORT
 from gbc_shards import limits
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.export import configs
-from gbc_shards.export.manifest import MANIFEST, Manifest
-from gbc_shards.front_matter import Card
+from gbc_shards.export.formats import exports_in, format_of
+from gbc_shards.export.manifest import MANIFEST, Manifest, SplitEntry
+from gbc_shards.front_matter import README, Card
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, Dataset, read_info
-from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, dataset_or_fault
-from gbc_shards.storage.hub import HubFile, HubTree
+from gbc_shards.native.release import (
+    ALL_GRAPHS,
+    GRAPH_TABLE,
+    SPLITS,
+    Release,
+    dataset_folders,
+    dataset_or_fault,
+    inner_releases,
+    release_root,
+    split_order,
+)
+from gbc_shards.storage.hub import HubTree
 from gbc_shards.storage.location import Location
-from gbc_shards.storage.output import Output
+from gbc_shards.storage.output import STATE, Output
 from gbc_shards.versions import check_version
-from publish.upload.bundle import Additions, Bundle, Role, not_yet_in
-from publish.upload.documents import data_patterns, merged_documents
+from publish.upload.bundle import Bundle
+from publish.upload.defaults import RepoState, default_notes, with_defaults
+from publish.upload.documents import export_documents, merged_card, merged_report, with_sections
+from publish.upload.files import Additions, Listing, Role, not_yet_in
 
 MOST_FILES = 100  # in one commit, as the Hub advises
-_PENDING = ".gbc-webmix/pending.json"  # the paths that an unfinished publish has committed, or is about to
+_PENDING = f"{STATE}/pending.json"  # the paths that an unfinished publish has committed, or is about to
 _ATTRIBUTES = ".gitattributes"
 # Without configs, `datasets` would guess at the files and load a half-sent dataset. This makes it fail instead.
 _GUARD = ".huggingface.yaml"
@@ -42,17 +59,19 @@ class _PendingFile(msgspec.Struct):
 
 @dataclass
 class Commit:
-    """Files to add and to delete. The last commit of a publish is the one that readers notice."""
+    """Files to add and to delete."""
 
     additions: Additions
     deletions: list[str] = field(default_factory=list)
-    is_last: bool = False
+    message: str = "Upload files for a coming publish"
+    check: Callable[[], object] = bool  # raises if it may no longer land, now that its files are uploaded
+    uploaded: list[Any] = field(default_factory=list)  # more additions, whose bytes went ahead
 
     @property
     def paths(self) -> list[str]:
         return [*self.additions, *self.deletions]
 
-    def next_part(self, listing: dict[str, HubFile]) -> "Commit":
+    def next_part(self, listing: Listing) -> "Commit":
         """As much as fits one commit of what a branch with this listing still lacks."""
         additions = dict(islice(not_yet_in(listing, self.additions).items(), MOST_FILES))
         deletions = [path for path in self.deletions if path in listing]
@@ -64,21 +83,31 @@ class UploadPlan:
 
     def __init__(self, bundle: Bundle, tree: HubTree | None, repo_id: str) -> None:
         self.bundle, self.tree, self.repo_id = bundle, tree, repo_id
-        self.head = Location(tree) if tree else _absent_folder()
+        self.head = Location(tree) if tree else absent_folder()
         self.remote = tree.listing if tree else {}
         self.notes: list[str] = []
         self.old_card = Card.read(self.head)
+        self._pending = self._read_pending()
+
         present = self._remote_datasets()
         self.remote_datasets = [dataset for dataset in present if not dataset.fault]
         self.unreadable_datasets = [dataset for dataset in present if dataset.fault]
-        self.card, documents = merged_documents(bundle, self.head, self.remote_datasets, repo_id, self.notes)
-        self.documents = {path: documents[path] for path in not_yet_in(self.remote, documents)}
-        self.uploads = not_yet_in(self.remote, bundle.files)
-        self._pending = self._read_pending()
-        self._published = self._listed_by_remote() | self._vanished()
+        found = exports_in(self.head, self.head / bundle.release_folder)
+        self.remote_exports = {folder.path: manifest for folder, manifest in found.items()}
+        staying = {folder: m for folder, m in self.remote_exports.items() if folder not in bundle.retired}
+        self.exports = staying | {folder: self._joined(folder) for folder in bundle.exports}  # as they will be
+
+        manifests = export_documents(bundle, self.exports)
+        self.uploads = not_yet_in(self.remote, {p: file for p, file in bundle.files.items() if p not in manifests})
+        self._published = self._listed_by_remote() | self._vanished() | self._retired()
         ours = self._published | set(filter(bundle.owns, self._pending))
         unsent_but_there = bundle.never_sent.keys() - not_yet_in(self.remote, bundle.never_sent).keys()
-        self.deletions = sorted((ours & self.remote.keys()) - bundle.files.keys() - unsent_but_there)
+        self._wanted = bundle.files.keys() | _listed_paths({folder: self.exports[folder] for folder in bundle.exports})
+        self.deletions = sorted((ours & self.remote.keys()) - self._wanted - unsent_but_there)
+
+        self.card, documents = self._card_and_report()
+        documents |= manifests | bundle.records
+        self.documents = {path: documents[path] for path in not_yet_in(self.remote, documents)}
 
     @property
     def replaced(self) -> list[str]:
@@ -90,14 +119,23 @@ class UploadPlan:
     @property
     def untouched(self) -> set[str]:
         """The repo's files that stay, and that the bundle does not have."""
-        return self.remote.keys() - self.bundle.files.keys() - set(self.deletions)
+        return self.remote.keys() - self._wanted - set(self.deletions)
 
     def keeps(self, dataset: Dataset) -> bool:
         """Whether a native dataset of the repo is neither sent anew nor deleted."""
         return dataset.folder.path not in self.bundle.datasets and (dataset.folder / INFO).path not in self.deletions
 
+    def kept_splits(self, folder: str) -> dict[str, SplitEntry]:
+        """Those splits of an export in the repo that are neither sent anew nor deleted."""
+        sent = self.bundle.exports[folder].manifest.splits if folder in self.bundle.exports else {}
+        splits = self.exports[folder].splits if folder in self.exports else {}
+        return {name: split for name, split in splits.items() if name not in sent}
+
     def last_commit(self) -> Commit:
-        """All that is left to do. Our own files come first, since `.gitattributes` must lead if it is cut in parts."""
+        """All that is left to do, in the commit that readers notice.
+
+        Our own files come first, since `.gitattributes` must lead if it is cut in parts.
+        """
         own_files, deletions = self._attributes(), list(self.deletions)
         of_other_uploads = {path for path in self._pending if not self.bundle.owns(path)}
         if of_other_uploads:
@@ -108,7 +146,10 @@ class UploadPlan:
         needs_guard = of_other_uploads and not self.card.entries("configs")
         if has_guard and not needs_guard:
             deletions.append(_GUARD)
-        return Commit(not_yet_in(self.remote, own_files | self.documents) | self.uploads, deletions, is_last=True)
+        additions = not_yet_in(self.remote, own_files | self.documents) | self.uploads
+        retired = ", ".join(sorted(folder or "buckets" for folder in self.bundle.retired))
+        message = f"Retire {retired}" if retired else "Publish"
+        return Commit(additions, deletions, f"{message} with gbc-webmix", self.bundle.check_unchanged)
 
     def early_commits(self) -> list[Commit]:
         """Full batches of files that no reader can see yet, if sending them ahead lets the rest fit one commit."""
@@ -122,8 +163,50 @@ class UploadPlan:
         batches = max(1, len(files) // MOST_FILES)  # what is left over may fit the last commit
         return [Commit(dict(files[n * MOST_FILES : (n + 1) * MOST_FILES])) for n in range(batches)]
 
+    def _joined(self, folder: str) -> Manifest:
+        """An export's manifest, with the splits that only the repo has."""
+        ours, theirs = self.bundle.exports[folder].manifest, self.remote_exports.get(folder)
+        if not theirs or format_of(ours).one_split:
+            return ours
+        kept = {name: split for name, split in theirs.splits.items() if name not in ours.splits}
+        if self.bundle.is_whole_release:
+            native_splits = {dataset.split for dataset in self.bundle.datasets.values()}
+            kept = {name: split for name, split in kept.items() if name in native_splits}
+        if not kept:
+            return ours
+        if problem := _why_they_differ(theirs, ours):
+            raise GbcError(
+                f"{self.repo_id} has {', '.join(kept)} in {folder}, made {problem}, so these splits cannot join them. "
+                f"Convert all the splits alike, or take it down first with `gbc-webmix retire {self.repo_id} {folder}`."
+            )
+        splits = dict(sorted((kept | ours.splits).items(), key=lambda item: split_order(item[0])))
+        return msgspec.structs.replace(ours, splits=splits, version=max(ours.version, theirs.version))
+
+    def _card_and_report(self) -> tuple[Card, dict[str, bytes]]:
+        """The new card, and the content of it and of the report, unless the repo's can stay."""
+        bundle, kept = self.bundle, list(filter(self.keeps, self.remote_datasets))
+        paths = self.remote.keys() - set(self.deletions) | self._wanted
+        native = Release(self.head, (*kept, *bundle.datasets.values()))
+        held = {dataset.variant for dataset in (*native.datasets, *filter(self.keeps, self.unreadable_datasets))}
+        report, report_text = merged_report(bundle, self.head, kept, held, self.repo_id, self.notes)
+
+        card = merged_card(bundle, self.head, self.exports, paths, self.notes)
+        old = RepoState(self.old_card, Release(self.head, tuple(self.remote_datasets)), self.remote_exports)
+        if self.uploads or self.deletions or bundle.default or card != self.old_card:
+            card = with_defaults(old, RepoState(card, native, self.exports), bundle.default)
+        self.notes += default_notes(old, RepoState(card, native, self.exports))
+        if report:
+            card = with_sections(
+                card, bundle, report, Holdings(paths, self.exports, bundle.release_folder, self.repo_id)
+            )
+
+        documents = {bundle.in_release(REPORT): report_text}
+        if card.text != self.old_card.text:
+            documents[README] = (card.text if card.front else card.body).encode()
+        return card, {path: content for path, content in documents.items() if content}
+
     def _unseen_uploads(self) -> Additions:
-        live = data_patterns(self.old_card.entries("configs").values())
+        live = configs.data_patterns(self.old_card.entries("configs").values())
         if MANIFEST in self.remote:
             live.append("buckets/*")
 
@@ -171,13 +254,22 @@ class UploadPlan:
     def _listed_by_remote(self) -> set[str]:
         """What the repo's own manifests name, in the folders that the bundle has too."""
         listed = []
-        for folder in (self.head / path for path in self.bundle.exports):
-            if manifest := Manifest.read(folder / MANIFEST):
-                listed += [folder / file.path for file in manifest.all_files()]
         for folder in (self.head / path for path in self.bundle.datasets):
             with suppress(DataError):  # it is not there, or this publish is what mends it
                 listed += [folder / "shards" / s.name / name for s in read_info(folder).shards for name in SHARD_FILES]
-        return {file.path for file in listed}
+        exports = {folder: m for folder, m in self.remote_exports.items() if folder in self.bundle.exports}
+        return {file.path for file in listed} | _listed_paths(exports)
+
+    def _retired(self) -> set[str]:
+        """The files of the variants and exports that go. Other people's files in their folders stay."""
+        retired = self.bundle.retired
+        gone = _listed_paths({folder: m for folder, m in self.remote_exports.items() if folder in retired})
+        gone |= set(map(receipts_path, retired))
+        for dataset in (*self.remote_datasets, *self.unreadable_datasets):
+            if dataset.folder.parent.path in retired - {""}:
+                names = [name for name in dataset.folder.files() if name.rpartition("/")[2] in (INFO, *SHARD_FILES)]
+                gone |= {(dataset.folder / name).path for name in names}
+        return gone
 
     def _vanished(self) -> set[str]:
         """The repo's splits and lists that a whole release no longer has."""
@@ -195,11 +287,49 @@ class UploadPlan:
         return gone
 
 
+def release_folder(root: Location, head: HubTree | None) -> str:
+    """Where the repo has its release, so that no second copy is made; else where the local folder has it."""
+    local = release_root(root)
+    if not head:
+        return local.path
+    top = Location(head)
+    if dataset_folders(top):
+        return ""
+    present = [folder.name for folder in inner_releases(top)]
+    if len(present) == 1:
+        return present[0]
+    if not present or not dataset_folders(local):
+        return local.path
+    if local.name not in present:
+        raise GbcError(f"{top} holds several releases ({', '.join(present)}). Name {local} like the one that it joins.")
+    return local.name
+
+
+def receipts_path(folder: str) -> str:
+    """Where a repo says what an export's files were made from, if they were converted on the way up."""
+    return f"{STATE}/made-from/{folder or 'buckets'}.json"
+
+
+def _listed_paths(exports: dict[str, Manifest]) -> set[str]:
+    """The manifests of these exports, and the files that they name."""
+    names = {folder: (MANIFEST, *(file.path for file in m.all_files())) for folder, m in exports.items()}
+    return {f"{folder}/{name}".lstrip("/") for folder in names for name in names[folder]}
+
+
+def _why_they_differ(theirs: Manifest, ours: Manifest) -> str | None:
+    if theirs.settings != ours.settings:
+        return f"with other settings ({theirs.settings.difference(ours.settings)})"
+    if theirs.variant != ours.variant:
+        return f"from variant {theirs.variant}"
+    differing = sorted({name for name, _ in theirs.columns.items() ^ ours.columns.items()})
+    return f"with other columns ({', '.join(differing)})" if differing else None
+
+
 def _pending_text(paths: set[str]) -> bytes:
     return json.dumps({"version": 1, "paths": sorted(paths)}, indent=0).encode()
 
 
-def _absent_folder() -> Location:
+def absent_folder() -> Location:
     """It reads like a repo with nothing in it."""
     with tempfile.TemporaryDirectory() as folder:
         return Output.at(folder).root

@@ -1,265 +1,216 @@
-"""`publish`: look at the repo, make the next commits, and repeat until nothing is left to do.
+"""`publish`: gather what a folder or a conversion has for a repo, check the plan, and carry it out."""
 
-Every round starts from the repo's real state, so a lost reply, someone else's commit and a rerun
-after a crash all take the same path.
-"""
-
-import difflib
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
 
-from gbc_shards.errors import LOG, GbcError
-from gbc_shards.export.configs import export_folder
-from gbc_shards.front_matter import README, Card
-from gbc_shards.native.release import Release, dataset_folders, inner_releases, release_root
+from huggingface_hub import constants
+
+from gbc_shards.errors import LOG, GbcError, redacted
+from gbc_shards.export.convert import Options, plan_exports
+from gbc_shards.front_matter import README
+from gbc_shards.native.release import open_release
 from gbc_shards.storage.hub import HubTree, Token, trimmed
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
-from gbc_shards.storage.source import REPO_ID, Source
+from gbc_shards.storage.source import Source, locate, repo_named
 from gbc_shards.verify import verify
+from publish.upload import extras
 from publish.upload.bundle import Bundle
 from publish.upload.client import Client
-from publish.upload.plan import MOST_FILES, UploadPlan
+from publish.upload.plan import UploadPlan, absent_folder, release_folder
+from publish.upload.pull_requests import Proposal
 from publish.upload.safety import check_plan
-
-_FREE_PRIVATE_BYTES = 100e9
-_SPARE_COMMITS = 8  # past one for each file, something undoes our commits
-_HISTORY_NOTE = """\
-The repo's older commits still serve every graph and sample that this replaces or withdraws. The following purges \
-them, and cannot be undone. Afterwards, delete any other branch and the refs of pull requests on the repo's pages.
-
-from huggingface_hub import HfApi
-api, repo = HfApi(), dict(repo_id="{repo}", repo_type="dataset")
-def hashes(revision):
-    files = api.list_repo_tree(revision=revision, recursive=True, **repo)
-    return {{file.lfs.sha256 if file.lfs else file.xet_hash for file in files if hasattr(file, "lfs")}}
-withdrawn = set().union(*(hashes(commit.commit_id) for commit in api.list_repo_commits(**repo))) - hashes("main")
-api.permanently_delete_lfs_files(lfs_files=[f for f in api.list_lfs_files(**repo) if f.file_oid in withdrawn], **repo)
-for tag in api.list_repo_refs(**repo).tags:
-    api.delete_tag(tag=tag.name, **repo)
-api.super_squash_history(**repo)
-"""
-
-
-@dataclass
-class Published:
-    """What `publish` did, or in a dry run would do. Paths are those in the repo, except in `left_behind`.
-
-    Attributes:
-        uploads: The size in bytes of each file that the repo lacked.
-        deletions: The files that are taken out of the repo.
-        replaced: The published data files that change or go, which takes `replace=True`.
-        left_behind: The local files that are not sent, since no manifest names them.
-        card_diff: The change to the repo's README.md, as a unified diff.
-        snippet: Python code that loads the published dataset.
-        notes: Things to know, such as a changed default variant.
-        is_new_repo: Whether the repo had to be created.
-        commits: How many commits were made.
-        commit: The id of the commit that matches the folder, or None in a dry run.
-    """
-
-    uploads: dict[str, int]
-    deletions: list[str]
-    replaced: list[str]
-    left_behind: list[str]
-    card_diff: str
-    snippet: str
-    notes: list[str]
-    is_new_repo: bool
-    commits: int = 0
-    commit: str | None = None
+from publish.upload.sending import send
+from publish.upload.staging import Staging, scratch_folder
+from publish.upload.summary import Published, storage_warning, summary
 
 
 def publish(
     folder: Source,
     repo_id: str,
     *,
+    to: str | None = None,
     dry_run: bool = False,
     public: bool = False,
     replace: bool = False,
+    pull_request: bool = False,
     tag: str | None = None,
-    token: Token = None,
+    include: Source | Sequence[Source] = (),
+    default: str | None = None,
+    subset_name: str | None = None,
+    variant: str | Sequence[str] | None = None,
+    split: str | Sequence[str] | None = None,
+    where: str | None = None,
+    keys: Source | Sequence[str] | None = None,
+    shuffle: int | None = None,
+    limit: int | None = None,
+    image: str | None = None,
+    caption: str | None = None,
+    base: int | None = None,
+    shard_size: str | int | None = None,
     timeout: float = 300,
     workers: int | None = None,
     progress: bool = False,
+    on_plan: Callable[[Published], object] | None = None,
+    revision: str | None = None,
+    token: Token = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> Published:
-    """Verify a local folder, and upload what a dataset repo on the Hugging Face Hub lacks of it.
+    """Upload what a dataset repo on the Hugging Face Hub lacks of a folder, or convert any source on the way up.
 
         print(gbc_webmix.publish("release", "owner/name", dry_run=True).card_diff)
-        print(gbc_webmix.publish("release", "owner/name", tag="v1").snippet)
+        print(gbc_webmix.publish("owner/name", "owner/name", to="parquet").snippet)
 
     Readers see the old dataset or the new one, never a mixture. Call it again to finish an interrupted upload.
 
     Args:
-        folder: A release, one of its variants, or the output of `convert`.
-        repo_id: The repo, as "owner/name". It is created if there is none.
+        folder: A local release, one of its variants, or the output of `convert`. With `to`, any source.
+        repo_id: The repo, as "owner/name" or the address of its page. It is created if there is none.
+        to: The format to convert to while uploading. Only a few of its files are on the disk at a time.
         dry_run: Work out what would change, and change nothing.
         public: Make a new repo public. An existing one keeps its visibility.
         replace: Allow published data to be changed or deleted. Adding variants or splits does not need it.
+        pull_request: Propose the change as one pull request, which needs no write access.
         tag: A tag for the published commit.
-        token: A token that may write to the repo. By default, that of `hf auth login` or HF_TOKEN.
+        include: More files or folders in `folder` to publish. "README.md" replaces the prose of the repo's card.
+        default: The variant or config that users are to load when they name none.
+        subset_name: A word for the name of a subset's config, as in "512-avif-q60-subset-dogs".
+        variant, split, where, keys, shuffle, limit, image, caption, base, shard_size: With `to`, as in `convert`.
         timeout: The seconds to wait for the Hub before a call is tried again.
-        workers: The processes that verify the folder. By default, one for each core.
-        progress: Show a progress bar while verifying.
+        workers: The processes that verify or convert. By default, one for each core.
+        progress: Show a progress bar.
+        on_plan: Called with what is about to be done, before anything changes. It can raise to stop there.
+        revision, storage_options: With `to`, for a Hub source and for fsspec.
+        token: A token for the repo, and for a Hub source. By default, that of `hf auth login` or HF_TOKEN.
 
     Returns:
         A `Published`: the files sent and deleted, the commit, notes, and code that loads the dataset.
 
     Raises:
-        GbcError: If the folder has faults, would leak held-out graphs or contradicts the repo, or the Hub refuses.
+        GbcError: If the data has faults, would leak held-out graphs or contradicts the repo, or the Hub refuses.
     """
-    is_good_tag = tag is None or re.fullmatch(r"\w[\w.-]*", tag)
-    if not re.fullmatch(REPO_ID, repo_id) or not is_good_tag:
-        raise GbcError("Give the repo as owner/name, and a tag of letters, digits, dots and hyphens.")
-    root = Output.existing(folder).root
-    client = Client(repo_id, trimmed(token), timeout)
-    if faults := verify(root.local_path or folder, workers=workers, progress=progress).faults:
-        first = next((fault for fault in faults if fault.check == "held-out"), faults[0])
-        raise GbcError(f"Nothing was published: {first}. `gbc-webmix verify` lists all {len(faults):,} faults.")
+    repo_id, notes = repo_named(repo_id), list[str]()
+    options = Options(to or "", variant, split, where, keys, shuffle, limit, image, caption, base, shard_size)
+    _check_arguments(folder, options, revision, tag, subset_name, pull_request)
+    with Client(repo_id, trimmed(token), timeout) as client, ExitStack() as stack:
+        if to:
+            source = open_release(locate(folder, revision, token, storage_options))
+            scratch = stack.enter_context(scratch_folder(repo_id))
+            planned = plan_exports(source, scratch, options, workers, notes)
+            root, local = scratch.root, source.top or source.root
+        else:
+            root = local = _verified(folder, workers, progress)
+        head = client.head()
+        if pull_request and not head:
+            raise GbcError(f"There is no dataset {repo_id} to propose a change to. Check the name, and your login.")
+        repo = Location(head) if head else absent_folder()
+        bundle = Bundle(root, release_folder(root, head), default)
+        staging = Staging.of(source, planned, repo, subset_name) if to else None
+        if staging:
+            staging.fill(bundle, head)
+        else:
+            bundle.gather(repo, subset_name)
+        if subset_name and not any(export.manifest.is_subset for export in bundle.exports.values()):
+            raise GbcError("`subset_name` names an export made with `where`, `keys` or `limit`, and there is none.")
+        extras.include(bundle, local, [include] if isinstance(include, str | os.PathLike) else include)
+        proposal = Proposal(client, bundle.subject) if pull_request else None
+        if staging and head:
+            staging.find_in(head, proposal.head if proposal else client.head(staging.branch))
+            staging.fill(bundle, head)
 
-    head = client.head()
-    plan = UploadPlan(Bundle.of(root, _release_folder(root, head)), head, repo_id)
-    check_plan(plan, replace or dry_run)
-    tagged = client.head(tag) if tag and head else None
-    if tagged and (tagged != head or plan.last_commit().paths):
-        raise GbcError(f"{repo_id}: the tag {tag} already marks another commit. Choose a new tag.")
-    if README in plan.documents:
-        client.check_card(plan.documents[README].decode())
-    result = _summary(plan, public, tag)
-    if warning := _storage_warning(client, plan, sum(result.uploads.values()), public):
-        result.notes.append(warning)
-        if not dry_run:
-            LOG.warning(warning)  # now, since the notes are seen only after the upload
-    if not dry_run:
-        head, result.commits = _send(client, plan, head or client.create(public), replace)
+        plan = _checked_plan(client, bundle, head, replace or dry_run, tag)
+        result = _preview(client, plan, staging, public, tag, dry_run)
+        result.notes[:0] = notes
+        if dry_run:
+            return result
+        if staging:
+            staging.check_room(workers, bundle)
+        if on_plan:
+            on_plan(result)
+
+        head = head or client.create(public)
+        if staging and staging.missing:
+            if not proposal:
+                client.create_branch(staging.branch, head)
+            staging.stage(client, proposal.revision() if proposal else staging.branch, head, workers, progress)
+            head = client.pinned()
+            staging.fill(bundle, head)
+            plan = _checked_plan(client, bundle, head, replace, tag)
+            result = _with_real_figures(result, plan, tag)
+        if not proposal:
+            head, result.commits = send(client, plan, head, replace)
+        elif plan.last_commit().paths:
+            head, result.commits = proposal.complete(
+                plan, lambda: _checked_plan(client, bundle, client.pinned(), replace)
+            )
+            result.pull_request = f"{constants.ENDPOINT}/datasets/{repo_id}/discussions/{proposal.number}"
+        if staging and not proposal:
+            client.delete_branch(staging.branch)
         if tag:
             client.tag(tag, head)
         result.commit = head.commit
+        return result
+
+
+def _check_arguments(
+    folder: Source, options: Options, revision: str | None, tag: str | None, subset_name: str | None, pull_request: bool
+) -> None:
+    for name, word in (("tag", tag), ("subset_name", subset_name)):
+        if word is not None and not re.fullmatch(r"\w[\w.-]{0,99}", word):
+            raise GbcError(f"`{name}` is {word!r}. Give a word of letters, digits, dots and hyphens.")
+    if tag and pull_request:
+        raise GbcError("`tag` does not go with `pull_request=True`. Tag the commit once it is merged.")
+    given = [name for name, value in (vars(options) | {"revision": revision}).items() if value not in (None, "")]
+    if given and not options.to:
+        raise GbcError(f"`{given[0]}` is for converting on the way up. Add `to`, or leave it out.")
+
+
+def _verified(folder: Source, workers: int | None, progress: bool) -> Location:
+    if not os.path.isdir(os.path.expanduser(folder)):
+        raise GbcError(
+            f"{redacted(folder)}: there is no such folder. To convert another source on the way up, add `to`."
+        )
+    root = Output.at(folder).root
+    if faults := verify(root.local_path or folder, workers=workers, progress=progress).faults:
+        first = next((fault for fault in faults if fault.check == "held-out"), faults[0])
+        raise GbcError(f"Nothing was published: {first}. `gbc-webmix verify` lists all {len(faults):,} faults.")
+    return root
+
+
+def _checked_plan(
+    client: Client, bundle: Bundle, head: HubTree | None, replace: bool, tag: str | None = None
+) -> UploadPlan:
+    plan = UploadPlan(bundle, head, client.repo_id)
+    check_plan(plan, replace)
+    tagged = client.head(tag) if tag and head else None
+    if tagged and (tagged != head or plan.last_commit().paths):
+        raise GbcError(f"{client.repo_id}: the tag {tag} already marks another commit. Choose a new tag.")
+    if README in plan.documents:
+        client.check_card(plan.documents[README].decode())
+    return plan
+
+
+def _preview(
+    client: Client, plan: UploadPlan, staging: Staging | None, public: bool, tag: str | None, dry_run: bool
+) -> Published:
+    result = summary(plan, tag)
+    result.to_read = staging.bytes_to_read() if staging else 0
+    if public and plan.tree:
+        result.notes.append("The repo exists, so `public=True` leaves its visibility as it is.")
+    if warning := storage_warning(client, plan, sum(result.uploads.values()), public):
+        result.notes.append(warning)
+        if not dry_run:
+            LOG.warning(warning)  # now, since the notes are seen only after the upload
     return result
 
 
-def _release_folder(root: Location, head: HubTree | None) -> str:
-    """Where the repo has its release, so that no second copy is made; else where the local folder has it."""
-    local = release_root(root)
-    if not head:
-        return local.path
-    top = Location(head)
-    if dataset_folders(top):
-        return ""
-    present = [folder.name for folder in inner_releases(top)]
-    if len(present) == 1:
-        return present[0]
-    if not present or not dataset_folders(local):
-        return local.path
-    if local.name not in present:
-        raise GbcError(f"{top} holds several releases ({', '.join(present)}). Name {local} like the one that it joins.")
-    return local.name
-
-
-def _send(client: Client, checked: UploadPlan, head: HubTree, replace: bool) -> tuple[HubTree, int]:
-    """Returns the head that matches the bundle, and the number of commits that it took."""
-    bundle, repo_id = checked.bundle, checked.repo_id
-    sent: set[str] = set()
-    commits = 0
-    while True:
-        plan = checked if head == checked.tree else UploadPlan(bundle, head, repo_id)
-        last, early = plan.last_commit(), plan.early_commits()
-        if not last.paths:
-            return head, commits
-        if not early and plan is not checked:  # others may have committed since
-            check_plan(plan, replace)
-        if ".gitignore" in plan.remote:
-            client.check_not_ignored(sorted({path for commit in (*early, last) for path in commit.additions}))
-        sent_again = sent.intersection(plan.uploads)
-        if sent_again or commits > len(bundle.files) + _SPARE_COMMITS:
-            path = min(sent_again or last.paths)
-            raise GbcError(f"{repo_id}: {path} differs from what was just sent. Check who else writes to it.")
-        if not early and len(last.paths) > MOST_FILES:
-            commits += client.commit_in_parts(last, bundle, head)
-        else:
-            parent = head.commit  # each commit names its parent, so the plan holds for as long as they land
-            for commit in early or [last]:
-                landed = client.commit(commit, bundle, parent)
-                if not landed:
-                    break
-                sent.update(commit.additions)
-                parent, commits = landed.oid, commits + 1
-        head = client.pinned()
-
-
-def _storage_warning(client: Client, plan: UploadPlan, coming: int, public: bool) -> str | None:
-    if not coming:
-        return None
-    is_private, in_all_commits = client.storage() if plan.tree else (not public, 0)
-    in_newest_commit = sum(file.size for file in plan.remote.values())  # the Hub's own count can lag behind
-    stored = max(in_all_commits, in_newest_commit) + coming
-    if not is_private or stored <= _FREE_PRIVATE_BYTES:
-        return None
-    return (
-        f"{plan.repo_id} would store {stored / 1e9:,.0f} GB as a private repo, and a free account has 100 GB for all "
-        "its private repos. Make it public, or check your plan: the Hub stops the upload at that limit."
-    )
-
-
-def _summary(plan: UploadPlan, public: bool, tag: str | None) -> Published:
-    sizes = {path: plan.bundle.files[path].stat.size for path in plan.uploads}
-    sizes |= {path: len(content) for path, content in plan.documents.items()}
-    notes = [*plan.notes, *_changed_defaults(plan)]
-    if public and plan.tree:
-        notes.append("The repo exists, so `public=True` leaves its visibility as it is.")
-    for folder, manifest in plan.bundle.exports.items():
-        chosen = " and ".join(f"`{name}`" for name in ("where", "keys", "limit") if getattr(manifest.settings, name))
-        if chosen:
-            notes.append(f"{folder or 'buckets'} is only a subset of {manifest.variant}, made with {chosen}.")
-    if plan.replaced:
-        tag_again = f'api.create_tag(tag="{tag}", **repo)\n' if tag else ""
-        notes.append(_HISTORY_NOTE.format(repo=plan.repo_id) + tag_again)
-    return Published(
-        uploads=sizes,
-        deletions=plan.deletions,
-        replaced=plan.replaced,
-        left_behind=plan.bundle.left_behind(),
-        card_diff=_card_diff(plan),
-        snippet=_snippet(plan),
-        notes=notes,
-        is_new_repo=plan.tree is None,
-    )
-
-
-def _changed_defaults(plan: UploadPlan) -> list[str]:
-    """The smallest variant is the default, so adding a smaller one changes what the repo's readers get."""
-    defaults = {"load_dataset": (_default_config(plan.old_card), _default_config(plan.card))}
-    if plan.remote_datasets:
-        kept = [dataset for dataset in plan.remote_datasets if dataset.folder.path not in plan.bundle.datasets]
-        old = Release(plan.head, tuple(plan.remote_datasets))
-        new = Release(plan.head, (*kept, *plan.bundle.datasets.values()))
-        defaults["gbc_webmix.load"] = old.default_given(plan.old_card), new.default_given(plan.card)
-    return [
-        f"The default of {reader} changes from {before} to {after}. To keep it, mark a config named {before} "
-        f"with `default: true` in the repo's {README}."
-        for reader, (before, after) in defaults.items()
-        if before and after and before != after
-    ]
-
-
-def _default_config(card: Card) -> str | None:
-    names = list(card.entries("configs"))
-    return names[0] if len(names) == 1 else card.default_config
-
-
-def _card_diff(plan: UploadPlan) -> str:
-    old = plan.old_card.text if README in plan.remote else ""
-    new = plan.documents[README].decode() if README in plan.documents else old
-    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), f"{plan.repo_id}/{README}", README, lineterm="")
-    return "\n".join(lines)
-
-
-def _snippet(plan: UploadPlan) -> str:
-    repo, configs = f'"{plan.repo_id}"', plan.card.entries("configs")
-    ours = [name for name, config in configs.items() if export_folder(config) in plan.bundle.exports]
-    if ours:
-        what = repo if plan.card.default_config in ours or len(configs) == 1 else f'{repo}, "{ours[0]}"'
-        return f"from datasets import load_dataset\ndataset = load_dataset({what}, streaming=True)"
-    if release := plan.bundle.release:
-        return f'import gbc_webmix\ndataset = gbc_webmix.load({repo}, "{release.variants[0]}", streaming=True)'
-    return f'from huggingface_hub import snapshot_download\nfolder = snapshot_download({repo}, repo_type="dataset")'
+def _with_real_figures(preview: Published, plan: UploadPlan, tag: str | None) -> Published:
+    """Once the files are converted, their sizes and their manifests are known."""
+    result = summary(plan, tag)
+    staged = {path: plan.bundle.files[path].size for path in plan.uploads if path in preview.uploads}
+    result.uploads, result.notes = staged | result.uploads, list(dict.fromkeys([*preview.notes, *result.notes]))
+    result.is_new_repo, result.to_read = preview.is_new_repo, preview.to_read
+    return result

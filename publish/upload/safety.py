@@ -1,25 +1,29 @@
 """What a publish must refuse: leaked graphs, lost data, and a repo whose parts would disagree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
+from card.report import KEY, REPORT, ReportFile
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.export import configs
-from gbc_shards.export.formats import exports_in, fetch_keys
-from gbc_shards.export.manifest import FileEntry, Manifest
-from gbc_shards.keys import joined
+from gbc_shards.export.manifest import FileEntry, Manifest, SplitEntry
+from gbc_shards.front_matter import README
+from gbc_shards.keys import joined, key_list
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, Dataset
 from gbc_shards.native.held_out import is_held_out, keys_by_graph
+from gbc_shards.native.manifest import read_keys
 from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE
+from gbc_shards.storage.hub import HubTree
 from gbc_shards.storage.location import Location
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import disagreement, first_shared
 from gbc_shards.verify.release import split_lists
-from publish.upload.documents import data_patterns
+from publish.upload.bundle import Export
+from publish.upload.extras import check_no_held_out_graph
 from publish.upload.plan import UploadPlan
 
 _MOST_DOWNLOADED = 2e9  # bytes of a split, for its keys. Of Parquet files only that column is fetched
@@ -29,9 +33,8 @@ def check_plan(plan: UploadPlan, may_replace: bool) -> None:
     """Raise a `GbcError` if carrying out the plan would do harm."""
     if not plan.uploads and not plan.deletions:
         return
-    found = exports_in(plan.head, plan.head / plan.bundle.release_folder)
-    exports = {folder.path: manifest for folder, manifest in found.items()}
-    _check_leaks(plan, exports)
+    _check_leaks(plan)
+    _check_removed(plan)
     replaced = plan.replaced
     if replaced and not may_replace:
         raise GbcError(
@@ -40,34 +43,82 @@ def check_plan(plan: UploadPlan, may_replace: bool) -> None:
         )
     for folder in plan.bundle.exports:
         inner = plan.bundle.in_release(folder)
-        if inner != folder and inner in exports:
+        if inner != folder and inner in plan.remote_exports:
             remedy = "Exports belong at the top, beside the card: delete it there first."
             raise GbcError(f"{plan.repo_id} has this export at {inner}, and would get a second copy. {remedy}")
     _check_globs(plan)
-    if problem := _stale_export(plan, exports) or _native_conflict(plan):
+    if problem := _stale_export(plan) or _native_conflict(plan):
         raise GbcError(
             f"{plan.repo_id} would contradict itself: {problem}. "
-            "Publish the whole release with all its variants and exports, or use another repo."
+            "Publish the whole release with all its variants and exports, or first take down the one that would be "
+            "out of date, with `gbc-webmix retire`."
         )
+    _check_joined_splits(plan)
+    _check_source_unchanged(plan)
+
+
+def _check_removed(plan: UploadPlan) -> None:
+    """A copy from before a takedown must not bring its samples back."""
+    report = ReportFile(plan.head / plan.bundle.in_release(REPORT)).report
+    removed = key_list(gone.key for gone in report.removed) if report else []
+    if not len(removed):
+        return
+    lists = [(dataset.folder, read_keys(dataset)) for dataset in plan.bundle.datasets.values()]
+    for export in plan.bundle.exports.values():
+        lists.append((export.place, joined(map(export.keys, export.manifest.data_files()))))
+    for place, keys in lists:
+        key = first_shared(keys, removed)
+        if key is not None:
+            raise GbcError(
+                f"{place} has the sample {key!r}, which was taken down from {plan.repo_id}. Remove it with "
+                f"`gbc-webmix edit`; or, to restore it, delete it from {KEY}.removed in the repo's {REPORT}."
+            )
+
+
+def _check_joined_splits(plan: UploadPlan) -> None:
+    """Splits that come from different folders could share samples."""
+    for folder, export in plan.bundle.exports.items():
+        there = _remote_export(plan, folder) if plan.kept_splits(folder) else None
+        for name, split in plan.kept_splits(folder).items():
+            if there and _keys_are_cheap(there.manifest, split):
+                sent = joined(map(export.keys, export.manifest.data_files()))
+                key = first_shared(sent, joined(map(there.keys, split.files)))
+                if key is not None:
+                    problem = f"{plan.repo_id} has {key!r} in split {name} of {folder}, and would have it in two"
+                    raise GbcError(f"{problem}. Convert all the splits from one release.")
+
+
+def _check_source_unchanged(plan: UploadPlan) -> None:
+    """A repo that is converted into itself may be corrected meanwhile."""
+    source = plan.bundle.converted_from
+    tree = source.root.tree if source else None
+    if not source or not isinstance(tree, HubTree) or tree.repo != plan.repo_id:
+        return
+    used = {(e.manifest.variant, split) for e in plan.bundle.exports.values() for split in e.manifest.splits}
+    stamps = {(d.variant, d.split): [shard.stamp() for shard in d.shards] for d in plan.remote_datasets}
+    for dataset in source.datasets:
+        name = dataset.variant, dataset.split
+        if name in used and name in stamps and stamps[name] != [shard.stamp() for shard in dataset.shards]:
+            problem = f"its {dataset.folder.path} is no longer what was converted"
+            raise GbcError(f"{plan.repo_id}: {problem}. Run this again on the main branch: unchanged files are kept.")
 
 
 def _check_globs(plan: UploadPlan) -> None:
     ours = [c for c in plan.card.entries("configs").values() if configs.export_folder(c) in plan.bundle.exports]
-    patterns = data_patterns(ours)
+    patterns = configs.data_patterns(ours)
     for path in sorted(plan.untouched):
         if any(configs.matches(path, pattern) for pattern in patterns):
             remedy = "Move or delete it there."
             raise GbcError(f"{plan.repo_id}: {path} is not ours, but would load with the export. {remedy}")
 
 
-def _stale_export(plan: UploadPlan, exports: dict[str, Manifest]) -> str | None:
+def _stale_export(plan: UploadPlan) -> str | None:
     replaced = plan.replaced
-    staying = {folder: manifest for folder, manifest in exports.items() if folder not in plan.bundle.exports}
     for dataset in plan.remote_datasets:
         shards = f"{(dataset.folder / 'shards').path}/"
         if any(path.startswith(shards) for path in replaced):
-            for folder, manifest in staying.items():
-                if manifest.variant == dataset.variant and dataset.split in manifest.splits:
+            for folder, manifest in plan.remote_exports.items():
+                if manifest.variant == dataset.variant and dataset.split in plan.kept_splits(folder):
                     return f"its export {folder or 'buckets'} was made from data that this replaces"
     return None
 
@@ -99,10 +150,15 @@ class _SplitCopy:
     keys_are_cheap: bool = True
 
 
-def _check_leaks(plan: UploadPlan, remote_exports: dict[str, Manifest]) -> None:
+def _check_leaks(plan: UploadPlan) -> None:
     """Afterwards, the repo must not hold a sample out in one place and give its graph in another."""
-    sent, present = _sent_splits(plan), _remote_splits(plan, remote_exports)
-    root, repo_id = plan.bundle.root, plan.repo_id
+    sent, present = _sent_splits(plan), _remote_splits(plan)
+    root, repo_id = (plan.bundle.converted_from or plan.bundle).root, plan.repo_id
+    extras = [file for path, file in plan.bundle.included.items() if path not in (README, REPORT)]
+    if extras and any(split.held_out for split in (*sent, *present)):
+        held_out = joined(split.keys() for split in (*sent, *present) if split.held_out)
+        for file in extras:
+            check_no_held_out_graph(file, held_out)
 
     # `verify` has compared the bundle's own splits with each other.
     sent_contents = [split.content for split in sent if split.content]
@@ -147,12 +203,12 @@ def _same_key(secret: list[_SplitCopy], others: list[_SplitCopy]) -> tuple[str, 
 
 def _sent_splits(plan: UploadPlan) -> list[_SplitCopy]:
     splits = [_of_dataset(dataset) for dataset in plan.bundle.datasets.values() if dataset.samples]
-    for folder, manifest in plan.bundle.exports.items():
-        splits += _of_export(plan.bundle.export_places[folder], manifest)
+    for export in plan.bundle.exports.values():
+        splits += _of_export(export, export.manifest.splits)
     return splits
 
 
-def _remote_splits(plan: UploadPlan, exports: dict[str, Manifest]) -> list[_SplitCopy]:
+def _remote_splits(plan: UploadPlan) -> list[_SplitCopy]:
     splits, unreadable = [], []
     for dataset in (*plan.remote_datasets, *plan.unreadable_datasets):
         try:
@@ -166,8 +222,8 @@ def _remote_splits(plan: UploadPlan, exports: dict[str, Manifest]) -> list[_Spli
     for dataset, fault in unreadable:
         if not any(split.name == dataset.split for split in splits):  # no other variant tells whether it is held out
             splits.append(_as_if_held_out(plan, dataset, fault))
-    for folder, manifest in exports.items():
-        splits += _of_export(plan.head / folder, manifest, stays=folder not in plan.bundle.exports)
+    for folder in plan.remote_exports:
+        splits += _of_export(_remote_export(plan, folder), plan.kept_splits(folder))
     return splits
 
 
@@ -186,15 +242,24 @@ def _as_if_held_out(plan: UploadPlan, dataset: Dataset, fault: DataError) -> _Sp
     return _SplitCopy(dataset.split, dataset.folder, True, lambda: keys)
 
 
-def _of_export(folder: Location, manifest: Manifest, stays: bool = True) -> list[_SplitCopy]:
+def _remote_export(plan: UploadPlan, folder: str) -> Export:
+    return Export.at(plan.head / folder, plan.remote_exports[folder])
+
+
+def _of_export(export: Export, staying: Collection[str]) -> list[_SplitCopy]:
     def keys(files: list[FileEntry]) -> pa.ChunkedArray:
-        return joined(fetch_keys(folder / file.path, manifest) for file in files)
+        return joined(map(export.keys, files))
 
     splits = []
-    for name, split in manifest.splits.items():
+    for name, split in export.manifest.splits.items():
         files = [file for file in split.files if split.held_out or file.graphs]
         if files:
-            is_cheap = manifest.settings.to == "parquet" or split.total("bytes") <= _MOST_DOWNLOADED
-            content = [file.sha256 for file in files]
-            splits.append(_SplitCopy(name, folder, split.held_out, partial(keys, files), content, stays, is_cheap))
+            content, is_cheap = [file.sha256 for file in files], _keys_are_cheap(export.manifest, split)
+            splits.append(
+                _SplitCopy(name, export.place, split.held_out, partial(keys, files), content, name in staying, is_cheap)
+            )
     return splits
+
+
+def _keys_are_cheap(manifest: Manifest, split: SplitEntry) -> bool:
+    return manifest.settings.to == "parquet" or split.total("bytes") <= _MOST_DOWNLOADED

@@ -218,3 +218,7 @@ def sql(store, statement, *values):
 
 def store_value(store, key, value):
     sql(store, f"UPDATE {store.stem} SET value = ? WHERE key = ?", value, key.encode())
+
+
+def files_in(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

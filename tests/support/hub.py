@@ -20,6 +20,7 @@ R = r"(?P<repo>[^/]+/[^/]+)"
 API = "/api/datasets/" + R
 ROUTES = [
     ("POST", "/api/repos/create", "create"),
+    ("GET", "/api/whoami-v2", "whoami"),
     ("POST", "/api/validate-yaml", "validate"),
     ("POST", API + "/preupload/(?P<rev>[^/]+)", "preupload"),
     ("POST", "/datasets/" + R + r"\.git/info/lfs/objects/batch", "batch"),
@@ -89,10 +90,12 @@ class LoopbackHub:
         self.log = []  # (route, method, url, status, range header, bytes in, bytes out)
         # route -> [None | (status, headers[, reason]) | "drop" (apply, then hang up) | "hang" | "short"]
         self.faults = {}
+        self.choose_fault = lambda route: None  # for the requests that `faults` has none for
         self.hooks = {}  # route -> what to call after it
         self.latency = 0
         self.down_until = 0  # a time.time() before which every reply is 503
         self.token = None  # guards writes, and private and gated repos
+        self.guests = {}  # by token, the names of users who may write to their own pull requests only
         self.signature = "secret0"  # changing it expires every signed URL
         self.allowance_spent = False  # downloads get 402
         self.quota = None  # the bytes that uploads may bring all blobs to
@@ -140,7 +143,10 @@ class LoopbackHub:
     def check_token(self, q, route, repo):
         writes = q.command in ("POST", "DELETE") and route not in ("paths_info", "verify", "complete")
         r, given = self.repos.get(repo, {}), q.headers.get("Authorization")
-        if self.token and given != f"Bearer {self.token}":
+        if self.user(q) != "local":
+            if writes and not self.guest_may(q, route, r):
+                raise Refusal(403, "Forbidden: pass `create_pr=1` as a query parameter to create a Pull Request")
+        elif self.token and given != f"Bearer {self.token}":
             if writes or r.get("private"):
                 raise Refusal(401, f"Invalid credentials: {given}")
             if r.get("gated") and route == "resolve":  # a gated repo's listing is open to all
@@ -148,6 +154,18 @@ class LoopbackHub:
                 raise Refusal(403 if given else 401, f"Access to dataset {repo} is restricted and {why}.", "GatedRepo")
         if route == "cdn" and q.headers.get("Host", "").startswith("localhost") and q.headers.get("Authorization"):
             raise Refusal(400, "a token reached the CDN")
+
+    def user(self, q):
+        return self.guests.get(q.headers.get("Authorization", "").removeprefix("Bearer "), "local")
+
+    def guest_may(self, q, route, r):
+        place = unquote(q.json().get("ref", {}).get("name", "") if route == "batch" else q.path)
+        named = re.search(r"(?:refs/pr|discussions)/(\d+)", place)
+        is_own_request = named and route != "merge" and r["pulls"][int(named[1]) - 1]["author"]["name"] == self.user(q)
+        return is_own_request or route in ("validate", "new_pull") or q.query.get("create_pr") == ["1"]
+
+    def r_whoami(self, q):
+        return 200, {"name": self.user(q)}, {}
 
     def at(self, repo, rev=None):
         r = self.repos.get(repo)
@@ -288,18 +306,18 @@ class LoopbackHub:
                     del files[p]
         reply, page = {}, f"{self.url}/datasets/{repo}"
         if q.query.get("create_pr") == ["1"]:
-            num = self.open_pull(repo, json.loads(q.body.splitlines()[0])["value"]["summary"])
+            num = self.open_pull(q, repo, json.loads(q.body.splitlines()[0])["value"]["summary"])
             rev, reply["pullRequestUrl"] = f"refs/pr/{num}", f"{page}/discussions/{num}"
         elif rev.startswith("refs/pr/"):
             self.pull_still_open(repo, rev.removeprefix("refs/pr/"))
         sha = advance(r, rev, files, head)
         return 200, {**reply, "commitOid": sha, "commitUrl": f"{page}/commit/{sha}"}, {}
 
-    def open_pull(self, repo, title):
+    def open_pull(self, q, repo, title):
         r, sha, _ = self.at(repo)
         num = len(r["pulls"]) + 1
         pull = {"num": num, "title": title, "status": "open", "isPullRequest": True, "createdAt": DATE, "events": []}
-        pull |= {"author": {"name": "local"}, "repo": {"name": repo, "type": "dataset"}}
+        pull |= {"author": {"name": self.user(q)}, "repo": {"name": repo, "type": "dataset"}}
         r["pulls"].append(pull | {"changes": {"base": "refs/heads/main"}, "from": sha})
         r["branches"][f"refs/pr/{num}"] = sha
         return num
@@ -318,7 +336,7 @@ class LoopbackHub:
         return {p: file for p, file in (main | changes).items() if file}, conflicts
 
     def r_new_pull(self, q, repo):
-        num = self.open_pull(repo, q.json()["title"])
+        num = self.open_pull(q, repo, q.json()["title"])
         self.repos[repo]["pulls"][-1]["status"] = "draft"  # as `create_pull_request` documents
         return 200, {"num": num}, {}
 
@@ -499,7 +517,7 @@ class Handler(BaseHTTPRequestHandler):
             if m == method and (hit := re.fullmatch(pat, u.path)):
                 name = route
                 with hub.lock:
-                    fault = hub.faults[name].pop(0) if hub.faults.get(name) else None
+                    fault = hub.faults[name].pop(0) if hub.faults.get(name) else hub.choose_fault(name)
                     try:
                         if time.time() < hub.down_until:
                             raise Refusal(503, "Service unavailable")

@@ -1,0 +1,39 @@
+"""What the tests of `publish` and `retire` share."""
+
+import datasets
+
+OWNERS_CARD = b"---\n# mine\nlicense: mit\nlanguage: [no]\n---\n# The owner's card\n"
+NOW = {"Retry-After": "0"}
+
+
+def stock_keys(repo, revision=None, name=None, split="train"):
+    """What a reader gets, or None if the load fails."""
+    try:
+        stream = datasets.load_dataset(repo, name, split=split, streaming=True, revision=revision)
+        column = "key" if "key" in stream.column_names else "__key__"
+        return [row[column] for row in stream.decode(False)]
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+
+
+def sent(hub):
+    """How many large files were uploaded."""
+    return sum(entry[0] == "put" for entry in hub.log)
+
+
+def visible(hub, repo, revision=None):
+    return {path: content for path, content in hub.files(repo, revision).items() if not path.startswith(".")}
+
+
+def fail_at(hub, step, fault):
+    """Give the request with that number this fault. Returns the list to which its route is then added."""
+    hit, seen = [], []
+
+    def choose(route):
+        seen.append(route)
+        if len(seen) == step + 1:
+            hit.append(route)
+            return fault
+
+    hub.choose_fault = choose
+    return hit
