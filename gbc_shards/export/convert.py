@@ -97,7 +97,7 @@ def convert(
         out: A folder, which may be the release itself, or the URL of one in an object store.
         to: "parquet", "arrow", "webdataset", "buckets" or "jsonl".
         variant, split: One name or several. By default, all that are there.
-        where: A SQL condition over the scalar columns and `meta`, such as "n_relations >= 5".
+        where: A SQL condition over the scalar columns, `objects` and `meta`, such as "n_relations >= 5".
         keys: The keys to export, or a file of them.
         shuffle, limit: A seed for the order of each split's rows, and how many of them to take.
         image: "keep", "none", or an encoding such as "256-jpeg-q90". Tars get "jpeg-q95" by default.

@@ -4,7 +4,7 @@ The training loader calls these for every sample, hence the plain loops: in Pyth
 """
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -216,6 +216,20 @@ def crop_with_positions(graph: Graph, window: Sides, flip: bool = False) -> tupl
         outside |= _parts_without_boxes(graph, boxes, outside)
         outside |= _empty_groups(graph, outside)
     return without(graph, outside, boxes)
+
+
+def cropped_objects(
+    objects: Mapping[str, Any], size: Sequence[int], window: Sides, new_size: Sequence[int]
+) -> dict[str, list[Any]]:
+    """For a row without its graph: those of its `objects` that show in the window, with their boxes in the crop."""
+    (width, height), shown = size, {}
+    for number, box in enumerate(objects["bbox"]):
+        x, y, w, h = map(float, box)
+        part = _moved((x / width, y / height, (x + w) / width, (y + h) / height), None, window, False)
+        if part:
+            shown[number] = in_pixels((part.left, part.top, part.right, part.bottom), *new_size)
+    kept = {name: [values[number] for number in shown] for name, values in objects.items()}
+    return kept | {"bbox": list(shown.values()), "area": [w * h for _, _, w, h in shown.values()]}
 
 
 def _moved(sides: Sides, confidence: float | None, window: Sides, flip: bool) -> Box | None:

@@ -11,11 +11,11 @@ from gbc_shards.errors import GbcError
 from gbc_shards.graph.model import GRAPH_FIELDS, Graph, manifest_counts
 from gbc_shards.graph.plain import Plain, link, plain_desc, rewritten
 from gbc_shards.graph.prompt import prompt_text
-from gbc_shards.graph.regions import Region, Relation, regions_in, relations_in, without
+from gbc_shards.graph.regions import Region, Relation, objects_in, regions_in, relations_in, without
 from gbc_shards.graph.repair import repair
 from gbc_shards.graph.style import checked_canvas, checked_style
 from gbc_shards.rows.arrays import vertices_list
-from gbc_shards.rows.schema import COUNT_COLUMNS, OPTIONAL_META
+from gbc_shards.rows.schema import COUNT_COLUMNS, OBJECTS, OPTIONAL_META
 from gbc_shards.values import exact_json
 
 Row = Mapping[str, Any]
@@ -88,7 +88,7 @@ def prune(graph: GraphHolder, keep: Callable[[Region], object] | Iterable[str | 
     its members do; if `keep` lists relations, only those stay, each with its members. A kept part of a dropped region
     moves up to that region's parents, and a group loses the captions that name a dropped member.
 
-    `graph` is anything that `regions` takes. A row comes back as a row, whose prompt and counts follow.
+    `graph` is anything that `regions` takes. A row comes back as a row, whose prompt, objects and counts follow.
     """
 
     def pruned(plain: Plain) -> Plain:
@@ -206,7 +206,11 @@ def with_changed_graph(
             changes = {name: image for name, value in row.items() if isinstance(value, Image.Image)}
             changes["json"] = {**_sidecar(row), "width": image.width, "height": image.height}
     if graph is not None:
-        changes |= _columns_of(change(dict(graph)), row)
+        changed = change(dict(graph))
+        changes |= _columns_of(changed, row)
+        if has_objects(row):
+            size = image.size if image is not None else _image_size(row, changed, function)
+            changes["objects"] = objects_in(link(changed), *size)
     result = {name: changes[name] if name in changes else _copied(value) for name, value in row.items()}
     if graph is None:
         return result
@@ -217,6 +221,20 @@ def with_changed_graph(
     if _PROMPT_MEMBER in row:
         result[_PROMPT_MEMBER] = prompt(result) or ""
     return result
+
+
+def has_objects(row: Row) -> bool:
+    """False too for a manifest's own column, which has that name in an older export."""
+    objects = row.get("objects")
+    return isinstance(objects, Mapping) and objects.keys() >= set(OBJECTS.names)
+
+
+def _image_size(row: Row, graph: Row, function: str) -> Sequence[int]:
+    """Never the graph's `img_size` alone, which is that of the picture that was captioned."""
+    if "width" not in row and isinstance(row.get("image"), Image.Image):
+        return row["image"].size
+    _require(row, function, ("width", "height"))
+    return _canvas(row, graph)
 
 
 def _columns_of(graph: Plain, row: Row) -> Plain:

@@ -21,8 +21,8 @@ def collate(rows: Sequence[Mapping[str, Any]], size: int | tuple[int, int] | Non
     shape (rows, most vertices, 4) as left, top, right and bottom in fractions of the image, and `box_mask`, which is
     false for padding and for a box that is absent or has no area.
 
-    With `size`, a side or a width and a height, each row is first cropped as by `crop_to_bucket`, so that its boxes and
-    prompt describe the crop. `image` is then one uint8 tensor of shape (rows, 3, height, width).
+    With `size`, a side or a width and a height, each row is first cropped as by `crop_to_bucket`, so that its boxes,
+    objects and prompt describe the crop. `image` is then one uint8 tensor of shape (rows, 3, height, width).
     """
     import torch  # not a dependency: whoever collates has it
 

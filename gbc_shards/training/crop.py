@@ -1,12 +1,14 @@
 """Crop an image to a size, and its graph with it."""
 
+from collections.abc import Mapping
+
 from PIL import Image
 
 from gbc_shards.errors import GbcError
 from gbc_shards.graph.plain import Plain, link, rewritten
-from gbc_shards.graph.regions import crop_with_positions
+from gbc_shards.graph.regions import crop_with_positions, cropped_objects
 from gbc_shards.graph.repair import rebuild_links
-from gbc_shards.rows.restore import GraphHolder, with_changed_graph
+from gbc_shards.rows.restore import GraphHolder, has_objects, with_changed_graph
 
 
 def crop_to_bucket(
@@ -20,7 +22,7 @@ def crop_to_bucket(
 
     `graph` is a graph, a row or a tar's sample, and a copy comes back. Boxes are clipped to the crop. A region outside
     it is dropped, with the relations that named it, and its visible parts move up to its parents. A row's image, size,
-    counts and prompt follow too.
+    objects, counts and prompt follow too.
     """
     size = (int(size[0]), int(size[1])) if isinstance(size, tuple | list) else (int(size), int(size))
     if min(size) < 1 or not all(0 <= place <= 1 for place in centre):
@@ -38,4 +40,8 @@ def crop_to_bucket(
         rebuild_links(result)
         return result | {"img_size": list(cropped.size)}
 
-    return cropped, with_changed_graph(graph, "crop_to_bucket", of_the_crop, cropped)
+    result = with_changed_graph(graph, "crop_to_bucket", of_the_crop, cropped)
+    if result and isinstance(graph, Mapping) and has_objects(graph) and "vertices" not in graph:
+        before = graph.get("width", image.width), graph.get("height", image.height)
+        result["objects"] = cropped_objects(graph["objects"], before, (left, top, right, bottom), size)
+    return cropped, result
