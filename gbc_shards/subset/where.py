@@ -27,11 +27,10 @@ def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, w
     """Those of the rows that pass the condition."""
     nested = [name for name, kind in columns.types.items() if pa.types.is_nested(kind)]
     usable = columns.without(*(name for name in nested if name not in ("objects", "meta")))
-    # A column that the text does not mention is not computed.
-    named = [name for name in usable.names if mentions(condition, name)]
-    needed = usable.select(named or ["key"])
     with _reporting_sql_errors(condition, usable), sandboxed_duckdb() as db:
         check_expression(db, condition)
+        code = _without_strings(condition)
+        needed = usable.select([name for name in usable.names if mentions(code, name)] or ["key"])  # no more is read
         empty, expression = db.from_arrow(needed.schema.empty_table()), duckdb.SQLExpression(enclosed(condition))
         empty.filter(expression).fetchall()
         kind = str(empty.select(expression).types[0])
@@ -43,6 +42,15 @@ def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, w
     parts = cut(rows, _task_count(len(rows), capacity(workers)))
     tasks = [Task(partial(_passing, condition, dataset, part, needed), dataset.folder, len(part)) for part in parts]
     return np.concatenate(run_tasks(tasks, workers))
+
+
+def _without_strings(condition: str) -> str:
+    """So that a search of the captions for '%objects%' does not compute that column."""
+    tokens, sql = duckdb.tokenize(condition), condition.encode()
+    spans = zip(tokens, [start for start, _ in tokens[1:]] + [len(sql)], strict=True)
+    return b" ".join(
+        sql[start:stop] for (start, kind), stop in spans if kind != duckdb.token_type.string_const
+    ).decode()
 
 
 def _task_count(rows: int, cores: int) -> int:

@@ -15,7 +15,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 # What a conversion makes
 OnlyVariants = Annotated[list[str] | None, Option(help="Only this variant; can be repeated.")]
 OnlySplits = Annotated[list[str] | None, Option(help="Only this split; can be repeated.")]
-Where = Annotated[str | None, Option(help="A SQL condition over the scalar columns and meta.")]
+Where = Annotated[str | None, Option(help="A SQL condition over the scalar columns, objects and meta.")]
 Keys = Annotated[str | None, Option(help="A file with one key on each line.", metavar="FILE")]
 Shuffle = Annotated[int | None, Option(help="Shuffle each split's rows.", metavar="SEED")]
 Limit = Annotated[int | None, Option(help="At most this many rows of each split.")]
