@@ -11,13 +11,12 @@ import shutil
 import sys
 from pathlib import Path
 
-from benchmarks.harness import COMMAND, LARGE, SMALL, Bench, printing_peak, python
+from benchmarks.harness import COMMAND, LARGE, LOOPBACK_ONLY, SMALL, Bench, printing_peak, python
 from benchmarks.inputs import pack_inputs, select_inputs
 from tests.support.hub import LoopbackHub
 
 LOAD = "import sys, datasets, gbc_webmix as g; R, V, OUT = sys.argv[1:]; "
 STREAM = "g.load(R, V, 'train', streaming=True"
-LOOPBACK_ONLY = {"HF_HUB_DISABLE_XET": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 NEEDS_EMPTY_OUT = ("convert to", "convert with", "convert 2,000", "load into", "pack", "select", "variant", "demo")
 
 

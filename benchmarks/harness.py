@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SMALL, LARGE = "512-avif-q60", "1024-avif-q75"
+LOOPBACK_ONLY = {"HF_HUB_DISABLE_XET": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 COMMAND = str(Path(sys.executable).with_name("gbc-webmix"))
 
 

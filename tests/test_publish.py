@@ -241,7 +241,7 @@ def test_other_variants_and_configs_stay(hub, repo, release, tmp_path):
     assert "one format" in publish(tmp_path / "tars", repo).notes[0]
     assert (
         datasets.get_dataset_config_names(repo) == [LARGE, SMALL]
-        and stock_keys(repo) == keys("train")
+        and stock_keys(repo, name=SMALL) == keys("train")
         and verify(repo).ok
     )
 

@@ -123,7 +123,7 @@ def test_a_change_that_no_manifest_shows_is_noticed(hub, repo, tmp_path):
         return data.simple_graph() | {"short_caption": caption}
 
     old, new = (
-        data.write_graphs(tmp_path / text, [graph(text), graph("same")], per_shard=1) for text in ("cat", "rat")
+        data.write_graphs(tmp_path / text, [graph(text), graph("same")], per_shard=1) for text in ("tar", "rat")
     )
     assert hashes(old)["shards/shard_00000/manifest.parquet"] == hashes(new)["shards/shard_00000/manifest.parquet"]
     hub.put_folder(f"{repo}-source", old)

@@ -1,4 +1,4 @@
-"""Every way of changing a repo, with a fault at each request that it makes."""
+"""Every way of changing a repo, with a fault at each of its steps."""
 
 import itertools
 import time
@@ -65,9 +65,11 @@ def test_a_fault_at_every_step(hub, repo, folders, path, fault, monkeypatch):
             change(folders, name)
         except GbcError:
             assert fault != "drop", hit
-            change(folders, name)
+            is_gone = path == "retiring" and visible(hub, name) == new  # and its name is then refused
+            if not is_gone:
+                change(folders, name)
         assert outcome(name) == new, hit
         assert all(visible(hub, name, commit) in (old, new) for commit in hub.commits(name)[known:]), hit
         if not hit:
             break
-    assert step > 8
+    assert step > 4

@@ -192,7 +192,7 @@ class UploadPlan:
 
         card = merged_card(bundle, self.head, self.exports, paths, self.notes)
         old = RepoState(self.old_card, Release(self.head, tuple(self.remote_datasets)), self.remote_exports)
-        if self.uploads or self.deletions or bundle.default or card != self.old_card:
+        if self.uploads or self.deletions or bundle.default or card.text != self.old_card.text:
             card = with_defaults(old, RepoState(card, native, self.exports), bundle.default)
         self.notes += default_notes(old, RepoState(card, native, self.exports))
         if report:

@@ -16,6 +16,7 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 LFS_EXT = (".parquet", ".tar", ".zip", ".zst", ".arrow", ".bin")
 LICENCES = ("mit", "apache-2.0", "cc0-1.0", "cc-by-4.0", "cc-by-sa-4.0", "cc-by-nc-4.0", "other", "unknown")
 DATE = "2027-01-01T00:00:00.000Z"
+PACKET = 1 << 19
 R = r"(?P<repo>[^/]+/[^/]+)"
 API = "/api/datasets/" + R
 ROUTES = [
@@ -76,6 +77,19 @@ def advance(r, ref, files, parent):
     return sha
 
 
+class Link:
+    """One direction of a line that all connections share."""
+
+    def __init__(self, bytes_per_second):
+        self.rate, self.free_at, self.lock = bytes_per_second, 0, threading.Lock()
+
+    def carry(self, size):
+        with self.lock:
+            # A thread that wakes a moment late finds its bytes in a buffer, as it would on a real line.
+            self.free_at = done = max(self.free_at, time.monotonic() - 0.02) + size / self.rate
+        time.sleep(max(0, done - time.monotonic()))
+
+
 class LoopbackHub:
     def __init__(self, port=0):
         self.reset()
@@ -93,6 +107,7 @@ class LoopbackHub:
         self.choose_fault = lambda route: None  # for the requests that `faults` has none for
         self.hooks = {}  # route -> what to call after it
         self.latency = 0
+        self.up = self.down = None  # a `Link` for each direction
         self.down_until = 0  # a time.time() before which every reply is 503
         self.token = None  # guards writes, and private and gated repos
         self.guests = {}  # by token, the names of users who may write to their own pull requests only
@@ -286,7 +301,7 @@ class LoopbackHub:
                 oid = v["oid"]
                 if oid not in self.blobs and not self.cas:  # with a CAS the bytes are out of our sight
                     raise Refusal(400, "LFS pointer pointed to a file that does not exist")
-                size = v["size"] if "size" in v else len(self.blobs[oid])  # copies carry no size
+                size = v["size"] if "size" in v else self.large_files(repo)[oid]["size"]  # copies carry no size
                 ptr = f"version https://git-lfs.github.com/spec/v1\noid sha256:{oid}\nsize {size}\n".encode()
                 big = (
                     {"xetHash": oid}
@@ -498,12 +513,29 @@ class Handler(BaseHTTPRequestHandler):
     def json(self):
         return json.loads(self.body)
 
+    def receive(self, size):
+        if not self.server.hub.up:
+            return self.rfile.read(size)
+        parts = []
+        for start in range(0, size, PACKET):
+            parts.append(self.rfile.read(min(PACKET, size - start)))
+            self.server.hub.up.carry(len(parts[-1]))
+        return b"".join(parts)
+
+    def transmit(self, body):
+        link = self.server.hub.down
+        for start in range(0, len(body), PACKET):
+            part = memoryview(body)[start : start + PACKET]
+            if link:
+                link.carry(len(part))
+            self.wfile.write(part)
+
     def read_body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":
-            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            return self.receive(int(self.headers.get("Content-Length", 0)))
         out = []
         while n := int(self.rfile.readline(), 16):
-            out.append(self.rfile.read(n))
+            out.append(self.receive(n))
             self.rfile.readline()
         self.rfile.readline()
         return b"".join(out)
@@ -547,6 +579,6 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(k, str(v))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body)
+            self.transmit(body)
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = serve

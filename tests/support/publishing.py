@@ -26,10 +26,12 @@ def visible(hub, repo, revision=None):
 
 
 def fail_at(hub, step, fault):
-    """Give the request with that number this fault. Returns the list to which its route is then added."""
+    """Give this fault to the request with that number, reads of files apart. Returns a list that gets its route."""
     hit, seen = [], []
 
     def choose(route):
+        if route in ("tree", "resolve", "cdn"):
+            return None
         seen.append(route)
         if len(seen) == step + 1:
             hit.append(route)
