@@ -4,7 +4,6 @@ import io
 import warnings
 
 import matplotlib
-import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from PIL import Image
@@ -12,28 +11,25 @@ from PIL import Image
 from card.pictures import pictures
 from card.render import FIGURES
 from card.report import Graphs, Report, SelectionStep
+from card.samples import PICTURE_HEIGHT, Place, read_sample
 from gbc_shards.graph.text import tidy
-from gbc_shards.images.pixels import UNDECODABLE
-from gbc_shards.native.reader import Reader
-from gbc_shards.native.release import Release
 from gbc_shards.native.samples import Part
-from gbc_shards.rows.batch import Batch
 
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
-_SHEET_HEIGHT, _GAP = 320, 8
-_SAMPLES, _CANDIDATES, _LEGIBLE_VERTICES = 3, 32, 12
+_GAP, _PICTURES_IN_A_ROW = 8, 3
 
 
-def draw_figures(report: Report, release: Release | None) -> dict[str, bytes]:
+def draw_figures(report: Report, samples: list[Place]) -> dict[str, bytes]:
     """The figures that there is data for, by their paths."""
     drawn = {}
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         if report.selection and report.selection[0].kept:
             drawn[FIGURES["selection"]] = _selection_chart(report.selection)
-        if report.graphs and report.graphs.distributions:
+        if report.graphs and report.graphs.distributions and not report.captions_only:
             drawn[FIGURES["graphs"]] = _graphs_chart(report.graphs)
-    if release and (samples := _legible_samples(release)):
-        drawn[FIGURES["samples"]] = _side_by_side(samples)
+    if samples:
+        batches = (read_sample(place, Part.GRAPH | Part.IMAGE) for place in samples)
+        drawn[FIGURES["samples"]] = _sheet([pictures(batch, PICTURE_HEIGHT)[0] for batch in batches])
     return drawn
 
 
@@ -75,29 +71,14 @@ def _png(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def _legible_samples(release: Release) -> list[Image.Image]:
-    """From the first split that has graphs, those whose size leaves the names legible."""
-    for dataset in release.of(release.variants[0]):
-        if not dataset.downloaded or not dataset.samples:
-            continue
-        rows = range(min(dataset.samples, _CANDIDATES))
-        batch = Batch(Reader().read(dataset, rows, Part.GRAPH | Part.IMAGE))
-        misfits = {
-            row: abs(len(graph.linked.vertices) - _LEGIBLE_VERTICES)
-            for row, graph in enumerate(batch.graphs)
-            if graph and batch.codecs[row] not in UNDECODABLE
-        }
-        if misfits:
-            chosen = sorted(misfits, key=lambda row: misfits[row])[:_SAMPLES]
-            return pictures(Batch(batch.samples.take(np.array(chosen)), batch.columns), _SHEET_HEIGHT)
-    return []
-
-
-def _side_by_side(images: list[Image.Image]) -> bytes:
-    width = sum(image.width + _GAP for image in images) - _GAP
-    sheet, left, buffer = Image.new("RGB", (width, _SHEET_HEIGHT), "white"), 0, io.BytesIO()
-    for image in images:
-        sheet.paste(image, (left, 0))
-        left += image.width + _GAP
+def _sheet(images: list[Image.Image]) -> bytes:
+    rows = [images[start : start + _PICTURES_IN_A_ROW] for start in range(0, len(images), _PICTURES_IN_A_ROW)]
+    width = max(sum(image.width + _GAP for image in row) for row in rows) - _GAP
+    sheet, buffer = Image.new("RGB", (width, len(rows) * (PICTURE_HEIGHT + _GAP) - _GAP), "white"), io.BytesIO()
+    for number, row in enumerate(rows):
+        left = 0
+        for image in row:
+            sheet.paste(image, (left, number * (PICTURE_HEIGHT + _GAP)))
+            left += image.width + _GAP
     sheet.save(buffer, "PNG")
     return buffer.getvalue()

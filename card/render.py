@@ -4,74 +4,51 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
 
 import jinja2
 
+from card.contents import Contents
 from card.report import KEY, REPORT, Report
+from gbc_shards import markdown
+from gbc_shards.card_blocks import (
+    ORIGIN,
+    block_spans,
+    block_text,
+    deleted_blocks,
+    given_blocks,
+    has_content,
+    own_prose,
+    sections_in,
+    with_blocks,
+    with_blocks_deleted,
+)
 from gbc_shards.errors import GbcError
-from gbc_shards.export.configs import export_folder, split_patterns
+from gbc_shards.export.credit import with_credit_of
 from gbc_shards.export.manifest import Manifest
-from gbc_shards.front_matter import Card
-from gbc_shards.graph.text import tidy
+from gbc_shards.front_matter import README, Card
+from gbc_shards.native.dataset import INFO
 
 FIGURES = {name: f"figures/gbc-webmix-{name}.png" for name in ("samples", "graphs", "selection")}
-_LOCAL_SOURCE = "path/to/dataset"
 _FACT = f"in {REPORT}, set {KEY}.facts."
-# What would supply each section that can be empty.
+# What would supply each section that any dataset can have.
 SUPPLIED_BY = {
-    "columns": "run `gbc-webmix report` on the release",
-    "graphs": "the manifests need the graphs' count columns",
-    "sources": f"{_FACT}sources or .captioning",
+    "sources": f"{_FACT}sources",
+    "captioning": f"{_FACT}captioning",
     "selection": "run `gbc-webmix report` with the folder of the selection",
-    "repair": "graphs/graphs.parquet needs the repair counts, which `pack` writes",
-    "checks": f"`variant` measures PSNR; or, {_FACT}checks",
+    "checks": f"{_FACT}checks",
     "considerations": f"{_FACT}considerations",
+    "takedown": f"{_FACT}takedown",
     "license": f"{_FACT}license",
     "citation": f"{_FACT}citation",
 }
+# And each that native shards can have.
+SUPPLIED_FOR_SHARDS_BY = {
+    "columns": "run `gbc-webmix report` on the release",
+    "repair": "graphs/graphs.parquet needs the repair counts, which `pack` writes",
+    "checks": f"`gbc-webmix variant` measures PSNR; or, {_FACT}checks",
+}
 _SIZE_NAMES = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B")
-_MARK = re.compile(r"^<!-- gbc-webmix:(begin|end) (\w+) -->[ \t]*(?:\r?\n|\Z)", re.MULTILINE)
-_SPECIAL = re.compile(r"[\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )")
-_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
-
-
-class _Markdown(str):
-    """Text that is safe in a card as it is. The filters below make such text of anything that comes from data."""
-
-
-def _text(value: object) -> _Markdown:
-    """One line of plain words. Every value in a template goes through this unless it is `_Markdown`."""
-    if isinstance(value, _Markdown):
-        return value
-    return _Markdown(_SPECIAL.sub(r"\\\g<0>", _printable(tidy(str(value)))).translate(_ENTITIES))
-
-
-def _code(value: object) -> _Markdown:
-    plain = re.fullmatch(r"[\w./:+ -]+", str(value))
-    return _Markdown(f"`{value}`") if plain else _Markdown(f"<code>{_text(value)}</code>")
-
-
-def _link(name: str, url: str | None) -> _Markdown:
-    if not url or not url.startswith(("https://", "http://")):
-        return _text(name)
-    return _Markdown(f"[{_text(name)}]({quote(url, safe=':/?#&=%+,@~')})")
-
-
-def _python(value: object) -> _Markdown:
-    """A string literal inside a fenced snippet."""
-    escaped = re.sub(r"[^\w./:+ *{}-]", lambda found: f"\\U{ord(found[0]):08x}", str(value))
-    return _Markdown(f'"{escaped}"')
-
-
-def _fenced(value: str, language: str) -> _Markdown:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", value))])
-    lines = "\n".join(map(_printable, value.strip().splitlines())).replace("<!--", "<! --")
-    return _Markdown(f"{fence}{language}\n{lines}\n{fence}")
-
-
-def _printable(line: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in line)
+_PACKAGE_URL = re.compile(r"(git\+)?https://[\w.-]+(:\d+)?/[\w./@+~%-]+")
 
 
 def _size(count: float) -> str:
@@ -83,15 +60,30 @@ def _share(part: float, whole: float) -> str:
     return "under 0.1%" if 0 < part < whole / 2000 else f"{part / (whole or 1):.1%}"
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _requirement(url: str, extra: str = "") -> markdown.Markdown:
+    """What pip takes to install our package from the fact `package_url`."""
+    if not _PACKAGE_URL.fullmatch(url.strip()):
+        remedy = "Give the https:// URL of its Git repository or of a wheel, without a password or a query."
+        raise GbcError(f"{REPORT}: the package_url is not one that readers can install from. {remedy}")
+    url = url.strip().removeprefix("git+").rstrip("/")
+    scheme = "" if url.endswith((".whl", ".tar.gz", ".zip")) else "git+"
+    return markdown.Markdown(f'"gbc-webmix{extra} @ {scheme}{url}"')
+
+
 _templates = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-    finalize=jinja2.pass_context(lambda _, value: _text(value)),
+    finalize=jinja2.pass_context(lambda _, value: markdown.text(value)),  # so that no value can be left unescaped
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters |= {"code": _code, "link": _link, "python": _python, "fenced": _fenced}
-_templates.filters |= {"n": "{:,}".format, "size": _size, "share": _share}
+_templates.filters |= {"code": markdown.code, "link": markdown.link, "prose": markdown.prose}
+_templates.filters |= {"python": markdown.python_string, "fenced": markdown.fenced, "requirement": _requirement}
+_templates.filters |= {"n": "{:,}".format, "counted": _counted, "size": _size, "share": _share}
 
 
 @dataclass(frozen=True)
@@ -106,26 +98,56 @@ class Holdings:
 
 def sections(card: Card, report: Report, holdings: Holdings) -> dict[str, str]:
     """Markdown by section, empty where there is no data."""
-    exports = {name: folder for name, config in card.entries("configs").items() if (folder := export_folder(config))}
-    config = card.default_config if card.default_config in exports else next(iter(exports), None)
-    template = _templates.get_template("card.md.jinja")
+    prose, template = own_prose(card), _templates.get_template("card.md.jinja")
+    repo_id = holdings.repo_id or report.facts.repo_id
+    owner_wrote_usage = "usage" in _owners_sections(card) and "usage" not in given_blocks(card)
     context = template.new_context(
         {
             "report": report,
             "facts": report.facts,
-            "source": holdings.repo_id or report.facts.repo_id or _LOCAL_SOURCE,
-            "exports": exports,
-            "native": f"{holdings.release_folder}/".lstrip("/"),
-            "config": config,
-            "config_split": config and next(iter(split_patterns(card.entries("configs")[config]))),
-            "figures": {name: _Markdown(path) for name, path in FIGURES.items() if path in holdings.paths},
+            "here": Contents(card, report, holdings.paths, holdings.exports, holdings.release_folder),
+            "repo_id": repo_id,
+            "source": repo_id or "path/to/dataset",
+            "figures": {name: markdown.Markdown(path) for name, path in FIGURES.items() if path in holdings.paths},
+            "has_title": any(section.level == 1 for section in sections_in(prose)),
+            "usage_lacks_datasets": owner_wrote_usage and "load_dataset(" not in prose,
         }
     )
     return {name: re.sub(r"\n{3,}", "\n\n", "".join(block(context))).strip() for name, block in template.blocks.items()}
 
 
-def rendered(card: Card, report: Report, blocks: dict[str, str]) -> Card:
-    """The card with these blocks, and with the Hub's metadata where it has none."""
+def unwanted(card: Card, blocks: dict[str, str]) -> dict[str, str]:
+    """Those of the blocks that must not be added to this card, each with the reason."""
+    reasons = {name: f"the card has its own, under {title!r}" for name, title in _owners_sections(card).items()}
+    origin = block_text(card, ORIGIN)
+    for name, text in blocks.items():
+        below_heading = text.partition("\n\n")[2]
+        if below_heading and f"\n\n{below_heading}" in origin:
+            reasons[name] = "the card has it from its source, under 'Origin'"
+    reasons |= dict.fromkeys(deleted_blocks(card), "it was deleted from the card")
+    absent = blocks.keys() - block_spans(card).keys()
+    return {name: reasons[name] for name in blocks if name in absent and name in reasons}
+
+
+def _owners_sections(card: Card) -> dict[str, str]:
+    """For each of our sections that the owner has written, the heading that it stands under."""
+    prose = own_prose(card)
+    found = sections_in(prose)
+    title = found.pop(0) if found and found[0].level == 1 else None
+    headings = {topic: section.title for section in reversed(found) for topic in section.topics}
+    opening = prose[: found[0].start] if found else prose
+    if title:
+        opening = opening[: title.start] + title.text[: max(0, len(opening) - (title.stop - len(title.text)))]
+    if has_content(opening):
+        headings["summary"] = title.title if title else "its first lines"
+    return headings
+
+
+def rendered(card: Card, report: Report, blocks: dict[str, str], add: Collection[str] = ()) -> Card:
+    """The card with these blocks, and with the Hub's metadata where it has none.
+
+    Blocks that are `unwanted` are left out, unless `add` names them.
+    """
     facts, stated = report.facts, card.data.get("license")
     identifier = facts.license and _licence_identifier(facts.license)
     listed = map(_hyphenated, re.split(r"[\[\],']", str(stated)))  # one name, or a list of them
@@ -135,13 +157,30 @@ def rendered(card: Card, report: Report, blocks: dict[str, str]) -> Card:
     metadata = {
         "pretty_name": facts.name,
         "license": identifier,
-        "task_categories": ["image-to-text", "text-to-image", "object-detection"],
+        "task_categories": ["image-to-text", "text-to-image", *([] if report.captions_only else ["object-detection"])],
         "size_categories": [_size_category(report.samples)],
     }
     for key, value in metadata.items():
         if key not in card.data:
             card = card.with_value(key, value)
-    return _with_blocks(card, blocks)
+    left_out = unwanted(card, blocks).keys() - set(add)
+    return with_blocks(card, {name: text for name, text in blocks.items() if name not in left_out})
+
+
+def with_choices_of(card: Card, local: Card, holdings: Holdings, notes: list[str]) -> Card:
+    """A repo's card, without the blocks that were deleted from the local one, and with its credit to a source."""
+    only_there = sorted(deleted_blocks(card) & block_spans(local).keys())
+    if only_there:
+        remedy = f'To publish your card as it is, add `include="{README}"`.'
+        notes.append(f"These blocks were deleted from the repo's card, and stay so: {', '.join(only_there)}. {remedy}")
+    card = with_blocks_deleted(card, deleted_blocks(local))
+    is_mirror = not any(path.rpartition("/")[2] == INFO for path in holdings.paths)
+    return with_credit_of(card, local, holdings.repo_id or "") if is_mirror else card
+
+
+def find_blocks(card: Card) -> dict[str, tuple[int, int]]:
+    """The span in the body, marks included, of each block that comes from a report."""
+    return {name: span for name, span in block_spans(card).items() if name != ORIGIN}
 
 
 def _licence_identifier(name: str) -> str:
@@ -160,38 +199,3 @@ def _hyphenated(name: str) -> str:
 def _size_category(samples: int) -> str:
     step = sum(samples >= 10**power for power in range(3, 10))
     return f"{_SIZE_NAMES[step - 1]}<n<{_SIZE_NAMES[step]}" if step else "n<1K"
-
-
-def find_blocks(card: Card) -> dict[str, tuple[int, int]]:
-    """Each block's span in the body, marks included."""
-    marks, spans = list(_MARK.finditer(card.body)), {}
-    for begin, end in zip(marks[::2], [*marks[1::2], None], strict=False):
-        if not end or (begin[1], end[1], end[2]) != ("begin", "end", begin[2]) or begin[2] in spans:
-            raise GbcError(f"{card.file}: the marks of block {begin[2]} do not pair up. Restore them, or delete both.")
-        spans[begin[2]] = begin.start(), end.end()
-    return spans
-
-
-def _with_blocks(card: Card, sections: dict[str, str]) -> Card:
-    """A block stays where it stands; a new one follows the section before it; an empty one goes."""
-    newline, previous = card.newline, None
-    for name, text in sections.items():
-        body, spans = card.body, find_blocks(card)
-        block = f"<!-- gbc-webmix:begin {name} -->\n\n{text}\n\n<!-- gbc-webmix:end {name} -->\n".replace("\n", newline)
-        if name in spans:
-            start, stop = spans[name]
-            before = body[:start]
-            if text:
-                before += block
-            elif before.endswith(2 * newline):
-                before = before.removesuffix(newline)
-            card = card.with_body(before + body[stop:])
-        elif text:
-            at = spans[previous][1] if previous else min((start for start, _ in spans.values()), default=len(body))
-            before = body[:at]
-            if before:
-                before += newline if before.endswith("\n") else 2 * newline
-            card = card.with_body(before + block + body[at:])
-        if text:
-            previous = name
-    return card

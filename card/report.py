@@ -14,7 +14,7 @@ from gbc_shards.native.dataset import Psnr
 from gbc_shards.storage.location import Location
 from gbc_shards.versions import check_version
 
-REPORT, KEY, VERSION = "export_report.json", "gbc_webmix", 1
+REPORT, KEY, VERSION = "export_report.json", "gbc_webmix", 2
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _PUNCTUATION = re.compile(r"\s*[{,:]\s*")
 
@@ -44,6 +44,11 @@ class Facts(_Strict):
     checks: list[str] = []
     considerations: list[str] = []
     citation: str | None = None
+    takedown: str | None = None  # where to ask for an image's removal: a URL, an e-mail address or a sentence
+    evaluation: str | None = None  # what to add to that section, such as where to send predictions
+    package_url: str | None = None  # where readers can install gbc-webmix from
+    pictured: list[str] = []  # the keys of the samples to show
+    meanings: dict[str, str] = {}  # what a column, a field of the metadata or a path holds
 
 
 class Split(_Strict):
@@ -80,6 +85,7 @@ class SelectionStep(_Strict):
 
     name: str
     kept: dict[str, Count]  # by source set
+    rules: list[str] = []  # in words, with the recipe's thresholds
 
 
 class Repair(_Strict):
@@ -104,6 +110,14 @@ class Removed(_Strict):
     split: str
 
 
+class Example(_Strict):
+    """The sample whose prompt the card shows."""
+
+    key: str
+    split: str
+    prompt: str
+
+
 class Report(_Strict):
     """The figures and facts of a release, as they are stored under `gbc_webmix` in `export_report.json`.
 
@@ -111,14 +125,18 @@ class Report(_Strict):
         version: The version of this format.
         samples: The samples of all splits together.
         splits: For each split, its `samples`, `shards`, `graphs`, and the samples `by_set`.
-        variants: For each variant, its `samples`, `image_bytes`, `codecs` and how it was encoded.
+        variants: For each variant, its `samples`, `image_bytes`, `codecs` and how it was encoded. It is empty in the
+            report of a folder that holds only exports.
         columns: The type of each column that readers get.
         graphs: The `means` and `distributions` of the graphs' counts, or None if the manifests have none.
-        selection: The steps that chose the samples, each with its `name` and the rows `kept` of each set.
+        selection: The steps that chose the samples, each with its `name`, its `rules` and the rows `kept` of each set.
         repairs: For each kind of repair, its `count` and the `graphs` that needed it.
         skipped: The `line`, `key` and `problem` of each sample that `pack` left out.
         removed: The `key` and `split` of each sample that `edit` took out.
         appended: The samples that `pack` added after the release was made, which its selection does not count.
+        example: The `key`, `split` and `prompt` of the sample that the card shows, which is never a held-out one.
+        metadata: The fields of a few samples' metadata, each with its type or with the names inside it.
+        captions_only: Whether each graph is a caption and no more.
         facts: What the maintainer has filled in, such as `name`, `license` and `citation`.
     """
 
@@ -133,6 +151,9 @@ class Report(_Strict):
     skipped: list[Skipped] = []
     removed: list[Removed] = []
     appended: Count = 0
+    example: Example | None = None
+    metadata: dict[str, str | list[str]] = {}
+    captions_only: bool = False
     facts: Facts = msgspec.field(default_factory=Facts)
 
     @property
@@ -143,6 +164,14 @@ class Report(_Strict):
     def by_set(self) -> dict[str, int]:
         names = dict.fromkeys(name for split in self.splits.values() for name in split.by_set)
         return {name: sum(split.by_set.get(name, 0) for split in self.splits.values()) for name in names}
+
+    def forget_removed(self) -> None:
+        """Leave nothing of a removed sample but its entry in `removed`."""
+        keys = {sample.key for sample in self.removed}
+        self.facts.pictured = [key for key in self.facts.pictured if key not in keys]
+        self.skipped = [line for line in self.skipped if line.key not in keys]
+        if self.example and self.example.key in keys:
+            self.example = None
 
     def check(self, file: object) -> None:
         """Refuse figures that contradict each other. `file` is named in the message."""
@@ -201,6 +230,7 @@ class ReportFile:
             ours = {"version": VERSION, "samples": 0, "splits": {}, "variants": {}} | ours
             if isinstance(ours["version"], int):
                 check_version(ours["version"], VERSION, self.file)
+                ours["version"] = VERSION  # each version only adds fields
         try:
             return msgspec.convert(ours, Report | None, str_keys=True)
         except msgspec.ValidationError as error:

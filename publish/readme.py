@@ -1,64 +1,122 @@
 """`card`: write a release's README and figures from its report."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from card.figures import draw_figures
-from card.render import FIGURES, SUPPLIED_BY, Holdings, rendered, sections
-from card.report import REPORT, Report, ReportFile
+from card.render import FIGURES, SUPPLIED_BY, SUPPLIED_FOR_SHARDS_BY, Holdings, rendered, sections, unwanted
+from card.report import KEY, REPORT, Report, ReportFile
+from card.samples import Place, look_at_release, pictured
 from gbc_shards.errors import GbcError
 from gbc_shards.export.formats import exports_in
 from gbc_shards.front_matter import README, Card
-from gbc_shards.native.release import Release, dataset_folders, open_release, release_root
+from gbc_shards.native.release import Release, dataset_folders, listed_names, open_release, release_root
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
+from publish.report import report_of_exports, save_report
+
+_MOST_PICTURES = 12
 
 
-def card(release: Source, report: Source | None = None) -> dict[str, str]:
-    """Write a release's dataset card, `README.md`, and its figures, from the release's report.
+def card(release: Source, report: Source | None = None, *, add: str | Sequence[str] = ()) -> dict[str, str]:
+    """Write a dataset card, `README.md`, and its figures, from the folder's report.
 
         gbc_webmix.report("release")
         for section, remedy in gbc_webmix.card("release").items():
             print(f"Left out {section}: {remedy}")
 
-    Only the marked blocks of an existing card are rewritten, so your own prose and YAML stay.
+    Only the marked blocks of an existing card are rewritten, so your own prose and YAML stay. A section that you wrote
+    yourself is not added, and a block that you deleted stays deleted.
 
     Args:
-        release: The local folder of a release.
-        report: A report file to use in place of the release's `export_report.json`.
+        release: The local folder of a release, or one that holds only exports.
+        report: A report to use in place of the folder's `export_report.json`, or the release that has it. A folder of
+            exports takes over its facts and its selection.
+        add: The sections to write although you deleted them or have your own, such as "usage".
 
     Returns:
-        The sections that were left out for lack of data, each with what would supply it.
+        The sections that were left out, each with the cause or with what would supply it.
 
     Raises:
         GbcError: If there is no report, or if it contradicts itself, the release or the card's licence.
     """
     output = Output.existing(release)
     root = release_root(output.root)
-    file = root / REPORT if report is None else Output.at(Path(report).parent).root / Path(report).name
+    file = root / REPORT if report is None else _report_file(report)
     if not str(file).startswith(str(root)):  # a report from elsewhere need not be about a release in a folder here
         root = output.root
-    stated = ReportFile(file).report
+    data = open_release(output.root) if dataset_folders(root) else None
+    exports, stated = exports_in(output.root, root), ReportFile(file).report
+    only_exports = bool(exports) and not data
+    if (
+        only_exports and stated and str(file) != str(root / REPORT)
+    ):  # these facts are about the release, and not about a copy
+        own = ReportFile(root / REPORT).report
+        stated.facts.repo_id, stated.facts.pictured = own.facts.repo_id if own else None, []
+    if only_exports and (stated or report is None):
+        stated = report_of_exports(exports, stated)
     if not stated or not stated.splits:
         raise GbcError(f"{file}: there is no report of ours in it. Run `gbc-webmix report` on the release first.")
+    stated.forget_removed()
     stated.check(file)
-    data = open_release(output.root) if dataset_folders(root) else None
+    samples = []
     if data:
         _check_describes(stated, file, data)
-    drawn = draw_figures(stated, data)
+        samples = _pictured_samples(data, stated, file)
+        look_at_release(data, stated)  # so that the prompt follows the pictures
+    drawn = draw_figures(stated, samples)
+    saves_report = only_exports or (data is not None and report is None)  # `publish` renders the card from it again
     with output.locked():
         old = Card.read(output.root)
         paths = set(output.root.files()) - set(FIGURES.values()) | drawn.keys()
-        exports = {place.path: manifest for place, manifest in exports_in(output.root, root).items()}
-        blocks = sections(old, stated, Holdings(paths, exports, root.path))
-        new = rendered(old, stated, blocks)
+        paths |= {(root / REPORT).path} if saves_report else set()
+        manifests = {place.path: manifest for place, manifest in exports.items()}
+        blocks = sections(old, stated, Holdings(paths, manifests, root.path))
+        new = rendered(old, stated, blocks, _section_names(add, blocks))
+        if saves_report and stated != ReportFile(root / REPORT).report:
+            save_report(stated, Output(root))
         for path in FIGURES.values():
             if path in drawn:
                 output.write(path, drawn[path])
             else:
                 output.remove(path)
         output.write(README, new.text.encode(), durable=True)
-    return {name: SUPPLIED_BY[name] for name, text in blocks.items() if not text}
+    supplied_by = SUPPLIED_BY if only_exports else SUPPLIED_BY | SUPPLIED_FOR_SHARDS_BY
+    return _left_out(new, blocks, supplied_by)
+
+
+def _report_file(report: Source) -> Location:
+    path = Path(report).expanduser()
+    return release_root(Output.at(path).root) / REPORT if path.is_dir() else Output.at(path.parent).root / path.name
+
+
+def _section_names(add: str | Sequence[str], blocks: dict[str, str]) -> list[str]:
+    names = [name.lower().replace("licence", "license") for name in listed_names(add)]
+    for name in names:
+        if not blocks.get(name):
+            problem = "there is no data for that section" if name in blocks else "there is no such section"
+            raise GbcError(
+                f"`add` names {name!r}, but {problem}. Choose from: {', '.join(filter(blocks.get, blocks))}."
+            )
+    return names
+
+
+def _pictured_samples(data: Release, report: Report, file: Location) -> list[Place]:
+    fact, found = f"{file}: {KEY}.facts.pictured", pictured(data, report)
+    for key in report.facts.pictured:
+        if key not in found:
+            problem = "which is held out or is no key of the release"
+            raise GbcError(f"{fact} names {key[:200]!r}, {problem}. Choose a sample that has its graph.")
+    if len(found) > _MOST_PICTURES:
+        raise GbcError(f"{fact} names {len(found):,} samples. Choose {_MOST_PICTURES} or fewer.")
+    return list(found.values())
+
+
+def _left_out(new: Card, blocks: dict[str, str], supplied_by: dict[str, str]) -> dict[str, str]:
+    reasons = {name: supply for name, supply in supplied_by.items() if not blocks[name]}
+    reasons |= {name: why for name, why in unwanted(new, blocks).items() if blocks[name] or name in reasons}
+    return {name: reasons[name] for name in blocks if name in reasons}
 
 
 def _check_describes(report: Report, file: Location, data: Release) -> None:

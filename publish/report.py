@@ -1,18 +1,23 @@
-"""`report`: a release's figures, computed from its manifests."""
+"""`report`: the figures of a release, or of a folder of exports, computed from its manifests."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from card.contents import Export, fullest_first, splits_of, type_name
 from card.report import KEY, REPORT, VERSION, Graphs, Repair, Report, ReportFile, SelectionStep, Skipped, Split, Variant
+from card.samples import look_at_export, look_at_release
 from gbc_shards.errors import GbcError
-from gbc_shards.keys import not_among
+from gbc_shards.export.formats import exports_in, fetch_keys
+from gbc_shards.export.manifest import Manifest
+from gbc_shards.keys import joined, not_among
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import count_columns, read_graph_table, read_keys, read_manifest
-from gbc_shards.native.release import GRAPH_TABLE, Release, open_release
-from gbc_shards.rows.schema import IMAGE, Columns
+from gbc_shards.native.release import GRAPH_TABLE, Release, dataset_folders, open_release, release_root
+from gbc_shards.rows.schema import Columns
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
@@ -22,7 +27,7 @@ _REPAIR_WORDS = ("remov", "cycle", "dangling", "drop", "repair")  # the publishe
 
 
 def report(release: Source, selection: Source | None = None) -> Report:
-    """Count what a release holds, from its manifests alone, and save the figures in its `export_report.json`.
+    """Count what a release holds, from its manifests, and save the figures in its `export_report.json`.
 
         figures = gbc_webmix.report("release", selection="selected")
         print(figures.samples, figures.splits["train"].graphs)
@@ -30,7 +35,7 @@ def report(release: Source, selection: Source | None = None) -> Report:
     The facts that you have filled in stay, as do the file's keys other than `gbc_webmix`.
 
     Args:
-        release: The local folder of a release.
+        release: The local folder of a release, or one that holds only exports.
         selection: The folder that `select` wrote for this release. Its steps join the report, and reruns keep them.
 
     Returns:
@@ -39,7 +44,19 @@ def report(release: Source, selection: Source | None = None) -> Report:
     Raises:
         GbcError: If the release or its earlier report cannot be read, or if the selection is another release's.
     """
-    opened = open_release(Output.existing(release).root)
+    output = Output.existing(release)
+    exports = {} if dataset_folders(release_root(output.root)) else exports_in(output.root)
+    if exports:
+        with output.locked():
+            new = report_of_exports(exports, ReportFile(output.root / REPORT).report)
+            if selection is not None:
+                files = ((place / file.path, of) for place, of in exports.items() for file in of.data_files()[:1])
+                new.selection = _steps(
+                    selection, (fetch_keys(file, manifest) for file, manifest in files), new.appended
+                )
+            save_report(new, output)
+            return new
+    opened = open_release(output.root)
     output = Output(opened.root)
     with output.locked():
         return write_report(opened, output, selection)
@@ -49,32 +66,60 @@ def write_report(
     release: Release, output: Output, selection: Source | None = None, skipped: list[Skipped] | None = None
 ) -> Report:
     """Save the release's figures, keeping what an earlier report knows and data cannot give. The caller locks."""
-    file, new = ReportFile(release.root / REPORT), compute_report(release)
-    if old := file.report:
+    old, new = ReportFile(release.root / REPORT).report, compute_report(release)
+    if old:
         new.facts, new.selection, new.skipped = old.facts, old.selection, old.skipped
         new.removed, new.appended = old.removed, old.appended
         for name in new.variants.keys() & old.variants.keys():
             if new.variants[name].image_bytes == old.variants[name].image_bytes:
                 new.variants[name].psnr = new.variants[name].psnr or old.variants[name].psnr
     if selection is not None:
-        new.selection = [SelectionStep(step.name, step.kept) for step in read_selection(selection).steps]
-        _check_selected(release, Output.existing(selection).root / SELECTED)
+        new.selection = _steps(selection, map(read_keys, release.of(release.variants[0])), new.appended)
     if skipped is not None:
         new.skipped = skipped
-    new.check(file.file)
-    output.write(REPORT, file.with_values({KEY: new}), durable=True)
+    look_at_release(release, new)
+    save_report(new, output)
     return new
 
 
-def _check_selected(release: Release, file: Location) -> None:
+def save_report(new: Report, output: Output) -> None:
+    """Check it, and put it into the output's `export_report.json`. The caller locks."""
+    file = ReportFile(output.root / REPORT)
+    new.forget_removed()
+    new.check(file.file)
+    output.write(REPORT, file.with_values({KEY: new}), durable=True)
+
+
+def report_of_exports(manifests: dict[Location, Manifest], old: Report | None) -> Report:
+    """The figures of exports, with what `old` knows of them. That is their earlier report, or their release's."""
+    exports = fullest_first(Export(place.path, manifest) for place, manifest in manifests.items())
+    splits = splits_of(exports, old)
+    new = Report(VERSION, sum(split.samples for split in splits.values()), splits, {})
+    if old:
+        new.facts, new.selection, new.removed, new.appended = old.facts, old.selection, old.removed, old.appended
+        if new.graph_count == old.graph_count:  # so they are the same graphs
+            new.graphs, new.repairs = old.graphs, old.repairs
+    place = next(place for place in manifests if place.path == exports[0].folder)
+    look_at_export(place, manifests[place], new)
+    if old and (new.graphs or old.variants or not new.example):  # counted over all graphs, and not over a few
+        new.captions_only = old.captions_only
+    return new
+
+
+def _steps(selection: Source, keys: Iterable[pa.ChunkedArray], appended: int) -> list[SelectionStep]:
+    """The steps of a selection, which must list these keys, apart from as many as were appended."""
+    from publish.selection.rules import step_rules  # loads DuckDB, which is slow
+
+    made, file = read_selection(selection), Output.existing(selection).root / SELECTED
     table = read_graph_table(file, lambda name: name == "key")
-    if not table.num_columns:
-        return
-    for dataset in release.of(release.variants[0]):
-        unlisted = not_among(read_keys(dataset), table["key"])
-        if len(unlisted):
+    if table.num_columns:
+        unlisted = not_among(joined(keys), table["key"]).unique()
+        if len(unlisted) > appended:
             remedy = "Give the selection that it was packed from."
             raise GbcError(f"{file} does not list the release's key {unlisted[0].as_py()!r}. {remedy}")
+    return [
+        SelectionStep(step.name, step.kept, rules) for step, rules in zip(made.steps, step_rules(made), strict=True)
+    ]
 
 
 def compute_report(release: Release) -> Report:
@@ -96,9 +141,10 @@ def compute_report(release: Release) -> Report:
         variants[name] = variant_figures(datasets)
     for split in splits.values():
         split.by_set = dict(sorted(split.by_set.items())) if sum(split.by_set.values()) == split.samples else {}
-    columns = {name: _type_name(kind) for name, kind in Columns.of_manifests(schemas).types.items()}
+    columns = {name: type_name(str(kind)) for name, kind in Columns.of_manifests(schemas).types.items()}
     computed = Report(VERSION, sum(split.samples for split in splits.values()), splits, variants, columns)
     computed.graphs = _graphs(histograms, computed.graph_count)
+    computed.captions_only = bool(computed.graphs and computed.graphs.means.get("vertices") == 1)
     computed.repairs = _repairs(release, computed.graph_count, computed.samples)
     return computed
 
@@ -151,11 +197,3 @@ def _repairs(release: Release, graphs: int, samples: int) -> dict[str, Repair]:
     counts = [field.name for field in table.schema if pa.types.is_integer(field.type)]
     columns = {name: table[name].fill_null(0).to_numpy() for name in counts}
     return {name: Repair(int(column.sum()), int(np.count_nonzero(column))) for name, column in columns.items()}
-
-
-def _type_name(kind: pa.DataType) -> str:
-    if pa.types.is_list(kind):
-        return f"list of {_type_name(kind.value_type)}"
-    if pa.types.is_struct(kind):
-        return "image" if kind == IMAGE else "struct"
-    return str(kind).replace("double", "float64")

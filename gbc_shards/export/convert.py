@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gbc_shards.export import configs
+from gbc_shards.export.credit import credit_mirror
 from gbc_shards.export.files import intact_files, make_files
 from gbc_shards.export.folder import ExportFolder
 from gbc_shards.export.formats import settings_for
@@ -113,6 +114,7 @@ def convert(
         files = _keep_or_make(folders, pool, progress, summary)
         manifests = [folder.complete(files) for folder in folders]
         listed = _update_card(output, folders, manifests, summary.notes) if folders[0].format.in_card else set()
+        credit_mirror(output, release)
         for folder in folders:
             folder.finish()
     place = str(output.root).replace(os.sep, "/")

@@ -1,0 +1,136 @@
+"""What the card of a mirror owes to its source: a link, the licence and the credit."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from urllib.parse import urljoin
+
+from gbc_shards import markdown
+from gbc_shards.card_blocks import ORIGIN, block_text, deleted_blocks, sections_in, unmarked, with_blocks
+from gbc_shards.errors import LOG, GbcError, redacted
+from gbc_shards.front_matter import README, Card
+from gbc_shards.limits import VALUE_BYTES
+from gbc_shards.native.release import DEFAULT_VARIANT, Release, dataset_folders, release_root
+from gbc_shards.storage.location import Location
+from gbc_shards.storage.output import Output
+from gbc_shards.storage.source import REPO_ID
+
+_HUB = "https://huggingface.co/datasets"
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_CARRIED_TOPICS = {"sources", "captioning", "takedown", "license", "citation"}
+_ON_HUB = re.compile(rf"hf://datasets/{REPO_ID}/?(?P<folder>.*)")
+_IN_HUB_CACHE = re.compile(r".*/datasets--(?P<repo>[^/]+)/snapshots/[^/]+/?(?P<folder>.*)")
+_RELATIVE_LINK = re.compile(r"!?\[(?P<label>[^\[\]\n]*)\]\((?!\w+:)(?P<target>[^()\s]*)\)")
+
+
+def credit_mirror(output: Output, source: Release) -> None:
+    """Write the credit into the card of a conversion's output, unless that is the release or a download of it."""
+    try:
+        card = Card.read(output.root)
+        is_another_readme = card.body and not card.front  # as in a project's folder
+        credited = card if is_another_readme else with_credit(card, source)
+        if credited == card or dataset_folders(release_root(output.root)):
+            return
+    except GbcError as error:  # a card that cannot be read should not cost the export
+        LOG.warning("The source's licence and credit are not carried over. %s", error)
+        return
+    output.write(README, credited.text.encode(), durable=True)
+
+
+def with_credit(card: Card, source: Release) -> Card:
+    """The card of a copy of `source`, with a link to it, its licence, and the sections of its card that give credit.
+
+    A source that has neither a page nor such a card changes nothing.
+    """
+    place = str(source.top or source.root).replace(os.sep, "/")
+    on_hub = _ON_HUB.fullmatch(place) or _IN_HUB_CACHE.fullmatch(place)
+    levels_up = len(re.findall("[^/]+", on_hub["folder"])) if on_hub else _levels_below_release(source)
+    folders = [source.top or source.root]
+    for _ in range(levels_up):
+        folders.append(folders[-1].parent)
+    folders.append(source.root)
+    theirs = _first_card(folders)
+    repo_id = on_hub["repo"].replace("--", "/") if on_hub else _stated_repo_id(folders)
+    page = redacted(place) if place.startswith(("https://", "http://")) else None
+    page = f"{_HUB}/{repo_id}" if repo_id else page
+
+    def absolute(url: str) -> str | None:
+        if not page or url.startswith("#"):
+            return page and page + url
+        return urljoin(f"{page}/blob/main/" if repo_id else f"{page}/", url)
+
+    carried = _RELATIVE_LINK.sub(
+        lambda found: f"[{found['label']}]({absolute(found['target'])})" if page else found["label"],
+        _credit_sections(theirs),
+    )
+    metadata = {key: theirs.data.get(key) for key in _LICENCE_KEYS}
+    if isinstance(metadata["license_link"], str) and "://" not in metadata["license_link"]:
+        metadata["license_link"] = absolute(metadata["license_link"])  # a file that the mirror lacks
+    licence = metadata["license_name"] or metadata["license"]
+    if not (page or licence or carried):
+        return card
+    name = repo_id or theirs.data.get("pretty_name") or page or "another dataset"
+    paragraph = f"This data was converted from {markdown.link(str(name), page)}"
+    if licence:
+        names = ", ".join(map(str, licence)) if isinstance(licence, list) else str(licence)
+        paragraph += f", whose licence is {markdown.link(names, str(metadata['license_link'] or ''))}"
+    paragraph += f". The following is from its card.\n\n{carried}" if carried else "."
+    return _with_origin(card, f"## Origin\n\n{paragraph}", metadata | {"source_datasets": repo_id and [repo_id]})
+
+
+def with_credit_of(card: Card, mirror: Card, repo_id: str) -> Card:
+    """The card of `repo_id`, with the credit that `with_credit` gave to `mirror`, unless the repo is that source."""
+    origin = block_text(mirror, ORIGIN)
+    if not origin or f"converted from {markdown.link(repo_id, f'{_HUB}/{repo_id}')}".lower() in origin.lower():
+        return card
+    return _with_origin(card, origin, {key: mirror.data.get(key) for key in (*_LICENCE_KEYS, "source_datasets")})
+
+
+def _with_origin(card: Card, origin: str, metadata: dict[str, object]) -> Card:
+    if ORIGIN in deleted_blocks(card):
+        return card
+    kept = {*card.data, *_LICENCE_KEYS} if "license" in card.data else set(card.data)
+    for key, value in metadata.items():
+        if key not in kept:
+            card = card.with_value(key, value)
+    return with_blocks(card, {ORIGIN: origin})
+
+
+def _levels_below_release(source: Release) -> int:
+    """1 if a variant's folder was named, and 2 for one of its splits."""
+    dataset = source.datasets[0]
+    return 0 if dataset.variant == DEFAULT_VARIANT else 2 - dataset.folder.levels_below(source.root)
+
+
+def _stated_repo_id(folders: list[Location]) -> str | None:
+    """Where a release that is read from elsewhere is on the Hub, if the facts in its report say so."""
+    for file in (folder / "export_report.json" for folder in folders):
+        with suppress(GbcError, ValueError, LookupError, TypeError, RecursionError):
+            repo_id = json.loads(file.read_all(VALUE_BYTES))["gbc_webmix"]["facts"]["repo_id"]
+            return repo_id if re.fullmatch(REPO_ID, repo_id) else None
+    return None
+
+
+def _first_card(folders: list[Location]) -> Card:
+    for folder in folders:
+        if (folder / README).exists():
+            try:
+                return Card.read(folder)
+            except GbcError as error:
+                LOG.warning("The source's licence and credit are not carried over. %s", error)
+    return Card.parse("", README)
+
+
+def _credit_sections(card: Card) -> str:
+    """Each one a level below the heading that the mirror gives them all."""
+    body, taken, end = unmarked(card.body), [], 0
+    for section in sections_in(body):
+        is_title = section.level == 1 and not body[: section.start].strip()
+        if section.start >= end and section.topics & _CARRIED_TOPICS and not is_title:
+            text, end = section.text, section.stop
+            for inner in reversed(sections_in(text)):
+                if text.startswith("#", inner.start):
+                    text = f"{text[: inner.start]}####{text[inner.start :].lstrip('#')}"
+            taken.append(f"### {section.title}\n\n{text.strip()}")
+    return "\n\n".join(taken)
