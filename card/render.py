@@ -118,12 +118,11 @@ def sections(card: Card, report: Report, holdings: Holdings) -> dict[str, str]:
 
 def unwanted(card: Card, blocks: dict[str, str]) -> dict[str, str]:
     """Those of the blocks that must not be added to this card, each with the reason."""
-    reasons = {name: f"the card has its own, under {title!r}" for name, title in _owners_sections(card).items()}
+    reasons = {name: f"the card has its own ({title})" for name, title in _owners_sections(card).items()}
     origin = block_text(card, ORIGIN)
-    for name, text in blocks.items():
-        below_heading = text.partition("\n\n")[2]
-        if below_heading and f"\n\n{below_heading}" in origin:
-            reasons[name] = "the card has it from its source, under 'Origin'"
+    for name in {topic for section in sections_in(origin) for topic in section.topics} & blocks.keys():
+        if blocks[name].partition("\n\n")[2] in origin:  # the facts say the same, or nothing
+            reasons[name] = "the card has it from its source (Origin)"
     reasons |= dict.fromkeys(deleted_blocks(card), "it was deleted from the card")
     absent = blocks.keys() - block_spans(card).keys()
     return {name: reasons[name] for name in blocks if name in absent and name in reasons}
@@ -133,13 +132,11 @@ def _owners_sections(card: Card) -> dict[str, str]:
     """For each of our sections that the owner has written, the heading that it stands under."""
     prose = own_prose(card)
     found = sections_in(prose)
-    title = found.pop(0) if found and found[0].level == 1 else None
+    title = found.pop(0) if found and found[0].level == 1 else None  # which may have any words in it
     headings = {topic: section.title for section in reversed(found) for topic in section.topics}
     opening = prose[: found[0].start] if found else prose
-    if title:
-        opening = opening[: title.start] + title.text[: max(0, len(opening) - (title.stop - len(title.text)))]
-    if has_content(opening):
-        headings["summary"] = title.title if title else "its first lines"
+    if has_content(opening.replace(title.title, "", 1) if title else opening):
+        headings["summary"] = title.title if title else "the opening"
     return headings
 
 
@@ -174,8 +171,8 @@ def with_choices_of(card: Card, local: Card, holdings: Holdings, notes: list[str
         remedy = f'To publish your card as it is, add `include="{README}"`.'
         notes.append(f"These blocks were deleted from the repo's card, and stay so: {', '.join(only_there)}. {remedy}")
     card = with_blocks_deleted(card, deleted_blocks(local))
-    is_mirror = not any(path.rpartition("/")[2] == INFO for path in holdings.paths)
-    return with_credit_of(card, local, holdings.repo_id or "") if is_mirror else card
+    has_shards = any(path.rpartition("/")[2] == INFO for path in holdings.paths)
+    return with_credit_of(card, local, holdings.repo_id or "", has_shards)
 
 
 def find_blocks(card: Card) -> dict[str, tuple[int, int]]:

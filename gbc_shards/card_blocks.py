@@ -43,7 +43,6 @@ _TITLES = {
     "sources": "(?:image )?sources?|credits?|attribution|provenance|acknowledge?ments?",
     "captioning": "captioning|captions|annotations?(?: process)?",
     "selection": "selection|filter(?:ing|s)|curation",
-    "changes": "changes|change ?log",
     "repair": "(?:graph )?repairs?",
     "checks": "(?:quality )?checks|verification",
     "evaluation": "evaluation|benchmarks?|metrics?|scoring",
@@ -161,7 +160,7 @@ def with_blocks(card: Card, blocks: dict[str, str]) -> Card:
                 before = before.removesuffix(newline)
             card = card.with_body(before + body[stop:])
         elif text:
-            at = spans[previous][1] if previous else _first_place(card)
+            at = spans[previous][1] if previous else _first_place(card, name)
             before, after = body[:at], body[at:]
             if before and not before.endswith(2 * newline):
                 before += newline if before.endswith("\n") else 2 * newline
@@ -173,8 +172,10 @@ def with_blocks(card: Card, blocks: dict[str, str]) -> Card:
     return _noting(card, deleted | block_spans(card).keys())
 
 
-def _first_place(card: Card) -> int:
-    """Before our other blocks, and before the sections that close a card."""
+def _first_place(card: Card, name: str) -> int:
+    """The origin comes last. Any other block goes before ours, or else before the sections that close a card."""
+    if name == ORIGIN:
+        return len(card.body)
     closing = {"considerations", "license", "citation"}
     starts = [
         section.start for section in sections_in(own_prose(card)) if section.level <= 2 and section.topics & closing

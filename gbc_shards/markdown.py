@@ -50,7 +50,7 @@ def code(value: object) -> Markdown:
 def link(label: str, address: str | None) -> Markdown:
     """The label alone, unless the address is a web page's or an e-mail address."""
     url = (address or "").strip()
-    if url.lower().startswith("www."):
+    if re.fullmatch(rf"{_HOST}(/\S*)?", url):
         url = f"https://{url}"
     elif re.match(rf"[\w.+-]+@{_HOST}", url):
         url = f"mailto:{url}"

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from contextlib import suppress
+from typing import Any
 from urllib.parse import urljoin
 
 from gbc_shards import markdown
@@ -79,15 +80,25 @@ def with_credit(card: Card, source: Release) -> Card:
     return _with_origin(card, f"## Origin\n\n{paragraph}", metadata | {"source_datasets": repo_id and [repo_id]})
 
 
-def with_credit_of(card: Card, mirror: Card, repo_id: str) -> Card:
-    """The card of `repo_id`, with the credit that `with_credit` gave to `mirror`, unless the repo is that source."""
-    origin = block_text(mirror, ORIGIN)
-    if not origin or f"converted from {markdown.link(repo_id, f'{_HUB}/{repo_id}')}".lower() in origin.lower():
+def with_credit_of(card: Card, mirror: Card, repo_id: str, has_shards: bool) -> Card:
+    """The card of `repo_id`, with the credit that `with_credit` gave to `mirror`.
+
+    A repo that `has_shards` is a release and no mirror, so it gets none. No repo is given as its own source.
+    """
+    origin, metadata = block_text(mirror, ORIGIN), {key: mirror.data.get(key) for key in _LICENCE_KEYS}
+    if not origin:
         return card
-    return _with_origin(card, origin, {key: mirror.data.get(key) for key in (*_LICENCE_KEYS, "source_datasets")})
+    from_itself = f"converted from {markdown.link(repo_id, f'{_HUB}/{repo_id}')}"
+    if from_itself in block_text(card, ORIGIN):  # the repo had no card, and this one began as the mirror's
+        card = with_blocks(card, {ORIGIN: ""}).with_value("source_datasets", None)
+    if has_shards:
+        return card
+    if from_itself in origin:
+        return _with_origin(card, origin.replace(from_itself, "converted from its native shards"), metadata)
+    return _with_origin(card, origin, metadata | {"source_datasets": mirror.data.get("source_datasets")})
 
 
-def _with_origin(card: Card, origin: str, metadata: dict[str, object]) -> Card:
+def _with_origin(card: Card, origin: str, metadata: dict[str, Any]) -> Card:
     if ORIGIN in deleted_blocks(card):
         return card
     kept = {*card.data, *_LICENCE_KEYS} if "license" in card.data else set(card.data)
@@ -133,4 +144,4 @@ def _credit_sections(card: Card) -> str:
                 if text.startswith("#", inner.start):
                     text = f"{text[: inner.start]}####{text[inner.start :].lstrip('#')}"
             taken.append(f"### {section.title}\n\n{text.strip()}")
-    return "\n\n".join(taken)
+    return "\n\n".join(taken).replace("<!-- gbc-webmix:", "<!-- ")
