@@ -31,8 +31,7 @@ class Export:
 
     @property
     def is_subset(self) -> bool:
-        settings = self.manifest.settings
-        return bool(settings.where or settings.keys or settings.limit)
+        return self.manifest.is_subset
 
     @property
     def has_images(self) -> bool:

@@ -9,7 +9,7 @@ import gbc_webmix
 from gbc_webmix import GbcError
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
-from tests.support.run import hashes, native_rows, refusal, succeeds
+from tests.support.run import exported, native_rows, refusal, succeeds
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_the_commands_offline(hub, repo, release, download, tmp_path):
     snapshot = download(f"{SMALL}/*")
     succeeds("convert", repo, tmp_path / "offline", **offline)
     gbc_webmix.convert(release, tmp_path / "local", variant=SMALL)
-    assert hashes(tmp_path / "offline") == hashes(tmp_path / "local")
+    assert exported(tmp_path / "offline") == exported(tmp_path / "local")
     assert "--revision v2" in refusal("info", repo, "--revision", "v2", **offline)
     assert "Give --out" in refusal("variant", repo, "8-webp-q80", cwd=tmp_path, **offline)
     assert "Hub's cache" in refusal("convert", repo, snapshot, **offline)

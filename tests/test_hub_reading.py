@@ -19,7 +19,7 @@ import gbc_webmix
 from gbc_webmix import GbcError
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
-from tests.support.run import hashes, native_rows, python, refusal, succeeds
+from tests.support.run import exported, native_rows, python, refusal, succeeds
 
 
 def traffic(hub):
@@ -51,7 +51,7 @@ def test_the_commands_take_a_hub_id(hub, repo, release, tmp_path):
         succeeds(
             "convert", source, tmp_path / name, "--to", "webdataset", "--image", "keep", "--where", "meta.wd.logo < 0.7"
         )
-    assert hashes(tmp_path / "a") == hashes(tmp_path / "b")
+    assert exported(tmp_path / "a") == exported(tmp_path / "b")
     assert "no faults" in succeeds("verify", repo, "--deep")
     assert re.search("no such folder here.*hf auth login", refusal("info", "owner/absent"))
 

@@ -17,7 +17,7 @@ import pytest
 import gbc_webmix
 from gbc_webmix import GbcError
 from tests.support.data import SMALL
-from tests.support.run import COMMAND, hashes, native_rows, python, refusal
+from tests.support.run import COMMAND, exported, native_rows, python, refusal
 from tests.test_hub_reading import RangeHandler
 
 QUARTER_HOUR = 15 * 60 - 30  # less what the tries themselves take
@@ -76,7 +76,7 @@ def test_convert_outlasts_it_too(hub, repo, release, tmp_path, clock):
     clock.alarm, clock.ring = QUARTER_HOUR, lambda: setattr(hub, "down_until", 0)
     for source, name in ((repo, "a"), (release, "b")):
         gbc_webmix.convert(source, tmp_path / name, workers=1)
-    assert hashes(tmp_path / "a") == hashes(tmp_path / "b") and clock.slept >= QUARTER_HOUR
+    assert exported(tmp_path / "a") == exported(tmp_path / "b") and clock.slept >= QUARTER_HOUR
 
 
 def test_verify_does_not_blame_the_data(hub, repo, release, clock):

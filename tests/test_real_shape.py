@@ -17,7 +17,7 @@ from publish.upload.run import publish
 from tests.support import data
 from tests.support import reference_writer as native
 from tests.support.data import LARGE, SMALL, keys, shard
-from tests.support.run import cli, hashes, native_rows, stock_rows
+from tests.support.run import cli, exported, hashes, native_rows, stock_rows
 
 INNER, NEW = "web1m-gbc", "8-jpeg-q80"
 
@@ -38,7 +38,7 @@ def test_every_reader_finds_a_release_in_a_folder(hub, repo, release, top, tmp_p
         assert gbc_webmix.info(source).variants == gbc_webmix.info(release).variants
         assert show(source, keys("val")[0]).split == "val" and len(verify(source, workers=1).checked) == 6
         convert(source, tmp_path / str(number), workers=1)
-        assert hashes(tmp_path / str(number)) == hashes(tmp_path / "plain")
+        assert exported(tmp_path / str(number)) == exported(tmp_path / "plain")
 
 
 def test_the_maintainers_commands_write_into_it(hub, repo, top):

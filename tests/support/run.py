@@ -9,6 +9,7 @@ from pathlib import Path
 import datasets
 
 import gbc_webmix
+from gbc_shards.front_matter import Card
 
 COMMAND = str(Path(sys.executable).with_name("gbc-webmix"))
 
@@ -68,6 +69,12 @@ def hashes(folder, hidden=False):
         for name, path in files.items()
         if hidden or not name.startswith(".gbc-webmix/")
     }
+
+
+def exported(folder):
+    """The same for an output of `convert`, without the credit that its card gives to a source on the Hub."""
+    card = Card.parse((folder / "README.md").read_text(), "README.md")
+    return hashes(folder) | {"README.md": (card.entries("configs"), card.entries("dataset_info"))}
 
 
 def members(file):
