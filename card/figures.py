@@ -46,7 +46,8 @@ def _selection_chart(steps: list[SelectionStep]) -> bytes:
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_xlabel("rows left")
     axes.invert_yaxis()
-    axes.legend(axes.containers, [tidy(name)[:30] for name in steps[0].kept], frameon=False, loc="lower right")
+    if len(steps[0].kept) > 1:
+        axes.legend(axes.containers, [tidy(name)[:30] for name in steps[0].kept], frameon=False, loc="lower right")
     return _png(figure)
 
 

@@ -14,6 +14,8 @@ from gbc_shards.front_matter import Card
 from gbc_shards.native.release import open_release
 from gbc_shards.storage.source import locate
 from gbc_webmix import GbcError, card, convert, report, select
+from publish.selection import Selection, StepCounts
+from publish.selection.rules import step_rules
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
 from tests.support.packing import pack_lines
@@ -115,6 +117,13 @@ def test_a_release_has_every_section(release, tmp_path):
     assert rows[re.search("the prompt of `(.*?)`", text)[1]]["prompt"].strip().split("\n")[1] in text
     assert '--split "val"' in text and "Only the maintainers have the graphs of test" in text
     assert re.findall("pip install (.*?)  #", text) == [".", '".[eval]"']
+
+
+def test_a_recipes_steps_are_told_with_their_thresholds():
+    recipe = (data.ROOT / "publish/selection/recipes/cc12-recap-512.toml").read_text()
+    rules = step_rules(Selection("", 1, "", ["all"], [StepCounts("", {}, {})] * 9, {}, recipe))
+    stated = {3: ["0.8"], 4: ["0.35"], 5: ["16,384", "0.25"], 6: ["3.34"], 7: ["0.95"], 8: ["4,000,000"]}
+    assert [re.findall(r"\d[\d,]*[.,]\d+", " ".join(step)) for step in rules] == [stated.get(n, []) for n in range(9)]
 
 
 def test_the_install_line_names_the_owners_url(release):

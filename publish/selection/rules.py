@@ -15,13 +15,16 @@ def step_rules(selection: Selection) -> list[list[str]]:
         recipe = msgspec.convert({"name": ""} | tomllib.loads(selection.recipe_toml), kinds.Recipe)
     except ValueError as error:
         raise GbcError(f"The selection's recipe is damaged ({error}). Run `gbc-webmix select` again.") from None
-    rules: list[list[str]] = [[], []]
+    rules: list[list[str]] = [[]]
+    clusterings: dict[str, list[str]] = {}  # they have no counts, so each is told with the first step that uses it
     for step in recipe.steps:
-        rules[-1] += [f"Only in {_listed(step.sets)}."] if step.sets else []
-        rules[-1] += _rules(step)
-        if not isinstance(step, kinds.Cluster):  # it has no counts, so it is told with the step after it
-            rules.append([])
-    return rules[:-1] if len(rules) - 1 == len(selection.steps) else [[] for _ in selection.steps]
+        own = [*([f"Only in {_listed(step.sets)}."] if step.sets else []), *_rules(step)]
+        if isinstance(step, kinds.Cluster):
+            clusterings[step.into] = own
+        else:
+            used = [name for name in clusterings if any(name in (sql or "") for sql, _ in step.reads())]
+            rules.append([*(rule for name in used for rule in clusterings.pop(name)), *own])
+    return rules if len(rules) == len(selection.steps) else [[] for _ in selection.steps]
 
 
 def _rules(step: kinds.AnyStep) -> list[str]:
@@ -39,7 +42,7 @@ def _rules(step: kinds.AnyStep) -> list[str]:
         case kinds.Draw():
             return [f"{step.count:,} rows at random{' from each set' if step.per_set else ''}."]
         case kinds.Cluster():
-            return [f"First, k-means divides the embeddings into {step.count:,} clusters, numbered in `{step.into}`."]
+            return [f"The embeddings were divided by k-means into {step.count:,} clusters, numbered in `{step.into}`."]
         case kinds.DropClusters():
             return [f"A whole `{step.by}` goes if its mean `{step.mean}` is {step.at_least:g} or more."]
         case kinds.NearDuplicates():
