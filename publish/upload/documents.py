@@ -4,10 +4,12 @@ from collections.abc import Collection
 
 from msgspec.structs import asdict, replace
 
-from card.render import Holdings, find_blocks, rendered, sections
+from card.render import Holdings, find_blocks, rendered, sections, with_choices_of
 from card.report import KEY, REPORT, Report, ReportFile
+from gbc_shards.card_blocks import own_prose
 from gbc_shards.errors import DataError
 from gbc_shards.export import configs
+from gbc_shards.export.credit import with_credit
 from gbc_shards.export.folder import with_indexes
 from gbc_shards.export.formats import format_of
 from gbc_shards.export.manifest import MANIFEST, Manifest
@@ -65,18 +67,25 @@ def merged_card(
     return card
 
 
-def with_sections(card: Card, bundle: Bundle, report: Report, holdings: Holdings) -> Card:
-    """With our blocks brought up to date, if the repo's card or the bundle's has any."""
-    if find_blocks(card) or find_blocks(Card.read(bundle.card_folder)):
+def with_sections(card: Card, bundle: Bundle, report: Report | None, holdings: Holdings, notes: list[str]) -> Card:
+    """With a mirror's credit, and with our blocks brought up to date if the repo's card or the bundle's has any."""
+    local = Card.read(bundle.card_folder)
+    if bundle.converted_from:
+        local = with_credit(local, bundle.converted_from)
+    card = with_choices_of(card, local, holdings, notes)
+    if report and (find_blocks(card) or find_blocks(local)):
         return rendered(card, report, sections(card, report, holdings))
     return card
 
 
+def removed_keys(report_file: Location) -> set[str]:
+    """The samples that a report lists as taken down."""
+    report = ReportFile(report_file).report
+    return {gone.key for gone in report.removed} if report else set()
+
+
 def _prose(card: Card) -> str:
-    body = card.body
-    for start, stop in sorted(find_blocks(card).values(), reverse=True):
-        body = body[:start] + body[stop:]
-    return " ".join(body.split())
+    return " ".join(own_prose(card).split())
 
 
 def merged_report(
@@ -88,17 +97,21 @@ def merged_report(
     """
     local, remote = ReportFile(bundle.report_file), ReportFile(head / bundle.in_release(REPORT))
     ours, theirs = local.report, remote.report
+    if ours and not ours.variants and variants and not bundle.release and not theirs:
+        ours = None  # it counts only its exports, and would misstate the repo's native data
     report = _joined_reports(bundle, ours, theirs)
     if report:
         _add_variants(report, bundle, present, notes)
         if variants or bundle.retired:  # a mirror has no native data, and its report describes its source
             report.variants = {name: figures for name, figures in report.variants.items() if name in variants}
-    values: dict[str, object] = {key: value for key, value in local.data.items() if key not in remote.data}
+    values: dict[str, object] = {key: value for key, value in local.data.items() if key not in (KEY, *remote.data)}
     kept = [key for key, value in local.data.items() if key != KEY and repr(remote.data.get(key, value)) != repr(value)]
     if REPORT in bundle.included:
         values, kept = values | {key: local.data[key] for key in kept}, []
         if ours and report:
             report.facts = ours.facts
+    if report:
+        report.forget_removed()
     if report and report != theirs:
         report.check(f"{REPORT}, merged with the one in {repo_id}")
         values[KEY] = report
@@ -116,7 +129,7 @@ def _joined_reports(bundle: Bundle, ours: Report | None, theirs: Report | None) 
     base = theirs or ours
     if not base:
         return None
-    report = replace(base, variants=base.variants | (ours.variants if ours else {}))
+    report = replace(base, facts=replace(base.facts), variants=base.variants | (ours.variants if ours else {}))
     if bundle.computed_report:
         _update_figures(report, bundle.computed_report, bundle.is_whole_release)
     if ours:
@@ -126,6 +139,10 @@ def _joined_reports(bundle: Bundle, ours: Report | None, theirs: Report | None) 
         report.removed = list({gone.key: gone for gone in (*report.removed, *ours.removed)}.values())
         stated = {name: fact for name, fact in asdict(ours.facts).items() if fact}
         report.facts = replace(report.facts, **stated)
+        if ours.variants or not report.variants:  # samples of native data say more than those of an export
+            report.metadata, report.captions_only = ours.metadata or report.metadata, ours.captions_only
+            if ours.facts.pictured == report.facts.pictured:
+                report.example = ours.example or report.example
     return report
 
 
@@ -153,7 +170,7 @@ def _update_figures(report: Report, computed: Report, is_whole_release: bool) ->
             report.variants[name] = variant
     if is_whole_release or computed.splits.keys() >= report.splits.keys():
         if report.splits and computed.splits != report.splits:  # these describe the old samples
-            report.selection, report.skipped, report.repairs = [], [], {}
+            report.selection, report.skipped, report.repairs, report.example = [], [], {}, None
         report.samples, report.splits, report.columns = computed.samples, computed.splits, computed.columns
-        report.graphs = computed.graphs
+        report.graphs, report.captions_only = computed.graphs, computed.captions_only
         report.repairs = computed.repairs or report.repairs

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from card.render import Holdings
+from card.render import FIGURES, Holdings
 from card.report import REPORT
 from gbc_shards import limits
 from gbc_shards.errors import DataError, GbcError
@@ -39,7 +39,7 @@ from gbc_shards.storage.output import STATE, Output
 from gbc_shards.versions import check_version
 from publish.upload.bundle import Bundle
 from publish.upload.defaults import RepoState, default_notes, with_defaults
-from publish.upload.documents import export_documents, merged_card, merged_report, with_sections
+from publish.upload.documents import export_documents, merged_card, merged_report, removed_keys, with_sections
 from publish.upload.files import Additions, Listing, Role, not_yet_in
 
 MOST_FILES = 100  # in one commit, as the Hub advises
@@ -99,7 +99,7 @@ class UploadPlan:
 
         manifests = export_documents(bundle, self.exports)
         self.uploads = not_yet_in(self.remote, {p: file for p, file in bundle.files.items() if p not in manifests})
-        self._published = self._listed_by_remote() | self._vanished() | self._retired()
+        self._published = self._listed_by_remote() | self._vanished() | self._retired() | self._outdated_picture()
         ours = self._published | set(filter(bundle.owns, self._pending))
         unsent_but_there = bundle.never_sent.keys() - not_yet_in(self.remote, bundle.never_sent).keys()
         self._wanted = bundle.files.keys() | _listed_paths({folder: self.exports[folder] for folder in bundle.exports})
@@ -195,10 +195,8 @@ class UploadPlan:
         if self.uploads or self.deletions or bundle.default or card.text != self.old_card.text:
             card = with_defaults(old, RepoState(card, native, self.exports), bundle.default)
         self.notes += default_notes(old, RepoState(card, native, self.exports))
-        if report:
-            card = with_sections(
-                card, bundle, report, Holdings(paths, self.exports, bundle.release_folder, self.repo_id)
-            )
+        holdings = Holdings(paths, self.exports, bundle.release_folder, self.repo_id)
+        card = with_sections(card, bundle, report, holdings, self.notes)
 
         documents = {bundle.in_release(REPORT): report_text}
         if card.text != self.old_card.text:
@@ -270,6 +268,12 @@ class UploadPlan:
                 names = [name for name in dataset.folder.files() if name.rpartition("/")[2] in (INFO, *SHARD_FILES)]
                 gone |= {(dataset.folder / name).path for name in names}
         return gone
+
+    def _outdated_picture(self) -> set[str]:
+        """The card's picture may show a sample that the bundle takes down. One of the bundle's own replaces it."""
+        files = (self.bundle.report_file, self.head / self.bundle.in_release(REPORT))
+        ours, theirs = (removed_keys(file) for file in files)
+        return {FIGURES["samples"]} if ours - theirs else set()
 
     def _vanished(self) -> set[str]:
         """The repo's splits and lists that a whole release no longer has."""

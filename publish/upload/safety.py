@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from card.report import KEY, REPORT, ReportFile
+from card.report import KEY, REPORT
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.export import configs
 from gbc_shards.export.manifest import FileEntry, Manifest, SplitEntry
@@ -23,6 +23,7 @@ from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import disagreement, first_shared
 from gbc_shards.verify.release import split_lists
 from publish.upload.bundle import Export
+from publish.upload.documents import removed_keys
 from publish.upload.extras import check_no_held_out_graph
 from publish.upload.plan import UploadPlan
 
@@ -59,8 +60,7 @@ def check_plan(plan: UploadPlan, may_replace: bool) -> None:
 
 def _check_removed(plan: UploadPlan) -> None:
     """A copy from before a takedown must not bring its samples back."""
-    report = ReportFile(plan.head / plan.bundle.in_release(REPORT)).report
-    removed = key_list(gone.key for gone in report.removed) if report else []
+    removed = key_list(removed_keys(plan.head / plan.bundle.in_release(REPORT)))
     if not len(removed):
         return
     lists = [(dataset.folder, read_keys(dataset)) for dataset in plan.bundle.datasets.values()]
