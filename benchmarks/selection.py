@@ -128,8 +128,7 @@ def measured(*command):
 
 
 def compare(file, scratch):
-    from publish.selection import read_selection
-    from publish.selection.recipe import SHIPPED
+    from publish.selection import SHIPPED, read_selection
 
     rows, recipe = pq.read_metadata(file).num_rows, scratch / "recipe.toml"
     text = (SHIPPED / "gbc-1m-webmix.toml").read_text()

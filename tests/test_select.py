@@ -13,8 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.selection import candidates
-from publish.selection import read_selection, select
-from publish.selection.recipe import SHIPPED
+from publish.selection import SHIPPED, read_selection, select
 from tests.support.run import hashes, python, succeeds
 
 
@@ -294,3 +293,7 @@ def test_threads_change_no_byte_of_a_large_result(tmp_path):
     for workers in (1, 8):
         select(tmp_path / "in.parquet", tmp_path / "r.toml", tmp_path / str(workers), workers=workers)
     assert hashes(tmp_path / "1") == hashes(tmp_path / "8")
+
+
+def test_an_unknown_recipe_cannot_be_printed():
+    assert "one of: cc12-recap-512, gbc-1m-webmix" in refusal("select", "--print-recipe", "mine.toml")

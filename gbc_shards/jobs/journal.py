@@ -112,6 +112,10 @@ class Journal:
     def pieces(self) -> list[str]:
         return (self.output.root / self._pieces).files() if self.folder else []
 
+    def piece_path(self, name: str) -> str:
+        """For a piece that its job writes and reads as a plain file."""
+        return f"{self._pieces}/{name}"
+
     def has_piece(self, name: str) -> bool:
         return (self.output.root / self._pieces / name).exists()
 

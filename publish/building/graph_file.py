@@ -1,7 +1,7 @@
 """A file of graphs as people have one: JSON Lines, a JSON array or Parquet. It is never copied."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, NamedTuple
@@ -12,10 +12,11 @@ import pyarrow.parquet as pq
 
 from gbc_shards import limits
 from gbc_shards.errors import GbcError
-from gbc_shards.graph.model import BOX_FIELDS
-from gbc_shards.graph.plain import Plain
+from gbc_shards.graph.model import BOX_FIELDS, GRAPH_FIELDS
+from gbc_shards.graph.plain import Plain, plain_desc
 from gbc_shards.json_files import JsonFile, decode_json
 from gbc_shards.values import check_nesting
+from publish.building.archives import PATH_COLUMNS, ArchivedImage, first_among, image_columns, is_parquet
 
 _MOST_VERTICES = 2000  # the masks take time and room by the square of this
 _VERTEX_FIELDS = 8
@@ -25,13 +26,15 @@ _CHUNK_BYTES = 32 * limits.MIB
 class Chunk(NamedTuple):
     lines: list[tuple[int, bytes]]  # each graph's number in the file, and its JSON
     sha256: str
+    images: list[ArchivedImage | None] | None = None  # of each line that is to be packed, unless they are in a folder
 
 
 class Line(NamedTuple):
     key: str
     split: str | None
     meta: dict[str, Any]
-    graph: Plain
+    graph: Plain  # only an `img_path`, if the line has no graph
+    has_caption: bool = False  # in place of a graph. It is in `meta`, with the line's other fields
 
 
 class _Box(msgspec.Struct, gc=False):
@@ -76,45 +79,63 @@ class GraphFile:
         self.name, self._path = name, Path(name).expanduser()
         if not self._path.is_file():
             raise GbcError(f"{name}: there is no such file. Give a JSON or Parquet file of graphs.")
-        self._json = None if self._path.suffix.lower() in (".parquet", ".pq") else JsonFile(name)
+        self._json = None if is_parquet(name) else JsonFile(name)
         self.unit = self._json.unit if self._json else "row"  # what messages call a graph's place
         self.json_bytes = self._path.stat().st_size if self._json else None
 
     def chunks(self, most_lines: int) -> Iterator[Chunk]:
-        lines = iter(self._json) if self._json else enumerate(self._parquet_rows(), 1)
-        while True:
-            chunk, digest, size = [], hashlib.sha256(), 0
-            for number, text in islice(lines, most_lines):
-                chunk.append((number, text))
-                digest.update(text)
-                size += len(text)
-                if size > _CHUNK_BYTES:
-                    break
-            if not chunk:
-                return
-            yield Chunk(chunk, digest.hexdigest())
+        return chunked(iter(self._json) if self._json else enumerate(self._parquet_rows(), 1), most_lines)
 
     def _parquet_rows(self) -> Iterator[bytes]:
         try:
             parquet = pq.ParquetFile(self._path, pre_buffer=False, buffer_size=limits.MIB)
-            for batch in parquet.iter_batches(256, use_threads=False):
+            images = image_columns(parquet.schema_arrow)
+            columns = [name for name in parquet.schema_arrow.names if name not in images] if images else None
+            for batch in parquet.iter_batches(256, columns=columns, use_threads=False):
                 yield from (msgspec.json.encode(row) + b"\n" for row in batch.to_pylist())
         except (pa.ArrowException, OSError, TypeError) as error:
             raise GbcError(f"{self.name}: cannot read its rows ({error}). Check the file.") from None
 
 
-def parse_line(text: bytes) -> Line:
-    """A graph, or `{"graph": ...}`; either may have a `key`, a `split` and a `meta`. Raises ValueError."""
+def chunked(lines: Iterator[tuple[int, bytes]], most_lines: int) -> Iterator[Chunk]:
+    """Numbered lines in chunks, which are shorter where the lines are long."""
+    while True:
+        chunk, digest, size = [], hashlib.sha256(), 0
+        for number, text in islice(lines, most_lines):
+            chunk.append((number, text))
+            digest.update(text)
+            size += len(text)
+            if size > _CHUNK_BYTES:
+                break
+        if not chunk:
+            return
+        yield Chunk(chunk, digest.hexdigest())
+
+
+def parse_line(text: bytes, captions: Sequence[str] = ()) -> Line:
+    """A graph, or `{"graph": ...}`; either may have a `key`, a `split` and a `meta`. Raises ValueError.
+
+    In place of the graph, a line may have one of the fields `captions`, or nothing.
+    """
     try:
         graph = decode_json(text, dict[str, Any])
         envelope = msgspec.convert({name: graph.pop(name, None) for name in _Envelope.__struct_fields__}, _Envelope)
-        if "vertices" not in graph and "graph" in graph:
+        has_graph = graph.get("vertices") is not None or graph.get("graph") is not None
+        has_caption = not has_graph and first_among(graph, captions) is not None
+        lacks_graph = has_caption or (bool(captions) and not graph)
+        if lacks_graph:
+            fields = {name: value for name, value in graph.items() if value is not None}
+            graph = {"vertices": [], "img_path": fields.pop(first_among(fields, PATH_COLUMNS) or "img_path", None)}
+            envelope.meta = (envelope.meta or {}) | fields
+        elif "vertices" not in graph and "graph" in graph:
             graph = decode_json(graph["graph"]) if isinstance(graph["graph"], str) else graph["graph"]
         _fill_in_vertices(graph)
         checked = msgspec.convert(graph, _Graph)
         check_nesting(envelope.meta)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"it is not a graph in ml-gbc's JSON ({error})") from None
+    if lacks_graph:
+        del graph["vertices"]
     vertices = checked.vertices
     if len({vertex.vertex_id for vertex in vertices}) < len(vertices):
         raise ValueError("two of its vertices have the same id")
@@ -122,7 +143,16 @@ def parse_line(text: bytes) -> Line:
         raise ValueError("an out-edge names another vertex as its source")
     key = "" if envelope.key is None else str(envelope.key)
     key = key or PurePosixPath((checked.img_path or "").replace("\\", "/")).stem
-    return Line(key, envelope.split and envelope.split.strip(), envelope.meta or {}, graph)
+    return Line(key, envelope.split and envelope.split.strip(), envelope.meta or {}, graph, has_caption)
+
+
+def caption_graph(caption: str, path: str | None, url: Any, size: Sequence[int]) -> Plain:
+    """A graph of one vertex: the whole image, with the caption as its short one."""
+    box = dict(zip(BOX_FIELDS, (0.0, 0.0, 1.0, 1.0, None), strict=True))
+    vertex = {"vertex_id": "", "bbox": box, "label": "image", "descs": [plain_desc(caption, "short", "short-image")]}
+    links: Plain = {name: [] for name in ("in_edges", "out_edges", "sub_masks", "super_masks")}
+    known = {"img_path": path, "img_url": url if isinstance(url, str) else None, "img_size": list(size)}
+    return {"vertices": [vertex | links]} | dict.fromkeys(GRAPH_FIELDS) | known | {"short_caption": caption}
 
 
 def _fill_in_vertices(graph: Any) -> None:

@@ -26,7 +26,7 @@ from gbc_shards.images.plain import is_plain, plain_file, plain_without_encoding
 from gbc_shards.keys import folded
 
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
-_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".heif", "")
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".heif")
 _ROOT = re.compile(r"^(file:)?/*[A-Za-z]:/|^(file:)?/")
 _DEEPEST = 64
 
@@ -38,9 +38,20 @@ class PreparedImage(NamedTuple):
     source_size: Size
 
 
+def path_parts(path: str) -> list[str]:
+    """The folders and the file's name, whichever way the slashes lean."""
+    return [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+def name_of(path: str) -> str:
+    """A file's name without its folders, and without its ending if that is an image's."""
+    name = path.replace("\\", "/").rpartition("/")[2]
+    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_ENDINGS) else name
+
+
 def find_image(folder: str, path: str | None, key: str) -> str:
     """The file that a graph's `img_path` names, or else its key. Links are followed. Raises ValueError."""
-    candidates = _places_of(path, folder) if path else [[f"{key}{ending}"] for ending in _ENDINGS]
+    candidates = _places_of(path, folder) if path else [[f"{key}{ending}"] for ending in (*IMAGE_ENDINGS, "")]
     for spelt in (os.path.join, _on_disk):  # the exact spelling first, since it needs no listing of a folder
         for candidate in candidates:
             file = spelt(folder, *candidate)
@@ -55,7 +66,7 @@ def _places_of(path: str, folder: str) -> list[list[str]]:
     is_absolute = len(relative) < len(path)
     if ".." in relative.split("/"):
         raise ValueError(f"the image path {path!r} has `..`, by which it leaves {folder}")
-    parts = [part for part in relative.split("/") if part not in ("", ".")][-_DEEPEST:]
+    parts = path_parts(relative)[-_DEEPEST:]
     own_parts = list(Path(folder).parts[1:])
     if is_absolute and parts[: len(own_parts)] == own_parts:
         return [parts[len(own_parts) :]]

@@ -1,10 +1,9 @@
-"""`pack`: graphs and image files to a repaired native release."""
+"""`pack`: graphs or captions, and their images, to a repaired native release."""
 
 import hashlib
 import operator
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,7 +19,6 @@ from gbc_shards.graph.model import COUNT_NAMES
 from gbc_shards.graph.repair import REPAIRS
 from gbc_shards.images.encoding import Encoding, parse_image
 from gbc_shards.jobs.journal import Job, Journal
-from gbc_shards.jobs.tasks import Task, run_tasks
 from gbc_shards.keys import not_among
 from gbc_shards.native.dataset import HEADER_KEY, INFO, Provenance
 from gbc_shards.native.reader import Reader
@@ -43,17 +41,18 @@ from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from gbc_shards.values import fingerprint
-from publish.building.graph_file import GraphFile
+from publish.building.archives import ColumnNames
+from publish.building.pack_input import PackInput
 from publish.building.pack_samples import (
     PackedSample,
     PackSettings,
     PieceIndex,
     SampleInPiece,
     bad_line,
+    check_hold_out,
     counts_by_name,
     label_columns,
     load_selected,
-    pack_chunk,
     shard_contents,
 )
 from publish.building.shards import NewShard, ShardBuilder, check_whole, finish_variant, remove_shards
@@ -64,7 +63,6 @@ Members = dict[str, list[SampleInPiece]]  # by split
 _COMMAND = "pack"
 KEPT_VARIANT = "original"
 SHARD_SAMPLES = 50_000
-_CHUNK_LINES, _ENCODED_CHUNK_LINES = 256, 16
 
 
 @dataclass
@@ -77,77 +75,86 @@ class Packed:
     is_new: bool = True
     misshapen: Sequence[str] = ()  # the keys whose picture has another shape than their graph's `img_size`
     withheld: Sequence[str] = ()  # the metadata fields that were left out of held-out samples
+    captioned: int = 0  # the samples that had only a caption, and so got a graph of one vertex
 
 
 def pack(
     graphs: Source,
     out: Source,
-    images: Source,
+    images: Source | None = None,
     *,
     selection: Source | None = None,
     hold_out: str | Sequence[str] = (),
     image: str = "keep",
+    image_column: str | None = None,
+    key_column: str | None = None,
+    caption_column: str | None = None,
     skip_bad: bool = False,
     shard_samples: int = SHARD_SAMPLES,
     workers: int | None = None,
     progress: bool = False,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> Packed:
     """Repair graphs and pack them with their images as a native release. A second call finishes a stopped one.
 
         done = gbc_webmix.pack("graphs.jsonl", "release", "images", hold_out="test", image="512-avif-q60")
         print(done.report.splits["train"].samples)
+        gbc_webmix.pack("cc12m/{00000..00099}.tar", "captioned")
+
+    A sample with only a caption gets a graph of one vertex.
 
     Args:
-        graphs: A file of graphs in ml-gbc's schema: JSON Lines, a JSON array or Parquet.
+        graphs: A file of graphs in ml-gbc's schema: JSON Lines, a JSON array or Parquet. A line may have a `caption`
+            instead. Without `images`, this names tars or Parquet files in which each image has a caption.
         out: A new folder.
-        images: The folder of the image files that the graphs name.
+        images: The images that the graphs name: a local folder of image files, or WebDataset tars or Parquet files as
+            a file, a folder, a pattern with `*` or `{00..99}`, a Hub id or an fsspec URL.
         selection: The output of `select`, which gives the splits and the metadata.
         hold_out: The splits whose graphs stay out of the release.
         image: "keep", or an encoding such as "512-avif-q60".
+        image_column: The Parquet column, or the ending in a tar, that holds the images, where several could.
+        key_column: The Parquet column that names the images. By default `key`, `__key__`, `id` or `image_id`.
+        caption_column: The field, column or ending that holds the captions. By default `txt`, `caption` or `text`.
         skip_bad: Whether to go on without a bad line. The report lists those.
         shard_samples: How many samples go into a shard.
         workers: How many processes to use.
         progress: Whether to show a progress bar.
+        revision: A branch, tag or commit, for images on the Hub.
+        token: A Hub token. By default, the saved one.
+        storage_options: Passed to fsspec, for images at a URL.
     """
-    settings, output = _settings(images, image, hold_out, selection), Output.at(out)
+    settings = _settings(image, hold_out, selection, ColumnNames(image_column, key_column, caption_column))
+    output = Output.at(out)
     if shard_samples < 1:
         raise GbcError(f"`shard_samples` is {shard_samples}. Give 1 or more.")
+    given = PackInput(graphs, images, settings, revision=revision, token=token, storage_options=storage_options)
+    settings, origin = given.settings, given.origin
     journal, job = Journal(output, str(settings.encoding or KEPT_VARIANT)), Job(_COMMAND, settings.stamp)
-    file = GraphFile(os.fspath(graphs))
-    chunks = file.chunks(_ENCODED_CHUNK_LINES if settings.encoding else _CHUNK_LINES)
-    decisive = (settings.encoding, settings.hold_out, settings.selection and settings.selection[1], shard_samples)
-    hashes: list[str] = []
-
-    def tasks() -> Iterator[Task[PieceIndex]]:
-        for chunk in chunks:
-            hashes.append(chunk.sha256)
-            place, size = f"{file.name}, {file.unit} {chunk.lines[0][0]}", sum(len(text) for _, text in chunk.lines)
-            yield Task(partial(pack_chunk, journal, file, chunk, settings, skip_bad), place, size)
 
     with output.locked():
         _abandon_other_packs(journal, job)
         taken = _in_the_way(journal)
         if taken:
-            _check_same_release(journal, fingerprint((decisive, [chunk.sha256 for chunk in chunks])), taken[0])
+            _check_same_release(journal, _identity(given, shard_samples), taken[0])
             report = write_report(open_release(output.root), output, selection)
             if report.skipped and not skip_bad:
                 raise GbcError(f"{output.root} was packed without its bad lines. To add them, pack into a new folder.")
             return Packed(journal.folder, report, 0, is_new=False)
         journal.begin(job)
-        pieces = run_tasks(tasks(), workers, progress, unit="B", total=file.json_bytes)
-        members, skipped = _members(pieces, file.unit)
-        skipped += _missing_keys(settings, members, skipped)
+        pieces = given.pieces(journal, skip_bad, workers, progress)
+        members, skipped = _members(pieces, origin.unit)
+        skipped += _missing_keys(settings, members, skipped, origin.unit)
         if skipped and not skip_bad:
-            raise bad_line(file, skipped[0])
+            raise bad_line(origin, skipped[0])
         if not members:
             cause = f" ({skipped[0].problem})" if skipped else ""
-            raise GbcError(f"{graphs}: there is no graph to pack{cause}. Check the file.")
-        unknown = set(settings.hold_out) - members.keys()
-        if unknown:
+            raise GbcError(f"{origin.name}: there is no graph to pack{cause}. Check the file.")
+        if not members.keys() >= set(settings.hold_out):
             _abandon(journal)  # it holds graphs that were meant to stay out
-            splits = ", ".join(members)
-            raise GbcError(f"`hold_out` names {min(unknown)}, but the splits are {splits}. Choose one of them.")
-        _build_shards(journal, members, fingerprint((decisive, hashes)), settings, shard_samples, workers, progress)
+            check_hold_out(settings, list(members))
+        _build_shards(journal, members, _identity(given, shard_samples), settings, shard_samples, workers, progress)
         release = Release(output.root, tuple(open_dataset(output.root, journal.location / split) for split in members))
         _write_spanning_files(output, members, release)
         report = write_report(release, output, selection, skipped=skipped)
@@ -155,10 +162,21 @@ def pack(
     withheld = sorted({name for piece in pieces for name in piece.withheld})
     misshapen = [key for piece in pieces for key in piece.misshapen]
     unselected = sum(piece.unselected for piece in pieces)
-    return Packed(journal.folder, report, unselected, misshapen=misshapen, withheld=withheld)
+    captioned = sum(piece.captioned for piece in pieces)
+    return Packed(journal.folder, report, unselected, misshapen=misshapen, withheld=withheld, captioned=captioned)
 
 
-def _settings(images: Source, image: str, hold_out: str | Sequence[str], selection: Source | None) -> PackSettings:
+def _identity(given: PackInput, shard_samples: int) -> str:
+    """Of the input and the settings. It is the same wherever the images come from."""
+    settings = given.settings
+    decisive = (settings.encoding, settings.hold_out, settings.selection and settings.selection[1], shard_samples)
+    columns = (tuple(settings.columns),) if any(settings.columns) else ()
+    return fingerprint((decisive + columns, given.hashes()))
+
+
+def _settings(
+    image: str, hold_out: str | Sequence[str], selection: Source | None, columns: ColumnNames
+) -> PackSettings:
     image = parse_image(image)
     if image == "none":
         raise GbcError("A native release has images, so `image` cannot be none.")
@@ -168,8 +186,7 @@ def _settings(images: Source, image: str, hold_out: str | Sequence[str], selecti
         file = Output.existing(selection).root / SELECTED
         selected = (Path(str(file)), file.sha256())
     held = tuple(sorted({split_name(name).lower() for name in listed_names(hold_out)}))
-    folder = os.path.realpath(str(Output.existing(images).root))
-    return PackSettings(folder, None if image == "keep" else Encoding.parse(image, "`image`"), held, selected)
+    return PackSettings(None if image == "keep" else Encoding.parse(image, "`image`"), held, selected, columns)
 
 
 def _abandon_other_packs(own: Journal, job: Job) -> None:
@@ -238,13 +255,13 @@ def _are_neighbours(folder: str, other: str) -> bool:
     return len(parts) == len(other_parts) and sum(map(operator.ne, parts, other_parts)) == 1
 
 
-def _missing_keys(settings: PackSettings, members: Members, skipped: list[Skipped]) -> list[Skipped]:
+def _missing_keys(settings: PackSettings, members: Members, skipped: list[Skipped], unit: str) -> list[Skipped]:
     if not settings.selection:
         return []
     seen = [member.sample.key for samples in members.values() for member in samples] + [bad.key for bad in skipped]
     wanted = load_selected(*settings.selection).keys
     missing = not_among(wanted, pa.chunked_array([seen], pa.string()))
-    return [Skipped(0, key, "the selection lists this key, but no line has it") for key in missing.to_pylist()]
+    return [Skipped(0, key, f"the selection lists this key, but no {unit} has it") for key in missing.to_pylist()]
 
 
 def _build_shards(

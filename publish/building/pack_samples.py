@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,13 +31,17 @@ from gbc_shards.native.release import DEFAULT_SPLIT, split_name
 from gbc_shards.native.writer import StoredSample
 from gbc_shards.rows.schema import META
 from gbc_shards.values import fingerprint
-from publish.building.graph_file import Chunk, GraphFile, Line, parse_line
+from publish.building.archives import ArchivedImage, ColumnNames, first_among
+from publish.building.gathering import read_gathered
+from publish.building.graph_file import Chunk, Line, caption_graph, parse_line
 from publish.building.image_files import find_image, prepared, read_image
 from publish.building.shards import Contents
 
 _KEY_BYTES = 1024
 _NOT_IN_KEY = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\u2028\u2029]")
-_PIECE_VERSION = 3  # raise it when the same input would give another piece
+_PIECE_VERSION = 4  # raise it when the same input would give another piece
+_CAPTIONS = ("txt", "caption", "text")
+_LINE_FAULTS = (ValueError, OverflowError, OSError, DataError)
 _GROUPS = ("wd", "rating")
 _PUBLISHED_NAMES = {"width", "height", *META.names, *META["selection"].type.names}
 _PUBLISHED_NAMES |= {f"{group}_{field}" for group in _GROUPS for field in META[group].type.names}
@@ -45,15 +49,39 @@ _PUBLISHED_NAMES |= {f"{group}_{field}" for group in _GROUPS for field in META[g
 
 @dataclass(frozen=True)
 class PackSettings:
-    images: str  # the folder
     encoding: Encoding | None
     hold_out: tuple[str, ...]  # in lower case
     selection: tuple[Path, str] | None  # the selected rows, and their hash
+    columns: ColumnNames
+    images: str | None = None  # the folder, unless they are in archives
+
+    @property
+    def captions(self) -> tuple[str, ...]:
+        """The fields that can hold the caption of a sample without a graph."""
+        return (self.columns.caption,) if self.columns.caption else _CAPTIONS
 
     @property
     def stamp(self) -> str:
         """Of all that decides a piece, apart from its lines."""
         return fingerprint((_PIECE_VERSION, self, self.encoding and self.encoding.libraries()))
+
+
+class Origin(NamedTuple):
+    """What messages call the input, and each of its lines."""
+
+    name: str
+    unit: str
+
+    def place(self, line: int) -> str:
+        return f"{self.name}, {self.unit} {line}" if line else self.name
+
+
+class LineName(msgspec.Struct, array_like=True, gc=False):
+    """What must be known of a line before its image is fetched."""
+
+    key: str
+    path: str | None
+    split: str
 
 
 class PackedSample(msgspec.Struct, array_like=True, gc=False):
@@ -78,7 +106,7 @@ class SampleInPiece(NamedTuple):
 
 class _Content(msgspec.Struct, array_like=True, gc=False):
     image: bytes | None  # a kept image stays in its file until the shard is built
-    file: bytes
+    file: bytes | ArchivedImage
     crc: int
     size: tuple[int, int]
     codec: str
@@ -93,6 +121,7 @@ class PieceIndex(msgspec.Struct):
     samples: list[PackedSample] = []
     bad: list[Skipped] = []
     unselected: int = 0
+    captioned: int = 0  # the samples that had only a caption
     misshapen: list[str] = []  # the keys whose picture has another shape than their graph states
     withheld: set[str] = set()  # the metadata fields that gave held-out graphs away
 
@@ -101,35 +130,69 @@ class _Piece(PieceIndex):
     contents: list[_Content] = []
 
     def index(self) -> PieceIndex:
-        return PieceIndex(self.name, self.samples, self.bad, self.unselected, self.misshapen, self.withheld)
+        return PieceIndex(*(getattr(self, name) for name in PieceIndex.__struct_fields__))
 
 
-def pack_chunk(journal: Journal, file: GraphFile, chunk: Chunk, settings: PackSettings, skip_bad: bool) -> PieceIndex:
+def names_in(origin: Origin, chunk: Chunk, settings: PackSettings, skip_bad: bool) -> tuple[str, list[LineName | None]]:
+    """The chunk's hash, and the names in each line. A bad line, or one that is not selected, has none."""
+    selected = settings.selection and load_selected(*settings.selection)
+    names: list[LineName | None] = []
+    for number, text in chunk.lines:
+        names.append(None)
+        try:
+            line = parse_line(text, settings.captions)
+        except _LINE_FAULTS as error:
+            if not skip_bad:
+                raise bad_line(origin, Skipped(number, None, _problem(error))) from None
+            continue
+        split = selected.split(line.key) if selected else line.split or DEFAULT_SPLIT
+        if split:
+            names[-1] = LineName(line.key, line.graph.get("img_path"), sys.intern(split_name(split).lower()))
+    return chunk.sha256, names
+
+
+def check_hold_out(settings: PackSettings, splits: list[str]) -> None:
+    """Refuse to hold out a split that there is not."""
+    unknown = set(settings.hold_out).difference(splits)
+    if unknown and splits:
+        raise GbcError(f"`hold_out` names {min(unknown)}, but the splits are {', '.join(splits)}. Choose one of them.")
+
+
+def pack_chunk(journal: Journal, origin: Origin, chunk: Chunk, settings: PackSettings, skip_bad: bool) -> PieceIndex:
     """Check, repair and encode some lines, and save them as a piece."""
     # Named by its input, so that mending one line of the file costs only that line's piece.
-    name = fingerprint(([number for number, _ in chunk.lines], chunk.sha256))
+    name = fingerprint(([number for number, _ in chunk.lines], chunk.sha256, chunk.images))
     if journal.has_piece(name):
         saved = journal.piece(name, _Piece)
         stamps = [_file_stamp(content.file) for content in saved.contents]
         if not saved.bad and stamps == [sample.file_stamp for sample in saved.samples]:
             return saved.index()
     piece = _Piece(name)
-    for number, text in chunk.lines:
+    for (number, text), archived in zip(chunk.lines, chunk.images or repeat(None), strict=False):
         key = None
         try:
-            line = parse_line(text)
+            line = parse_line(text, settings.captions)
             key = line.key
-            _add(piece, number, line, settings)
-        except (ValueError, OverflowError, OSError, DataError) as error:
-            bad = Skipped(number, key, error.problem if isinstance(error, DataError) else str(error))
+            _add(journal, piece, number, line, archived, settings)
+        except _LINE_FAULTS as error:
+            problem = _problem(error)
+            if archived and archived.place not in problem:
+                problem = f"{archived.where}: {problem}"
+            bad = Skipped(number, key, problem)
             if not skip_bad:
-                raise bad_line(file, bad) from None
+                raise bad_line(origin, bad) from None
             piece.bad.append(bad)
     journal.save_piece(name, piece)
     return piece.index()
 
 
-def _file_stamp(file: str | bytes) -> int:
+def _problem(error: Exception) -> str:
+    return error.problem if isinstance(error, DataError) else str(error)
+
+
+def _file_stamp(file: bytes | ArchivedImage) -> int:
+    if isinstance(file, ArchivedImage):
+        return int(file.stamp[:15], 16)
     try:
         stat = os.stat(file)
     except OSError:
@@ -137,8 +200,30 @@ def _file_stamp(file: str | bytes) -> int:
     return stat.st_mtime_ns + stat.st_size
 
 
-def _add(piece: _Piece, number: int, line: Line, settings: PackSettings) -> None:
-    key, split, meta, graph = line
+def _read(journal: Journal, file: bytes | ArchivedImage) -> bytes:
+    return read_gathered(journal, file) if isinstance(file, ArchivedImage) else read_image(os.fsdecode(file))
+
+
+def _take_caption(meta: dict[str, Any], names: tuple[str, ...], is_in_line: bool) -> str:
+    """Move the caption out of the metadata. The line's own goes first, then the selection's, then the archive's."""
+    scores = meta["selection"] if isinstance(meta.get("selection"), dict) else {}
+    places = [meta] if is_in_line else [scores, meta]
+    found = (place.get(first_among(place, [name]) or name) for place in places for name in names)
+    caption = next((text.strip() for text in found if isinstance(text, str) and text.strip()), None)
+    if caption is None:
+        problem = f"it has no graph, and no text under {' or '.join(map(repr, names))}"
+        raise ValueError(f"{problem}: if its caption is elsewhere, say where with `caption_column`")
+    for place in (meta, scores):
+        copies = [name for name, value in place.items() if isinstance(value, str) and value.strip() == caption]
+        for name in set(copies).difference(META.names):
+            del place[name]
+    return caption
+
+
+def _add(
+    journal: Journal, piece: _Piece, number: int, line: Line, archived: ArchivedImage | None, settings: PackSettings
+) -> None:
+    key, split, meta, graph, has_caption = line
     if not key.strip() or len(key.encode()) > _KEY_BYTES or _NOT_IN_KEY.search(key):
         raise ValueError(f"it needs an img_path, or a key of up to {_KEY_BYTES} bytes on one line with no slash")
     if settings.selection:
@@ -148,9 +233,15 @@ def _add(piece: _Piece, number: int, line: Line, settings: PackSettings) -> None
             return
         meta, split = meta | selected, selected["split"]
     split = split_name(split or DEFAULT_SPLIT).lower()
-    file = find_image(settings.images, graph.get("img_path"), key)
-    stamp, data = _file_stamp(file), read_image(file)
+    if archived and archived.problem:
+        raise ValueError(archived.problem)
+    file = archived or os.fsencode(find_image(settings.images or "", graph.get("img_path"), key))
+    stamp, data = _file_stamp(file), _read(journal, file)
     image = prepared(data, settings.encoding, graph.get("img_size"))
+    is_captioned = "vertices" not in graph
+    if is_captioned:
+        caption = _take_caption(meta, settings.captions, has_caption)
+        graph = caption_graph(caption, graph["img_path"], meta.get("url"), image.source_size)
     if not has_shape(image.source_size, graph.get("img_size")):
         piece.misshapen.append(key)
     meta = {name: value for name, value in meta.items() if name != "graph"}
@@ -169,17 +260,16 @@ def _add(piece: _Piece, number: int, line: Line, settings: PackSettings) -> None
     stored_meta = encode_meta(meta)
     source_set = meta["set"] if isinstance(meta.get("set"), str) else None
     stated_folder = sys.intern(folded(graph.get("img_path") or "").replace("\\", "/").rpartition("/")[0])
-    file_id = hashlib.sha256(os.fsencode(file)).digest()[:12]
+    file_id = hashlib.sha256(repr(file).encode()).digest()[:12]
+    piece.captioned += is_captioned
     piece.samples.append(
         PackedSample(number, key, split, source_set, image.source_size, counts, stated_folder, file_id, stamp)
     )
-    piece.contents.append(
-        _Content(image.data, os.fsencode(file), crc32(data), image.size, image.codec, record, stored_meta)
-    )
+    piece.contents.append(_Content(image.data, file, crc32(data), image.size, image.codec, record, stored_meta))
 
 
-def bad_line(file: GraphFile, bad: Skipped) -> GbcError:
-    place = f"{file.name}, {file.unit} {bad.line}" if bad.line else file.name
+def bad_line(origin: Origin, bad: Skipped) -> GbcError:
+    place = origin.place(bad.line)
     key = f"key {bad.key[:200]!r}: " if bad.key else ""
     return GbcError(f"{place}: {key}{bad.problem}. Mend it, or add `skip_bad=True` to go on without it.")
 
@@ -203,10 +293,11 @@ def shard_contents(journal: Journal, members: list[SampleInPiece]) -> Contents:
             contents = journal.piece(name, _Piece).contents
             for _, position, sample in own:
                 content = contents[position]
-                image = content.image or _kept_image(content)
+                image = content.image or _kept_image(journal, content)
                 if image is None:
                     journal.discard([name])
-                    raise GbcError(f"{os.fsdecode(content.file)} has changed since it was checked. Run this again.")
+                    file = content.file.where if isinstance(content.file, ArchivedImage) else os.fsdecode(content.file)
+                    raise GbcError(f"{file} has changed since it was checked. Run this again.")
                 yield StoredSample(sample.key, image, *content.size, content.codec, content.record, content.meta)
 
     samples = [member.sample for member in members]
@@ -215,11 +306,11 @@ def shard_contents(journal: Journal, members: list[SampleInPiece]) -> Contents:
     return stored(), pa.table(label_columns(samples) | sizes | counts_by_name(samples, COUNT_NAMES))
 
 
-def _kept_image(content: _Content) -> bytes | None:
+def _kept_image(journal: Journal, content: _Content) -> bytes | None:
     """None if the file is no longer the one that was checked."""
     try:
-        data = read_image(os.fsdecode(content.file))
-    except OSError:
+        data = _read(journal, content.file)
+    except (OSError, DataError):
         return None
     return data if crc32(data) == content.crc else None
 
@@ -237,10 +328,14 @@ class _Selected:
             self._table = pq.ParquetFile(file).read(use_threads=False)
             self._table = self._table.rename_columns(list(map(_published_spelling, self._table.column_names)))
             self.keys = self._table["key"].cast(pa.string())
-            self._table["split"].cast(pa.string())  # so that a table without it is refused here
+            self.splits = sorted(self._table["split"].cast(pa.string()).unique().to_pylist())
         except (pa.ArrowException, OSError, KeyError) as error:
             raise GbcError(f"{file}: cannot read the selected rows ({error}). Run `select` again.") from None
         self._index = KeyIndex(self.keys)
+
+    def split(self, key: str) -> str | None:
+        number = self._index.find(key)
+        return None if number is None else self._table["split"][number].as_py()
 
     def meta(self, key: str) -> dict[str, Any] | None:
         """The row in the published shape: `wd_logo` goes to `wd.logo`, and other scores to `selection`."""

@@ -5,13 +5,26 @@ import shlex
 import sys
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
+from gbc_shards.errors import GbcError
 from publish.cli.options import AsJson, Revision, Scheduler, Source, Workers
 from publish.cli.terminal import counted, duration, say, say_json, say_message, say_table, size
 
 if TYPE_CHECKING:
     from publish.building.reencoding import Estimate
+
+
+def _print_recipe(name: str | None) -> None:
+    if name is None:
+        return
+    from publish.selection import shipped_recipes
+
+    recipes = shipped_recipes()
+    if name.lower() not in recipes:
+        raise GbcError(f"There is no shipped recipe {name!r}. Give one of: {', '.join(recipes)}.")
+    sys.stdout.write(recipes[name.lower()].read_text("utf-8"))
+    raise Exit
 
 
 def select(
@@ -20,10 +33,21 @@ def select(
     out: Annotated[str, Option(help="The folder for the keys, the rows and the table.", metavar="DIR")],
     as_json: AsJson = False,
     workers: Annotated[int | None, Option(help="Threads to use.", show_default="one per core")] = None,
+    _: Annotated[
+        str | None,
+        Option(
+            "--print-recipe",
+            help="Only print this shipped recipe, to save and edit.",
+            metavar="NAME",
+            callback=_print_recipe,
+            is_eager=True,
+        ),
+    ] = None,
 ) -> None:
     """Filter, deduplicate, rank, draw and split candidates by a recipe.
 
     gbc-webmix select candidates.parquet --recipe gbc-1m-webmix --out selection
+    gbc-webmix select --print-recipe cc12-recap-512 > mine.toml
     """
     from publish.selection import select
 
@@ -40,19 +64,31 @@ def select(
 
 
 def pack(
-    graphs: Annotated[str, Argument(help="Graphs in ml-gbc's schema, as JSON Lines, a JSON array or Parquet.")],
+    graphs: Annotated[
+        str,
+        Argument(help="Graphs or captions, as JSON or Parquet. Without --images: tars or Parquet of captioned images."),
+    ],
     out: Annotated[str, Argument(help="A new folder for the release.")],
-    images: Annotated[str, Option(help="The folder of image files.", metavar="DIR")],
+    images: Annotated[
+        str | None,
+        Option(help="A folder of image files; or tars or Parquet: a path, pattern, Hub id or URL.", metavar="SOURCE"),
+    ] = None,
     selection: Annotated[str | None, Option(help="The output of `select`: splits and metadata.", metavar="DIR")] = None,
     hold_out: Annotated[list[str] | None, Option(help="Leave out this split's graphs.", metavar="SPLIT")] = None,
     image: Annotated[str, Option(help="keep, or [<short edge>-]<codec>-q<quality>.")] = "keep",
+    image_column: Annotated[str | None, Option(help="The column or tar ending of the images.", metavar="NAME")] = None,
+    key_column: Annotated[str | None, Option(help="The Parquet column that names them.", metavar="NAME")] = None,
+    caption_column: Annotated[str | None, Option(help="The column or tar ending of captions.", metavar="NAME")] = None,
     skip_bad: Annotated[bool, Option("--skip-bad", help="List bad lines in the report, and go on.")] = False,
     shard_samples: Annotated[int, Option(help="Samples in each shard.")] = 50_000,
     workers: Workers = None,
+    revision: Revision = None,
 ) -> None:
     """Repair graphs and pack them with their images as a native release.
 
     gbc-webmix pack graphs.jsonl release --images photos --hold-out test
+    gbc-webmix pack graphs.jsonl release --images 'cc12m/{00000..00099}.tar'
+    gbc-webmix pack owner/captioned-tars release --selection selection
     """
     from publish.building.pack import pack
 
@@ -63,16 +99,22 @@ def pack(
         selection=selection,
         hold_out=hold_out or (),
         image=image,
+        image_column=image_column,
+        key_column=key_column,
+        caption_column=caption_column,
         skip_bad=skip_bad,
         shard_samples=shard_samples,
         workers=workers,
         progress=True,
+        revision=revision,
     )
     splits = [(name, split.samples, split.graphs or "held out") for name, split in done.report.splits.items()]
     say_table(("split", "samples", "graphs"), splits)
     say()
     repairs = [(name, repair.count, repair.graphs) for name, repair in done.report.repairs.items()]
     say_table(("repair", "count", "graphs"), repairs)
+    if done.captioned:
+        say(f"Made a graph of one vertex for {counted(done.captioned, 'sample')} with only a caption.")
     if done.unselected:
         say(f"Left out {counted(done.unselected, 'graph')} that the selection does not list.")
     if done.misshapen:

@@ -12,6 +12,7 @@ from gbc_shards.versions import decode_versioned
 
 FORMAT, VERSION = "gbc-webmix-selection", 1
 TABLE, SELECTED = "selection.json", "selected.parquet"
+SHIPPED = Path(__file__).with_name("recipes")
 SplitName = Annotated[str, msgspec.Meta(pattern=r"\A(?!all\Z)[a-z0-9_]{1,64}\Z")]
 PerSet = dict[str, Annotated[int, msgspec.Meta(ge=0)]]
 
@@ -74,6 +75,11 @@ def select(
     from publish.selection.run import run
 
     return run(candidates, recipe, out, workers, progress)
+
+
+def shipped_recipes() -> dict[str, Path]:
+    """The TOML files of the recipes that come with the package, by name."""
+    return {file.stem: file for file in sorted(SHIPPED.glob("*.toml"))}
 
 
 def read_selection(folder: Source) -> Selection:

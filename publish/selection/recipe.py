@@ -17,7 +17,7 @@ from gbc_shards.errors import GbcError
 from gbc_shards.limits import MIB
 from gbc_shards.sandbox import enclosed, quoted
 from gbc_shards.storage.source import Source
-from publish.selection import SplitName
+from publish.selection import SplitName, shipped_recipes
 from publish.selection.pool import Pool, RowNumbers, ValueKind, without
 from publish.selection.vectors import cluster_numbers, import_faiss, near_copies
 
@@ -28,7 +28,6 @@ ColumnName = Annotated[str, Meta(pattern=r"\A[a-z_][a-z0-9_]*\Z")]
 Weights = Annotated[dict[Sql, Annotated[float, Meta(gt=0, le=1e9)]], Meta(min_length=1, max_length=100)]
 Reads = list[tuple[str | None, ValueKind]]
 _FILTER_FIRST = "Filter them out first."
-SHIPPED = Path(__file__).with_name("recipes")
 _Size = Annotated[int, Meta(ge=1)] | Annotated[float, Meta(gt=0, le=1)] | Literal["rest"]
 _Splits = Annotated[dict[SplitName, _Size], Meta(min_length=1, max_length=100)]
 _REMEDY = "Correct the recipe; docs/reference.md lists the settings."
@@ -294,7 +293,7 @@ class Recipe(Struct, forbid_unknown_fields=True):
 
 def read_recipe(given: Source) -> tuple[Recipe, str]:
     """The recipe and its text. A file of that name wins over a shipped recipe."""
-    shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.toml"))}
+    shipped = shipped_recipes()
     file = Path(given).expanduser()
     try:
         file = file if file.is_file() else shipped.get(str(given).lower(), file)

@@ -25,6 +25,15 @@ def write_inputs(folder, lines, files=None):
     return folder / "graphs.jsonl", folder / "images"
 
 
+def write_tar(file, samples):
+    import webdataset as wds  # which imports torch
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with wds.TarWriter(str(file)) as writer:
+        for sample in samples:
+            writer.write(sample)
+
+
 def pack_lines(folder, lines, files=None, **options):
     """The release, which is made in `folder`."""
     graphs, images = write_inputs(folder, lines, files)

@@ -1,0 +1,346 @@
+"""Tars and Parquet files of images: finding those that a user names, and reading each from front to back."""
+
+import gzip
+import io
+import os
+import re
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+from urllib.parse import unquote
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+from braceexpand import braceexpand
+
+from gbc_shards import limits
+from gbc_shards.errors import DataError, GbcError, redacted
+from gbc_shards.json_files import decode_json
+from gbc_shards.storage.location import Location, SeekableFile, Span
+from gbc_shards.storage.source import REPO_ID, locate
+from publish.building.image_files import IMAGE_ENDINGS, name_of
+
+KEY_COLUMNS = ("key", "__key__", "id", "image_id")
+PATH_COLUMNS = ("img_path", "file_name", "filename", "image_path")
+STRETCH_BYTES = 256 * limits.MIB  # of an archive: what a kill can cost each worker
+_COMPRESSED = (".tar.gz", ".tgz")
+_TARS, _PARQUET = (".tar", *_COMPRESSED), (".parquet", ".pq")
+_DOWNLOAD_URL = re.compile(rf"https://(?:huggingface|hf)\.co/datasets/{REPO_ID}/(?:resolve|blob|tree)/([^?]+).*")
+_BLOCK = 512
+_ZEROS = bytes(_BLOCK)
+_HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s12x")  # name, size, checksum, kind, magic, the name's start
+_PAX_PATH = re.compile(rb"(?:^|\n)\d+ path=([^\n]*)\n")
+_REQUEST_BYTES, _SMALL_REQUEST_BYTES = 8 * limits.MIB, 32 * 1024
+_BATCH_ROWS = 32
+_REPLACE = "Download or write it again, or give a pattern that leaves it out."
+
+
+class ColumnNames(NamedTuple):
+    """Those that the user has chosen. In a tar, a column is the ending of a member's name."""
+
+    image: str | None = None
+    key: str | None = None
+    caption: str | None = None
+
+
+class ArchivedImage(msgspec.Struct, array_like=True, gc=False):
+    """An image in an archive, and where on this side of the network its bytes can be read."""
+
+    key: str
+    path: str
+    place: str  # the tar, or the row and its file
+    problem: str | None = None
+    file: str = ""  # the piece with its copy, or else the absolute path of its tar
+    span: Span = (0, 0)
+    fields: dict[str, Any] | None = None  # the sample's other columns
+    stamp: str = ""  # changes when the archive does
+
+    @property
+    def where(self) -> str:
+        return self.place if is_parquet(self.place) else f"{self.path} in {self.place}"
+
+
+class Collector(Protocol):
+    """What a reader hands its images to."""
+
+    wants_fields: bool
+
+    def wants(self, key: str, path: str) -> bool: ...
+
+    def add(self, image: ArchivedImage, content: Any = None) -> None:
+        """With its `content`, unless the image says where that lies, or has a problem."""
+
+
+class NoImageColumn(GbcError):
+    """A Parquet file is a table of something else."""
+
+
+def with_hub_scheme(source: str) -> str:
+    """`owner/name/data/*.tar`, or a file's download URL, as an `hf://` path. That pins a commit, and logs in."""
+    if re.match(f"{REPO_ID}[@/]", source) and not os.path.exists(source.partition("/")[0]):
+        return f"hf://datasets/{source}"
+    return _DOWNLOAD_URL.sub(r"hf://datasets/\1@\2", source)
+
+
+def named_files(source: str, **access: Any) -> tuple[Location, list[str]]:
+    """A folder, and the paths in it that a file's name, a folder's or a pattern stands for."""
+    text = with_hub_scheme(source.removeprefix("file://"))
+    here = os.path.expanduser(text)
+    wildcard = None if os.path.exists(here) else re.search(r"[*{]" if text.startswith("http") else r"[*?\[{]", text)
+    is_file = os.path.isfile(here) or (text.lower().endswith(_TARS + _PARQUET) and not os.path.isdir(here))
+    if not wildcard and not is_file:
+        folder = locate(text, **access)
+        return folder, folder.files()
+    start = text.replace(os.sep, "/").rfind("/", 0, wildcard.start() if wildcard else None) + 1
+    folder = locate(text[:start] or ".", **access)
+    if not wildcard:
+        return folder, [text[start:]]
+    try:
+        patterns = list(braceexpand(text[start:].replace(os.sep, "/")))
+    except ValueError:
+        raise GbcError(f"{redacted(source)}: its braces do not pair. Write a range as {{0000..0099}}.") from None
+    return folder, sorted({path for pattern in patterns for path in _matches(folder, pattern)})
+
+
+def _matches(folder: Location, pattern: str) -> list[str]:
+    """A plain name needs no listing, which a web server does not give."""
+    from fsspec.utils import glob_translate  # slow to import
+
+    if not re.search(r"[*?\[]", pattern):
+        return [pattern]
+    pattern = re.sub(r"\*\*(?=[^/])", "**/*", pattern)
+    paths = folder.files() if "**" in pattern else folder.files(pattern.count("/"))
+    return list(filter(re.compile(glob_translate(pattern)).match, paths))
+
+
+def archives_among(paths: list[str]) -> list[str]:
+    """Parquet files beside tars are passed over: img2dataset keeps its metadata so."""
+    return [path for path in paths if path.lower().endswith(_TARS)] or list(filter(is_parquet, paths))
+
+
+def is_parquet(path: str) -> bool:
+    return path.lower().endswith(_PARQUET)
+
+
+@contextmanager
+def open_archive(file: Location, name: str, columns: ColumnNames) -> Iterator["TarReader | ParquetReader"]:
+    """A reader of the file, which messages about its images call `name`."""
+    file.data_size()  # explains a missing file, or a Git LFS pointer
+    ahead = _SMALL_REQUEST_BYTES if is_parquet(name) else _REQUEST_BYTES
+    try:
+        with open(str(file), "rb") if file.local_path else io.BufferedReader(SeekableFile(file), ahead) as stream:
+            yield (ParquetReader if is_parquet(name) else TarReader)(file, name, stream, columns)
+    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise DataError(f"it is cut short, or cannot be read ({cause})", _REPLACE, file) from None
+
+
+class _Member(NamedTuple):
+    start: int  # of its first header
+    path: str
+    span: Span
+
+
+class TarReader:
+    """Not `tarfile`, which takes a tar that is cut short for a whole one, and keeps every header in memory."""
+
+    def __init__(self, file: Location, name: str, stream: Any, columns: ColumnNames) -> None:
+        self._file, self._name, self._columns = file, name, columns
+        self._is_compressed = name.lower().endswith(_COMPRESSED)
+        self._stream = gzip.GzipFile(fileobj=stream) if self._is_compressed else stream
+        self._path = "" if self._is_compressed or not file.local_path else str(file)  # if images can stay in it
+
+    def read(self, start: int, collector: Collector) -> int | None:
+        """One stretch, from the byte `start`. Returns where the next begins, if there is one."""
+        sample, images, texts = None, list[ArchivedImage](), dict[str, bytes]()
+        for member in self._members(start):
+            folder, _, name = member.path.rpartition("/")
+            stem, _, ending = name.partition(".")
+            if not stem:  # hidden, as are the files that macOS adds
+                continue
+            if (folder, stem) != sample:
+                _add_fields(images, texts)
+                if member.start - start >= STRETCH_BYTES and not self._is_compressed:
+                    return member.start
+                sample, images, texts = (folder, stem), [], {}
+            key, size = unquote(stem), member.span[1] - member.span[0]
+            if self._is_image(ending.lower()):
+                if collector.wants(key, member.path):
+                    images.append(self._image(key, member, collector))
+            elif collector.wants_fields and self._is_text(ending.lower()) and size <= limits.VALUE_BYTES:
+                texts[ending] = self._stream.read(size)
+        _add_fields(images, texts)
+        return None
+
+    def _is_image(self, ending: str) -> bool:
+        chosen = self._columns.image
+        return ending == chosen.lower().lstrip(".") if chosen else f".{ending}".endswith(IMAGE_ENDINGS)
+
+    def _is_text(self, ending: str) -> bool:
+        return ending in ("json", "txt", (self._columns.caption or "txt").lower())
+
+    def _image(self, key: str, member: _Member, collector: Collector) -> ArchivedImage:
+        image, size = ArchivedImage(key, member.path, self._name), member.span[1] - member.span[0]
+        if size > limits.IMAGE_BYTES:
+            image.problem = limits.too_large("the image", limits.IMAGE_BYTES).problem
+        elif self._path:
+            image.file, image.span = self._path, member.span
+        collector.add(image, None if image.problem or image.file else self._stream.read(size))
+        return image
+
+    def _members(self, at: int) -> Iterator[_Member]:
+        """The regular files. The stream stands at each one's content as it is given."""
+        start, long_name, has_ended = at, b"", False
+        while True:
+            self._stream.seek(at)
+            header = self._stream.read(_BLOCK)
+            if has_ended and not header.strip(b"\0") and len(header) < _BLOCK:
+                return
+            has_ended = header == _ZEROS  # another tar may follow, as after `cat`
+            if has_ended:
+                start = at = at + _BLOCK
+                continue
+            name, size, kind = self._parsed(header, at)
+            at += _BLOCK
+            if kind in b"xL":  # these describe the next member
+                content = self._stream.read(min(size, limits.MIB))
+                long_name = content.rstrip(b"\0") if kind == b"L" else b"".join(_PAX_PATH.findall(content)[-1:])
+            elif kind in b"0\0":
+                yield _Member(start, (long_name or name).decode(errors="replace"), (at, at + size))
+            at += size + -size % _BLOCK
+            if kind not in b"xLK":
+                start, long_name = at, b""
+
+    def _parsed(self, header: bytes, at: int) -> tuple[bytes, int, bytes]:
+        """A member's name, size and kind."""
+        if len(header) < _BLOCK:
+            raise DataError("the tar is cut short: it stops before its end marker", _REPLACE, self._file)
+        name, size, checksum, kind, magic, folder = _HEADER.unpack(header)
+        total = sum(header) - sum(checksum) + sum(b" " * len(checksum))
+        if _octal(checksum) != total or _octal(size) < 0:
+            problem = f"the tar is damaged at byte {at:,}" if at else "this is not a tar"
+            raise DataError(problem, _REPLACE, self._file)
+        name, folder = name.partition(b"\0")[0], folder.partition(b"\0")[0]
+        return b"/".join((folder, name)) if folder and magic == b"ustar\0" else name, _octal(size), kind
+
+
+def _octal(field: bytes) -> int:
+    try:
+        return int(field.strip(b" \0") or b"0", 8)
+    except ValueError:
+        return -1
+
+
+def _add_fields(images: list[ArchivedImage], texts: dict[str, bytes]) -> None:
+    """Give a sample's images the fields of its `.json`, and its other texts under their endings."""
+    if not images or not texts:
+        return
+    fields: dict[str, Any] = {}
+    problem = None
+    for ending, content in texts.items():
+        try:
+            text = content.decode("utf-8-sig")
+            fields |= decode_json(text, dict[str, Any]) if ending.lower() == "json" else {ending: text}
+        except (ValueError, RecursionError) as error:
+            problem = f"its .{ending} cannot be read ({error})"
+    for image in images:
+        image.fields, image.problem = fields, image.problem or problem
+
+
+class ParquetReader:
+    """Reads the names in a row group first, and its images only if one of them is wanted."""
+
+    def __init__(self, file: Location, name: str, stream: Any, columns: ColumnNames) -> None:
+        self._file, self._name = file, name
+        self._parquet = pq.ParquetFile(stream, pre_buffer=False, buffer_size=_REQUEST_BYTES)
+        self._schema = self._parquet.schema_arrow
+        image = self._image_column(columns.image)
+        flat = pa.schema([part for field in self._schema for part in field.flatten()]).names
+        self._bytes = f"{image}.bytes" if f"{image}.bytes" in flat else image
+        self._key = first_among(flat, [columns.key] if columns.key else KEY_COLUMNS)
+        if columns.key and not self._key:
+            raise GbcError(f"{file} has no column {columns.key!r}. Give `key_column` one of: {_listed(flat)}.")
+        paths = (first_among(flat, [name]) for name in (*PATH_COLUMNS, f"{image}.path"))
+        self._names = [name for name in (*paths, self._key) if name]  # those that can give a row's path, in order
+        self._fields = [field.name for field in self._schema if _is_plain(field.type)]
+
+    def _image_column(self, chosen: str | None) -> str:
+        found = image_columns(self._schema)
+        if not found:
+            problem = f"none of its columns holds images ({_listed(self._schema.names)})"
+            raise NoImageColumn(f"{self._file}: {problem}. Give `images` the files that do.")
+        if chosen and chosen not in found:
+            raise GbcError(f"{self._file} has no images in {chosen!r}. Give `image_column` one of: {_listed(found)}.")
+        if not chosen and len(found) > 1:
+            problem = f"the images could be in the column {' or '.join(map(repr, found))}"
+            raise GbcError(f"{self._file}: {problem}. Name one with `image_column`.")
+        return chosen or found[0]
+
+    def read(self, start: int, collector: Collector) -> int | None:
+        """One stretch, from the row group `start`. Returns where the next begins, if there is one."""
+        groups = list(map(self._parquet.metadata.row_group, range(self._parquet.num_row_groups)))
+        first_row, size = sum(group.num_rows for group in groups[:start]), 0
+        for number, group in enumerate(groups[start:], start):
+            if size >= STRETCH_BYTES:
+                return number
+            self._read_group(number, range(first_row, first_row + group.num_rows), collector)
+            first_row, size = first_row + group.num_rows, size + group.total_byte_size
+        return None
+
+    def _read_group(self, number: int, rows: range, collector: Collector) -> None:
+        columns = dict.fromkeys(self._names + self._fields if collector.wants_fields else self._names)
+        table = self._parquet.read_row_group(number, list(columns), use_threads=False).flatten()
+        names = {name: table[name].to_pylist() for name in self._names}
+        wanted = {}
+        for position, row in enumerate(rows):
+            known = {name: str(values[position]) for name, values in names.items() if values[position] is not None}
+            path = next(iter(known.values()), f"{self._name.rpartition('/')[2].rpartition('.')[0]}-{row}")
+            key = name_of(known.get(self._key or "", path))
+            if collector.wants(key, path):
+                wanted[position] = image = ArchivedImage(key, path, f"row {row + 1} of {self._name}")
+                if collector.wants_fields and self._fields:
+                    image.fields = {name: table[name][position].as_py() for name in self._fields}
+        contents = self._contents(number)
+        for position, content in zip(range(max(wanted, default=-1) + 1), contents, strict=False):
+            if position not in wanted:
+                continue
+            if not content.is_valid:
+                wanted[position].problem = "its row holds no image bytes"
+            elif content.as_buffer().size > limits.IMAGE_BYTES:
+                wanted[position].problem = limits.too_large("the image", limits.IMAGE_BYTES).problem
+            collector.add(wanted[position], None if wanted[position].problem else content.as_buffer())
+
+    def _contents(self, group: int) -> Iterator[Any]:
+        for batch in self._parquet.iter_batches(_BATCH_ROWS, [group], [self._bytes], use_threads=False):
+            yield from pa.Table.from_batches([batch]).flatten()[self._bytes]
+
+
+def image_columns(schema: pa.Schema) -> list[str]:
+    """Those of the type `Image` of `datasets`, or else the binary ones."""
+    parts = {field.name: {part.name: part.type for part in field.flatten()} for field in schema}
+    structs = [name for name in parts if _is_binary(parts[name].get(f"{name}.bytes", pa.null()))]
+    return structs or [field.name for field in schema if _is_binary(field.type)]
+
+
+def first_among(names: Any, wanted: Any) -> str | None:
+    """The first of the wanted names that is among `names`, as they spell it."""
+    spellings = {name.lower(): name for name in names} | {name: name for name in names}
+    return next((spellings.get(name) or spellings[name.lower()] for name in wanted if name.lower() in spellings), None)
+
+
+def _is_binary(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    """Text, a number or a truth value."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    return is_number or kind in (pa.string(), pa.large_string(), pa.string_view(), pa.bool_())
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names)[:300]
