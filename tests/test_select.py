@@ -14,7 +14,8 @@ import pytest
 
 from benchmarks.selection import candidates
 from publish.selection import SHIPPED, read_selection, select
-from tests.support.run import hashes, python, succeeds
+from publish.selection.recipe import read_recipe
+from tests.support.run import hashes, python, refusal, succeeds
 
 
 def step(kind, name="the step", **settings):
@@ -293,6 +294,12 @@ def test_threads_change_no_byte_of_a_large_result(tmp_path):
     for workers in (1, 8):
         select(tmp_path / "in.parquet", tmp_path / "r.toml", tmp_path / str(workers), workers=workers)
     assert hashes(tmp_path / "1") == hashes(tmp_path / "8")
+
+
+@pytest.mark.parametrize("name", ["cc12-recap-512", "gbc-1m-webmix"])
+def test_a_printed_recipe_is_the_shipped_one(tmp_path, name):
+    (saved := tmp_path / "mine.toml").write_text(succeeds("select", "--print-recipe", name))
+    assert read_recipe(saved) == read_recipe(name)  # its settings, and the text that the selection records
 
 
 def test_an_unknown_recipe_cannot_be_printed():
