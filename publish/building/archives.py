@@ -56,7 +56,7 @@ class ArchivedImage(msgspec.Struct, array_like=True, gc=False):
     file: str = ""  # the piece with its copy, or else the absolute path of its tar
     span: Span = (0, 0)
     fields: dict[str, Any] | None = None  # the sample's other columns
-    stamp: str = ""  # changes when the archive does
+    stamp: str = ""  # starts with a hash that changes when the archive does
 
     @property
     def where(self) -> str:

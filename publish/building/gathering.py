@@ -7,7 +7,7 @@ mended input reads only the stretches that hold a newly wanted image.
 import hashlib
 import os
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +31,7 @@ _WANTED = "wanted"  # the piece with the sorted hashes of the wanted names
 class Stretch(msgspec.Struct):
     """What a part of an archive holds."""
 
-    stamp: str  # changes when the archive does
+    archive: str  # its name
     images: list[ArchivedImage] = []
     passed_over: bytes = b""  # the hashes of the other images' names
     first_path: str | None = None  # of any image, to show how they are named
@@ -57,54 +57,55 @@ class Gathering:
 
     def run(
         self, archives: list[Archive], names: Iterable[str] | None, workers: int | None, progress: bool
-    ) -> list[list[str]]:
-        """Find the images with those keys or file names, or all. Returns the pieces of each archive's stretches."""
+    ) -> dict[str, int]:
+        """Find the images with those keys or file names, or all. Returns each stretch's piece and count of images."""
         wanted = None if names is None else np.unique(np.fromiter(map(_hash, names), np.int64)).tobytes()
         self.journal.save_piece(_WANTED, wanted)
         tasks = [Task(partial(self._read, archive), archive.file, archive.stat.size) for archive in archives]
-        return run_tasks(tasks, workers, progress, unit="B")
+        found = run_tasks(tasks, workers, progress, unit="B")
+        return {piece: count for counts in found for piece, count in counts.items()}
 
-    def _read(self, archive: Archive) -> list[str]:
+    def _read(self, archive: Archive) -> dict[str, int]:
         hashes = self.journal.piece(_WANTED, bytes | None)  # type: ignore[arg-type]
         wanted = None if hashes is None else np.frombuffer(hashes, np.int64)
         stamp = fingerprint((str(archive.file), archive.name, archive.stat, self.columns, self.wants_fields))
-        pieces: list[str] = []
+        counts = {}
         start: int | None = 0
         with ExitStack() as opened:
             reader = None
             while start is not None:
-                pieces.append(f"{stamp[:24]}-{start}")
-                stretch = self._saved(pieces[-1], wanted)
+                piece = f"{stamp[:24]}-{start}"
+                stretch = self._saved(piece, wanted)
                 if not stretch:
                     reader = reader or opened.enter_context(open_archive(archive.file, archive.name, self.columns))
-                    with _Collector(self, pieces[-1], stamp, wanted) as collector:
+                    with _Collector(self, piece, archive.name, wanted) as collector:
                         stretch = collector.stretch
                         stretch.following = reader.read(start, collector)
                     collector.save()
-                start = stretch.following
-        return pieces
+                counts[piece], start = len(stretch.images), stretch.following
+        return counts
 
     def _saved(self, piece: str, wanted: np.ndarray | None) -> Stretch | None:
         """The stretch, if an earlier run has read it and took all that is wanted now."""
         if not self.journal.has_piece(piece):
             return None
-        stretch = self.journal.piece(piece, Stretch)
+        stretch = self.stretch(piece)
         passed_over = np.frombuffer(stretch.passed_over, np.int64)
         if len(passed_over) and (wanted is None or _any_among(passed_over, wanted)):
             self.journal.discard([piece])  # before its copies are replaced
             return None
         return stretch
 
-    def stretches(self, pieces: list[str]) -> Iterator[Stretch]:
-        return (self.journal.piece(piece, Stretch) for piece in pieces)
+    def stretch(self, piece: str) -> Stretch:
+        return self.journal.piece(piece, Stretch)
 
 
 class _Collector(ExitStack):
     """Takes the images of one stretch. Their copies go into one file, end to end."""
 
-    def __init__(self, gathering: Gathering, piece: str, stamp: str, wanted: np.ndarray | None) -> None:
+    def __init__(self, gathering: Gathering, piece: str, archive: str, wanted: np.ndarray | None) -> None:
         super().__init__()
-        self.wants_fields, self.stretch = gathering.wants_fields, Stretch(stamp)
+        self.wants_fields, self.stretch = gathering.wants_fields, Stretch(archive)
         self._journal, self._piece, self._wanted = gathering.journal, piece, wanted
         self._passed_over = array("q")
         self._copies: BinaryIO | None = None
@@ -121,6 +122,7 @@ class _Collector(ExitStack):
         return False
 
     def add(self, image: ArchivedImage, content: Any = None) -> None:
+        image.stamp = self._piece
         self.stretch.images.append(image)
         if content is None:
             return

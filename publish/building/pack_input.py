@@ -3,11 +3,11 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -25,7 +25,7 @@ from publish.building.archives import (
     named_files,
     open_archive,
 )
-from publish.building.gathering import Archive, Gathering
+from publish.building.gathering import Archive, Gathering, Stretch
 from publish.building.graph_file import Chunk, GraphFile, chunked, parse_line
 from publish.building.image_files import IMAGE_ENDINGS, find_image, name_of, path_parts
 from publish.building.pack_samples import (
@@ -39,6 +39,7 @@ from publish.building.pack_samples import (
     pack_chunk,
 )
 
+_R = TypeVar("_R")
 _CHUNK_LINES, _ENCODED_CHUNK_LINES = 256, 16
 _STAT_THREADS = 8
 _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|val|test)(?![a-z])")  # as the Hub reads file names
@@ -110,41 +111,38 @@ class PackInput:
         """Check, repair and encode every sample, and save the results in the journal."""
         work = _Work(journal, skip_bad, workers, progress)
         if not self._file:
-            chunks = self._captioned_images(work)
-        elif self._archives:
-            chunks = self._lines_with_images(self._file, work)
-        else:
-            chunks = self._file.chunks(self._chunk_lines)
+            chunks, total = self._captioned_images(work)
+            tasks = (self._task(partial(pack_chunk, journal), chunk, skip_bad) for chunk in chunks)
+            return run_tasks(tasks, workers, progress, unit=" samples", total=total)
+        chunks = self._lines_with_images(self._file, work) if self._archives else self._chunks(self._file)
+        tasks = (self._task(partial(pack_chunk, journal), chunk, skip_bad) for chunk in chunks)
+        return run_tasks(tasks, workers, progress, unit="B", total=self._file.json_bytes)
+
+    def _chunks(self, file: GraphFile) -> Iterator[Chunk]:
         hashes = []
-
-        def tasks() -> Iterator[Task[PieceIndex]]:
-            for chunk in chunks:
-                hashes.append(chunk.sha256)
-                yield self._task(partial(pack_chunk, journal), chunk, skip_bad)
-
-        pieces = run_tasks(tasks(), workers, progress, unit="B", total=self._file.json_bytes if self._file else None)
+        for chunk in file.chunks(self._chunk_lines):
+            hashes.append(chunk.sha256)
+            yield chunk
         self._hashes = hashes
-        return pieces
 
-    def _task(self, function: Any, chunk: Chunk, skip_bad: bool) -> Task[Any]:
-        size = sum(len(text) for _, text in chunk.lines)
+    def _task(self, function: Callable[..., _R], chunk: Chunk, skip_bad: bool) -> Task[_R]:
+        size = sum(len(text) for _, text in chunk.lines) if self._file else len(chunk.lines)
         work = partial(function, self.origin, chunk, self.settings, skip_bad)
         return Task(work, self.origin.place(chunk.lines[0][0]), size)
 
     def _lines_with_images(self, file: GraphFile, work: _Work) -> Iterator[Chunk]:
         """The file is read twice: first for the names of its images, which also finds bad lines before a download."""
         tasks = (self._task(names_in, chunk, work.skip_bad) for chunk in file.chunks(self._chunk_lines))
-        by_chunk: dict[str, list[LineName | None]]
         by_chunk = dict(run_tasks(tasks, work.workers, work.progress, unit="B", total=file.json_bytes))
         lines = [line for names in by_chunk.values() for line in names if line]
         check_hold_out(self.settings, sorted({line.split for line in lines}))
         wanted = (name for line in lines for name in (line.key, name_of(line.path or line.key)))
         gathering = Gathering(work.journal, self.settings.columns, wants_fields=False)
         pieces = gathering.run(self._archives, wanted, work.workers, work.progress)
-        index = _ImageIndex(gathering, [piece for own in pieces for piece in own], lines)
+        index = _ImageIndex(map(gathering.stretch, pieces), lines)
 
         def chunks() -> Iterator[Chunk]:
-            for chunk in file.chunks(self._chunk_lines):
+            for chunk in self._chunks(file):
                 if chunk.sha256 not in by_chunk:
                     raise GbcError(f"{file.name} changed while it was being packed. Run this again.")
                 names = by_chunk[chunk.sha256]
@@ -152,8 +150,8 @@ class PackInput:
 
         return chunks()
 
-    def _captioned_images(self, work: _Work) -> Iterator[Chunk]:
-        """Each image of the archives becomes a line, with its sample's other columns as the metadata."""
+    def _captioned_images(self, work: _Work) -> tuple[Iterator[Chunk], int]:
+        """Each image becomes a line, with its sample's other columns as the metadata. Also gives their number."""
         wanted = None
         if self.settings.selection:
             selected = load_selected(*self.settings.selection)
@@ -161,24 +159,23 @@ class PackInput:
             wanted = (key for part in selected.keys.chunks for key in part.to_pylist())
         gathering = Gathering(work.journal, self.settings.columns, wants_fields=True)
         pieces = gathering.run(self._archives, wanted, work.workers, work.progress)
+        return self._as_chunks(map(gathering.stretch, pieces)), sum(pieces.values())
+
+    def _as_chunks(self, stretches: Iterable[Stretch]) -> Iterator[Chunk]:
         places: dict[str, tuple[str, str]] = {}  # of each key's first image
-
-        def chunks() -> Iterator[Chunk]:
-            count = 0
-            for archive, own in zip(self._archives, pieces, strict=True):
-                for stretch in gathering.stretches(own):
-                    images, texts = iter(stretch.images), []
-                    for image in stretch.images:
-                        if image.key in places:
-                            image.problem = _in_two_places(ArchivedImage(image.key, *places[image.key]), image)
-                        places.setdefault(image.key, (image.path, image.place))
-                        texts.append(_as_line(image, archive.name))
-                        image.fields, image.stamp = None, stretch.stamp
-                    for chunk in chunked(enumerate(texts, count + 1), self._chunk_lines):
-                        yield chunk._replace(images=[next(images) for _ in chunk.lines])
-                    count += len(texts)
-
-        return chunks()
+        count = 0
+        for stretch in stretches:
+            texts = []
+            for image in stretch.images:
+                if image.key in places:
+                    image.problem = _in_two_places(ArchivedImage(image.key, *places[image.key]), image)
+                places.setdefault(image.key, (image.path, image.place))
+                texts.append(_as_line(image, stretch.archive))
+                image.fields = None
+            images = iter(stretch.images)
+            for chunk in chunked(enumerate(texts, count + 1), self._chunk_lines):
+                yield chunk._replace(images=[next(images) for _ in chunk.lines])
+            count += len(texts)
 
 
 def _as_line(image: ArchivedImage, archive: str) -> bytes:
@@ -191,13 +188,12 @@ def _as_line(image: ArchivedImage, archive: str) -> bytes:
 class _ImageIndex:
     """Finds the image that a line names, among those that were gathered."""
 
-    def __init__(self, gathering: Gathering, pieces: list[str], lines: Iterable[LineName]) -> None:
+    def __init__(self, stretches: Iterable[Stretch], lines: Iterable[LineName]) -> None:
         self._by_name: dict[str, tuple[ArchivedImage, ...]] = defaultdict(tuple)
         self._example = None
-        for stretch in gathering.stretches(pieces):
+        for stretch in stretches:
             self._example = self._example or stretch.first_path
             for image in stretch.images:
-                image.stamp = stretch.stamp
                 for name in {image.key, name_of(image.path)}:
                     self._by_name[name] += (image,)
         # All lines go one way. Else one whose img_path is absent could get another's image, by a key like its name.
