@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import json
 import signal
 import subprocess
 import tarfile
@@ -12,7 +11,6 @@ import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import webdataset as wds
 
 import gbc_webmix
 from gbc_webmix import GbcError, pack, select, verify
@@ -193,6 +191,17 @@ def test_a_tar_that_is_cut_anywhere_is_refused(from_folder, tmp_path, ending):
             pack(from_folder[0], tmp_path / "out", file.parent, skip_bad=True, workers=1)
 
 
+@pytest.mark.parametrize(("ending", "says"), [("tar", "damaged at byte"), ("tar.gz", "cannot be read")])
+def test_a_tar_that_is_damaged_after_its_first_images(from_folder, tmp_path, out, ending, says):
+    file = write_tars(tmp_path / "data", ending) / f"00001.{ending}"
+    content = bytearray(file.read_bytes())
+    with tarfile.open(file) as archive:
+        content[archive.getmembers()[-1].offset if ending == "tar" else -6] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(GbcError, match=rf"00001\.{ending}: .*{says}"):
+        pack(from_folder[0], out, file.parent, workers=1)
+
+
 @pytest.mark.parametrize(
     ("name", "content", "says"),
     [
@@ -245,6 +254,11 @@ def test_paths_in_a_plain_tar(tmp_path, out, layout):
 def test_keys_find_the_images_where_no_path_does(tmp_path, out):
     pack(graphs_of(tmp_path, [graph_line("a.png", key=KEYS[3])]), out, with_binary(tmp_path / "data"), workers=1)
     assert pictures(out) == {KEYS[3]: PICTURES[KEYS[3]]}
+
+
+def test_a_key_may_be_a_files_name(tmp_path, out):
+    pack(graphs_of(tmp_path, [graph_line(None, key=f"{KEYS[3]}.jpg")]), out, write_tars(tmp_path / "data"), workers=1)
+    assert pictures(out) == {f"{KEYS[3]}.jpg": PICTURES[KEYS[3]]}
 
 
 def test_image_files_beside_archives_are_still_a_folder(tmp_path):
@@ -341,14 +355,12 @@ def test_the_selections_caption_goes_before_the_tars(tmp_path, out):
 
 def test_bad_samples_are_listed_with_their_places(tmp_path, out):
     samples = [sample(KEYS[0]), sample(KEYS[1]) | {"jpg": b"junk"}, sample(KEYS[2]) | {"txt": b"\xff"}]
-    with wds.TarWriter(str(tmp_path / "a.tar"), encoder=False) as writer:
-        for each in samples:
-            text = each["txt"] if isinstance(each["txt"], bytes) else each["txt"].encode()
-            writer.write(each | {"json": json.dumps(each["json"]).encode(), "txt": text})
+    write_tar(tmp_path / "a.tar", [*samples, sample(KEYS[3]) | {"json": b"[" * 5000}])
     skipped = pack(tmp_path / "a.tar", out, skip_bad=True).report.skipped
     assert [bad.problem.split(" (")[0] for bad in skipped] == [
         f"{KEYS[1]}.jpg in a.tar: the image does not decode",
         f"{KEYS[2]}.jpg in a.tar: its .txt cannot be read",
+        f"{KEYS[3]}.jpg in a.tar: its .json cannot be read",
     ]
     pq.write_table(pa.table({"key": ["a", "b"], "jpg": [None, data.picture()], "txt": ["A", "B"]}), tmp_path / "b.pq")
     (bad,) = pack(tmp_path / "b.pq", tmp_path / "other", skip_bad=True).report.skipped

@@ -6,8 +6,9 @@ import os
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote
 
@@ -21,6 +22,7 @@ from gbc_shards.errors import DataError, GbcError, redacted
 from gbc_shards.json_files import decode_json
 from gbc_shards.storage.location import Location, SeekableFile, Span
 from gbc_shards.storage.source import REPO_ID, locate
+from gbc_shards.values import check_nesting
 from publish.building.image_files import IMAGE_ENDINGS, name_of
 
 KEY_COLUMNS = ("key", "__key__", "id", "image_id")
@@ -55,7 +57,7 @@ class ArchivedImage(msgspec.Struct, array_like=True, gc=False):
     problem: str | None = None
     file: str = ""  # the piece with its copy, or else the absolute path of its tar
     span: Span = (0, 0)
-    fields: dict[str, Any] | None = None  # the sample's other columns
+    fields: bytes = b"{}"  # the sample's other columns, as JSON
     stamp: str = ""  # starts with a hash that changes when the archive does
 
     @property
@@ -126,14 +128,23 @@ def is_parquet(path: str) -> bool:
 
 
 @contextmanager
-def open_archive(file: Location, name: str, columns: ColumnNames) -> Iterator["TarReader | ParquetReader"]:
-    """A reader of the file, which messages about its images call `name`."""
+def open_archive(file: Location, name: str, columns: ColumnNames) -> Iterator[Callable[[int, Collector], int | None]]:
+    """A function that reads one stretch of the file. Messages about its images call the file `name`."""
     file.data_size()  # explains a missing file, or a Git LFS pointer
     ahead = _SMALL_REQUEST_BYTES if is_parquet(name) else _REQUEST_BYTES
+    with (
+        _reporting_damage(file),
+        open(str(file), "rb") if file.local_path else io.BufferedReader(SeekableFile(file), ahead) as stream,
+    ):
+        reader = (_ParquetReader if is_parquet(name) else _TarReader)(file, name, stream, columns)
+        yield _reporting_damage(file)(reader.read)  # or the collector would take a failed read for its failed write
+
+
+@contextmanager
+def _reporting_damage(file: Location) -> Iterator[None]:
     try:
-        with open(str(file), "rb") if file.local_path else io.BufferedReader(SeekableFile(file), ahead) as stream:
-            yield (ParquetReader if is_parquet(name) else TarReader)(file, name, stream, columns)
-    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+        yield
+    except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         raise DataError(f"it is cut short, or cannot be read ({cause})", _REPLACE, file) from None
 
@@ -144,7 +155,7 @@ class _Member(NamedTuple):
     span: Span
 
 
-class TarReader:
+class _TarReader:
     """Not `tarfile`, which takes a tar that is cut short for a whole one, and keeps every header in memory."""
 
     def __init__(self, file: Location, name: str, stream: Any, columns: ColumnNames) -> None:
@@ -244,13 +255,14 @@ def _add_fields(images: list[ArchivedImage], texts: dict[str, bytes]) -> None:
         try:
             text = content.decode("utf-8-sig")
             fields |= decode_json(text, dict[str, Any]) if ending.lower() == "json" else {ending: text}
-        except (ValueError, RecursionError) as error:
-            problem = f"its .{ending} cannot be read ({error})"
+            check_nesting(fields)
+        except (ValueError, RecursionError, DataError) as error:
+            fields, problem = {}, f"its .{ending} cannot be read ({getattr(error, 'problem', error)})"
     for image in images:
-        image.fields, image.problem = fields, image.problem or problem
+        image.fields, image.problem = msgspec.json.encode(fields), image.problem or problem
 
 
-class ParquetReader:
+class _ParquetReader:
     """Reads the names in a row group first, and its images only if one of them is wanted."""
 
     def __init__(self, file: Location, name: str, stream: Any, columns: ColumnNames) -> None:
@@ -296,13 +308,13 @@ class ParquetReader:
         names = {name: table[name].to_pylist() for name in self._names}
         wanted = {}
         for position, row in enumerate(rows):
-            known = {name: str(values[position]) for name, values in names.items() if values[position] is not None}
-            path = next(iter(known.values()), f"{self._name.rpartition('/')[2].rpartition('.')[0]}-{row}")
-            key = name_of(known.get(self._key or "", path))
+            known = {name: str(cells[position]) for name, cells in names.items() if cells[position] not in (None, "")}
+            path = next(iter(known.values()), f"{PurePosixPath(self._name).stem}-{row}")
+            key = known[self._key].rpartition("/")[2] if self._key in known else name_of(path)
             if collector.wants(key, path):
                 wanted[position] = image = ArchivedImage(key, path, f"row {row + 1} of {self._name}")
-                if collector.wants_fields and self._fields:
-                    image.fields = {name: table[name][position].as_py() for name in self._fields}
+                if collector.wants_fields:
+                    image.fields = msgspec.json.encode({name: table[name][position].as_py() for name in self._fields})
         contents = self._contents(number)
         for position, content in zip(range(max(wanted, default=-1) + 1), contents, strict=False):
             if position not in wanted:
@@ -325,7 +337,7 @@ def image_columns(schema: pa.Schema) -> list[str]:
     return structs or [field.name for field in schema if _is_binary(field.type)]
 
 
-def first_among(names: Any, wanted: Any) -> str | None:
+def first_among(names: Collection[str], wanted: Iterable[str]) -> str | None:
     """The first of the wanted names that is among `names`, as they spell it."""
     spellings = {name.lower(): name for name in names} | {name: name for name in names}
     return next((spellings.get(name) or spellings[name.lower()] for name in wanted if name.lower() in spellings), None)

@@ -72,15 +72,15 @@ class Gathering:
         counts = {}
         start: int | None = 0
         with ExitStack() as opened:
-            reader = None
+            read = None
             while start is not None:
                 piece = f"{stamp[:24]}-{start}"
                 stretch = self._saved(piece, wanted)
                 if not stretch:
-                    reader = reader or opened.enter_context(open_archive(archive.file, archive.name, self.columns))
+                    read = read or opened.enter_context(open_archive(archive.file, archive.name, self.columns))
                     with _Collector(self, piece, archive.name, wanted) as collector:
                         stretch = collector.stretch
-                        stretch.following = reader.read(start, collector)
+                        stretch.following = read(start, collector)
                     collector.save()
                 counts[piece], start = len(stretch.images), stretch.following
         return counts

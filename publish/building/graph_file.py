@@ -127,6 +127,8 @@ def parse_line(text: bytes, captions: Sequence[str] = ()) -> Line:
             fields = {name: value for name, value in graph.items() if value is not None}
             graph = {"vertices": [], "img_path": fields.pop(first_among(fields, PATH_COLUMNS) or "img_path", None)}
             envelope.meta = (envelope.meta or {}) | fields
+        elif captions and not has_graph:
+            raise ValueError(f"it is not a graph, since it has no vertices, and {no_caption(captions)}")
         elif "vertices" not in graph and "graph" in graph:
             graph = decode_json(graph["graph"]) if isinstance(graph["graph"], str) else graph["graph"]
         _fill_in_vertices(graph)
@@ -144,6 +146,10 @@ def parse_line(text: bytes, captions: Sequence[str] = ()) -> Line:
     key = "" if envelope.key is None else str(envelope.key)
     key = key or PurePosixPath((checked.img_path or "").replace("\\", "/")).stem
     return Line(key, envelope.split and envelope.split.strip(), envelope.meta or {}, graph, has_caption)
+
+
+def no_caption(names: Sequence[str]) -> str:
+    return f"it has no text under {' or '.join(map(repr, names))}: name its caption's field with `caption_column`"
 
 
 def caption_graph(caption: str, path: str | None, url: Any, size: Sequence[int]) -> Plain:

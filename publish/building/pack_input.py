@@ -87,7 +87,8 @@ class PackInput:
         if not names:
             if is_folder:
                 return []
-            remedy = "Image files must be in a local folder." if self._file else "If it holds graphs, add `images`."
+            for_files = "Plain image files must be in a local folder."
+            remedy = for_files if self._file else "To pack a file of graphs or captions, add `images`."
             raise GbcError(f"{redacted(source)}: found no .tar, .tar.gz or .parquet file. Check the name. {remedy}")
         if is_parquet(names[0]):
             try:
@@ -136,7 +137,7 @@ class PackInput:
         by_chunk = dict(run_tasks(tasks, work.workers, work.progress, unit="B", total=file.json_bytes))
         lines = [line for names in by_chunk.values() for line in names if line]
         check_hold_out(self.settings, sorted({line.split for line in lines}))
-        wanted = (name for line in lines for name in (line.key, name_of(line.path or line.key)))
+        wanted = (name for line in lines for name in {line.key, name_of(line.key), name_of(line.path or line.key)})
         gathering = Gathering(work.journal, self.settings.columns, wants_fields=False)
         pieces = gathering.run(self._archives, wanted, work.workers, work.progress)
         index = _ImageIndex(map(gathering.stretch, pieces), lines)
@@ -171,7 +172,7 @@ class PackInput:
                     image.problem = _in_two_places(ArchivedImage(image.key, *places[image.key]), image)
                 places.setdefault(image.key, (image.path, image.place))
                 texts.append(_as_line(image, stretch.archive))
-                image.fields = None
+                image.fields = b""
             images = iter(stretch.images)
             for chunk in chunked(enumerate(texts, count + 1), self._chunk_lines):
                 yield chunk._replace(images=[next(images) for _ in chunk.lines])
@@ -179,7 +180,7 @@ class PackInput:
 
 
 def _as_line(image: ArchivedImage, archive: str) -> bytes:
-    fields = image.fields or {}
+    fields = msgspec.json.decode(image.fields)
     in_name = _SPLIT_IN_NAME.findall(archive.lower())
     split = fields["split"] if isinstance(fields.get("split"), str) else next(reversed(in_name), None)
     return msgspec.json.encode({"key": image.key, "split": split, "meta": fields})
@@ -205,7 +206,8 @@ class _ImageIndex:
         if line.path and (self._goes_by_path or not has_own_key):
             name, found = line.path, self._at_path(line.path)
         else:
-            name, named = line.key, self._by_name.get(line.key, ())
+            name = line.key
+            named = self._by_name.get(name) or self._by_name.get(name_of(name), ())
             found = [image for image in named if image.key == name] or list(named)
         if len(found) == 1:
             return found[0]

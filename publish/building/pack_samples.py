@@ -33,7 +33,7 @@ from gbc_shards.rows.schema import META
 from gbc_shards.values import fingerprint
 from publish.building.archives import ArchivedImage, ColumnNames, first_among
 from publish.building.gathering import read_gathered
-from publish.building.graph_file import Chunk, Line, caption_graph, parse_line
+from publish.building.graph_file import Chunk, Line, caption_graph, no_caption, parse_line
 from publish.building.image_files import find_image, prepared, read_image
 from publish.building.shards import Contents
 
@@ -211,8 +211,7 @@ def _take_caption(meta: dict[str, Any], names: tuple[str, ...], is_in_line: bool
     found = (place.get(first_among(place, [name]) or name) for place in places for name in names)
     caption = next((text.strip() for text in found if isinstance(text, str) and text.strip()), None)
     if caption is None:
-        problem = f"it has no graph, and no text under {' or '.join(map(repr, names))}"
-        raise ValueError(f"{problem}: if its caption is elsewhere, say where with `caption_column`")
+        raise ValueError(f"it has no graph, and {no_caption(names)}")
     for place in (meta, scores):
         copies = [name for name, value in place.items() if isinstance(value, str) and value.strip() == caption]
         for name in set(copies).difference(META.names):
