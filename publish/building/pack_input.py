@@ -80,7 +80,7 @@ class PackInput:
         return False
 
     def _find_archives(self, source: str, access: dict[str, Any]) -> list[Archive]:
-        """None if it is a local folder of image files after all."""
+        """Empty if the source is a local folder of image files after all."""
         folder, paths = named_files(source, **access)
         names = archives_among(paths)
         is_folder = self._file is not None and os.path.isdir(os.path.expanduser(source))
