@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.selection import candidates
-from publish.selection import read_selection, select
-from publish.selection.recipe import SHIPPED
-from tests.support.run import hashes, python, succeeds
+from publish.selection import SHIPPED, read_selection, select
+from publish.selection.recipe import read_recipe
+from tests.support.run import hashes, python, refusal, succeeds
 
 
 def step(kind, name="the step", **settings):
@@ -294,3 +294,13 @@ def test_threads_change_no_byte_of_a_large_result(tmp_path):
     for workers in (1, 8):
         select(tmp_path / "in.parquet", tmp_path / "r.toml", tmp_path / str(workers), workers=workers)
     assert hashes(tmp_path / "1") == hashes(tmp_path / "8")
+
+
+@pytest.mark.parametrize("name", ["cc12-recap-512", "gbc-1m-webmix"])
+def test_a_printed_recipe_is_the_shipped_one(tmp_path, name):
+    (saved := tmp_path / "mine.toml").write_text(succeeds("select", "--print-recipe", name))
+    assert read_recipe(saved) == read_recipe(name)  # its settings, and the text that the selection records
+
+
+def test_an_unknown_recipe_cannot_be_printed():
+    assert "one of: cc12-recap-512, gbc-1m-webmix" in refusal("select", "--print-recipe", "mine.toml")
