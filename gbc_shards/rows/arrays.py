@@ -68,7 +68,7 @@ class GraphArrays:
         return pa.ListArray.from_arrays(graph_bounds, vertex_array, mask=self._absent)
 
     def objects(self, widths: list[int], heights: list[int]) -> pa.Array:
-        """The `objects` column: what `objects_in` gives for each graph, in a third of the time."""
+        """The `objects` column: what `objects_in` gives for each graph, in half the time."""
         left, top, right, bottom = sides = self._sides.clip(0, 1)
         labels = np.array(self._labels, object)
         found = np.flatnonzero((labels == "entity") & (left < right) & (top < bottom))
