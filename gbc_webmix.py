@@ -44,6 +44,7 @@ from gbc_shards.verify import verify
 
 if TYPE_CHECKING:
     from gbc_shards.scoring import score
+    from publish.building.edit import edit
     from publish.building.pack import pack
     from publish.building.variant import variant
     from publish.demo import demo
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "card": "publish.readme",
     "demo": "publish.demo",
+    "edit": "publish.building.edit",
     "pack": "publish.building.pack",
     "publish": "publish.upload.run",
     "read_selection": "publish.selection",
@@ -78,6 +80,7 @@ __all__ = [
     "crop_to_bucket",
     "decode_image",
     "demo",
+    "edit",
     "graph_of",
     "info",
     "load",

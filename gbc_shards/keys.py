@@ -34,6 +34,11 @@ def not_among(keys: pa.ChunkedArray, others: pa.ChunkedArray) -> pa.ChunkedArray
     return keys.filter(pc.invert(pc.is_in(keys, others)))
 
 
+def key_rows(keys: pa.ChunkedArray, listed: pa.ChunkedArray) -> np.ndarray:
+    """Where each key stands in `listed`, or -1."""
+    return pc.index_in(keys, listed.combine_chunks()).fill_null(-1).to_numpy().astype(np.int64)
+
+
 class KeyIndex:
     """Finds a row by its key."""
 

@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -83,6 +84,13 @@ class Buckets(TarFiles):
                 for n, part in enumerate(cut(members, count)):
                     files[self.file_name(split.dataset.split, n, count, bucket.id)] = part
         return files
+
+    def group(self, name: str) -> int:
+        return [bucket.id for bucket in BUCKETS].index(name.split("/")[1])
+
+    def renumbered(self, split: str, names: list[str]) -> list[str]:
+        buckets = groupby(names, self.group)
+        return [self.file_name(split, n, 0, BUCKETS[group].id) for group, own in buckets for n, _ in enumerate(own)]
 
     def why_left_out(self) -> str:
         return f"every image is too small for `base={self._base}`"

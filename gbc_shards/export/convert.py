@@ -15,7 +15,7 @@ from gbc_shards.export.plan import Planner
 from gbc_shards.front_matter import README, Card
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.jobs.journal import Journal
-from gbc_shards.native.release import listed_names, open_release
+from gbc_shards.native.release import listed_names, open_release, removed_keys
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.subset import Subset
@@ -98,7 +98,7 @@ def convert(
     key_list = None
     if keys is not None:
         datasets = release.of(release.variant_named(variants[0] if variants else None))
-        key_list = KeyList.read(keys, [dataset for dataset in datasets if dataset.downloaded])
+        key_list = KeyList.read(keys, [dataset for dataset in datasets if dataset.downloaded], removed_keys(release.root))
     subset = Subset(where and where.strip(), key_list, shuffle, limit)
     settings = settings_for(to, image, subset, shard_size=shard_size, caption=caption, base=base)
     if settings.encoding and not image:

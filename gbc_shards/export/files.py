@@ -2,7 +2,7 @@
 
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -74,8 +74,8 @@ class PlannedFile:
     def blank_entry(self) -> FileEntry:
         return FileEntry(self.name, 0, "", len(self.rows), 0, 0, 0)
 
-    def encode(self, entry: FileEntry) -> Iterator[Any]:
-        """Its rows as the format's parts, counted in `entry`."""
+    def encode(self, entry: FileEntry, recoded: Mapping[str, bytes] | None = None) -> Iterator[Any]:
+        """Its rows as the format's parts, counted in `entry`. `recoded` are images that are encoded already, by key."""
         columns, encoding = self.format.columns, self.format.settings.encoding
         if encoding:
             check_worker_libraries(encoding.resizer(), self.origin.resizer)
@@ -84,7 +84,7 @@ class PlannedFile:
         ):
             batch = Batch(samples, columns)
             if encoding:
-                batch = _recoded(batch, encoding)
+                batch = _recoded(batch, encoding, recoded or {})
             without_graph = sum(graph is None for graph in batch.graphs)
             entry.graphs += len(batch) - without_graph
             entry.graphs_without_prompt += batch.prompts.count(None) - without_graph
@@ -104,9 +104,10 @@ class PlannedFile:
         return entry
 
 
-def _recoded(batch: Batch, encoding: Encoding) -> Batch:
+def _recoded(batch: Batch, encoding: Encoding, done: Mapping[str, bytes]) -> Batch:
     """The sizes follow the images, and with them the prompts' canvas."""
-    images = batch.collect(IMAGES, map(encoding.recode, batch.samples.images, batch.codecs, *batch.sizes))
+    stored = zip(batch.samples.keys, batch.samples.images, batch.codecs, *batch.sizes, strict=True)
+    images = batch.collect(IMAGES, (done.get(key) or encoding.recode(*image) for key, *image in stored))
     widths, heights = zip(*map(encoding.size_of, *batch.sizes), strict=True)
     return batch.with_images(images, w=widths, h=heights, codec=[encoding.codec] * len(batch))
 

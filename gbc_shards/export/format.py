@@ -131,6 +131,14 @@ class Format(ABC):
     @abstractmethod
     def file_name(self, split: str, number: int, count: int) -> str: ...
 
+    def group(self, name: str) -> int:
+        """Files whose rows may not be mixed are in different groups, which are listed in the order of this number."""
+        return 0
+
+    def renumbered(self, split: str, names: list[str]) -> list[str]:
+        """The names that a split's files need once some have come or gone."""
+        return [self.file_name(split, number, len(names)) for number in range(len(names))]
+
     def why_left_out(self) -> str:
         """The cause, for a format whose `files` can leave rows out."""
         raise NotImplementedError

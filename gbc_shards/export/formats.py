@@ -67,8 +67,8 @@ def _size_in_bytes(size: str | int) -> int:
 def export_folders(root: Location) -> list[Location]:
     """The folders that have a manifest or should have one. `root` is an output, an export, or a format's folder."""
     in_output = {folder for format in FORMATS.values() for folder in format.exports_in(root)}
-    children = set(filter(_has_manifest, root.folders())) - in_output
-    found = in_output | children | ({root} if _has_manifest(root) else set())
+    children = set(filter(has_manifest, root.folders())) - in_output
+    found = in_output | children | ({root} if has_manifest(root) else set())
     namesake = FORMATS.get(root.name)
     # Users call their own outputs and releases `parquet` too, so the name alone does not tell.
     if namesake and namesake.in_card and (children or (not found and not root.holds(INFO))):
@@ -83,7 +83,7 @@ def exports_in(*folders: Location) -> dict[Location, Manifest]:
     return {place: manifest for place, manifest in manifests.items() if manifest}
 
 
-def _has_manifest(folder: Location) -> bool:
+def has_manifest(folder: Location) -> bool:
     file = folder / MANIFEST
     return file.exists() and FORMAT.encode() in file.head(limits.MIB)
 

@@ -14,6 +14,7 @@ from gbc_shards.storage.output import STATE, Output
 
 _T = TypeVar("_T")
 UNFINISHED = ".unfinished.json"  # marks a folder that is being written, which readers pass over
+EDIT = "edit"  # the command of a job that changes a whole release
 _RECEIPTS, _PIECES = f"{STATE}/receipts", f"{STATE}/pieces"
 _CHECKSUMMED = zstandard.ZstdCompressionParameters.from_level(-5, write_checksum=True)
 
@@ -110,14 +111,15 @@ class Journal:
             self.output.remove(f"{_RECEIPTS}/{path}.json")
 
     def pieces(self) -> list[str]:
-        return (self.output.root / self._pieces).files() if self.folder else []
+        pieces = self.output.root / self._pieces
+        return pieces.files() if self.folder else pieces.files(depth=0)  # below the output's own lie its folders'
 
     def has_piece(self, name: str) -> bool:
         return (self.output.root / self._pieces / name).exists()
 
-    def save_piece(self, name: str, value: object) -> None:
+    def save_piece(self, name: str, value: object, durable: bool = False) -> None:
         compressor = zstandard.ZstdCompressor(compression_params=_CHECKSUMMED)
-        with self.output.create(f"{self._pieces}/{name}") as sink:
+        with self.output.create(f"{self._pieces}/{name}", durable) as sink:
             sink.write(compressor.compress(msgspec.msgpack.encode(value)))
 
     def piece(self, name: str, kind: type[_T]) -> _T:

@@ -6,12 +6,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
+from gbc_shards import limits
+from gbc_shards.json_files import decode_json
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.front_matter import Card
-from gbc_shards.jobs.journal import UNFINISHED
-from gbc_shards.native.dataset import INFO, MANIFEST, VARIANT_NAME, Dataset, dataset_at, read_info
+from gbc_shards.jobs.journal import EDIT, UNFINISHED, Journal
+from gbc_shards.native.dataset import HEADER_KEY, INFO, MANIFEST, VARIANT_NAME, Dataset, dataset_at, read_info
 from gbc_shards.native.held_out import noting_withheld_stores
 from gbc_shards.storage.location import Location, is_in_hub_cache
+from gbc_shards.storage.output import Output
 
 DEFAULT_SOURCE = "KBlueLeaf/GBC-1M-webmix"
 DEFAULT_VARIANT, DEFAULT_SPLIT = "default", "train"
@@ -103,6 +108,15 @@ def open_release(top: Location) -> Release:
     return release
 
 
+def removed_keys(root: Location) -> list[str]:
+    """The keys of the samples that `edit` has taken out, as the release's report lists them."""
+    try:
+        report = decode_json((root / "export_report.json").read_all(limits.VALUE_BYTES).decode("utf-8-sig"))
+        return [str(sample["key"]) for sample in report[HEADER_KEY]["removed"]]
+    except (DataError, LookupError, TypeError, ValueError, msgspec.DecodeError):
+        return []
+
+
 def listed_names(given: str | Sequence[str] | None) -> list[str]:
     """The variants or splits in an argument that can be a list, or hold several names between commas."""
     texts = [given] if isinstance(given, str) else given or []
@@ -130,10 +144,12 @@ def inner_releases(top: Location) -> list[Location]:
 
 def dataset_folders(root: Location) -> list[Location]:
     """The root itself, else the datasets two levels below it, else those one level below."""
+    if (root / UNFINISHED).exists():
+        job = Journal(Output(root), "").job()
+        what = "an edit of this release" if job and job.command == EDIT else "this variant"
+        raise GbcError(f"{root}: {what} is unfinished. Repeat the command that began it.")
     if (root / INFO).exists():
         return [root]
-    if (root / UNFINISHED).exists():
-        raise GbcError(f"{root}: this variant is unfinished. Repeat the command that began it.")
     children = [child for child in root.folders() if not (child / UNFINISHED).exists()]
     below = [folder for child in children if not (child / INFO).exists() for folder in child.folders()]
     return list(filter(_is_dataset, below)) or list(filter(_is_dataset, children))

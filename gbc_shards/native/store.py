@@ -24,7 +24,7 @@ class Store:
     def __init__(self, file: Location, table: str, scattered: bool = False) -> None:
         self.file = file
         self._remote: RemoteFile | None = None
-        self._table = '"' + table.replace('"', '""') + '"'
+        self._table = _quoted(table)
         self._select_range = f"SELECT key, value FROM {self._table} WHERE rowid BETWEEN ? + 1 AND ? + 1"
         self._select_listed = (
             f"SELECT key, value FROM {self._table} WHERE rowid IN (SELECT value + 1 FROM json_each(?))"
@@ -72,21 +72,20 @@ class Store:
                     raise limits.too_large("a batch of values", limits.BATCH_BYTES).at(self.file)
         except (apsw.Error, UnicodeDecodeError):
             pass  # what is left is looked up below, where a fault gets its key
-        values = []
-        for key in keys:
-            value = found.get(key.encode())
+        values = (found.get(key.encode()) for key in keys)
+        return [value if type(value) is bytes else self.value(key) for key, value in zip(keys, values, strict=True)]
+
+    def value(self, key: str) -> bytes:
+        with self._reporting_damage(key):
+            value = self._db.execute(f"SELECT value FROM {self._table} WHERE key = ?", (key.encode(),)).get
             if type(value) is not bytes:
-                try:
-                    value = self._db.execute(f"SELECT value FROM {self._table} WHERE key = ?", (key.encode(),)).get
-                except (apsw.Error, UnicodeDecodeError):
-                    with self._reporting_damage(key):
-                        raise
-                if type(value) is not bytes:
-                    raise DataError(
-                        "the manifest lists this sample, but the store has no value for it", file=self.file, key=key
-                    )
-            values.append(value)
-        return values
+                raise DataError("the manifest lists this sample, but the store has no value for it")
+        return value
+
+    def items(self) -> Iterator[tuple[str, bytes]]:
+        """Every key with its value, in the order in which they were stored."""
+        with self._reporting_damage():
+            yield from self._db.execute(f"SELECT CAST(key AS TEXT), value FROM {self._table} ORDER BY rowid")
 
     def keys(self, longer_than: int | None = None) -> list[str]:
         """Every key, or those whose values have more bytes than that."""
@@ -106,6 +105,10 @@ class Store:
             raise error.at(self.file, key) from None
 
 
+def _quoted(table: str) -> str:
+    return '"' + table.replace('"', '""') + '"'
+
+
 def _file_uri(path: Path) -> str:
     """Not `as_uri`, which makes a host of the server in a UNC path. SQLite refuses a host."""
     text = path.as_posix()
@@ -115,6 +118,7 @@ def _file_uri(path: Path) -> str:
 @contextmanager
 def store_writer(path: Path, table: str) -> Iterator[Callable[[str, bytes], object]]:
     """Gives the function that adds a value. The file is discarded on failure, so it needs no journal."""
+    table = table if table in ("graphs", "meta") else _quoted(table)  # the usual names stay bare in the file's schema
     try:
         with closing(apsw.Connection(str(path))) as db:
             db.execute(f"PRAGMA page_size = {_PAGE_BYTES}; PRAGMA journal_mode = OFF").fetchall()

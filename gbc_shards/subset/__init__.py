@@ -29,7 +29,10 @@ class Subset:
         checked_seed(self.shuffle)
 
     def rows(self, dataset: Dataset, columns: Columns, workers: Workers = None) -> Rows:
-        rows: Rows = self.keys.rows(dataset) if self.keys else range(dataset.samples)
+        return self.among(self.keys.rows(dataset) if self.keys else range(dataset.samples), dataset, columns, workers)
+
+    def among(self, rows: Rows, dataset: Dataset, columns: Columns, workers: Workers = None) -> Rows:
+        """As if `keys` had chosen these rows."""
         if self.where is not None:
             from gbc_shards.subset.where import rows_where  # DuckDB is slow to import
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbc_shards.errors import GbcError
-from gbc_shards.keys import folded, joined
+from gbc_shards.keys import folded, joined, key_list
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_keys
 from gbc_shards.storage.source import Source
@@ -32,10 +32,10 @@ class KeyList:
     keys: pa.Array  # sorted and distinct, spelt as the dataset spells them
 
     @classmethod
-    def read(cls, given: Source | Iterable[str], datasets: list[Dataset]) -> "KeyList":
-        """From a file or a list. Every key must be in one of `datasets`, so that none is passed over unseen."""
+    def read(cls, given: Source | Iterable[str], datasets: list[Dataset], removed: Iterable[str] = ()) -> "KeyList":
+        """From a file or a list. Every key must be in `datasets` or `removed`, so that a typo does not pass."""
         where, lines = (given, _lines(given)) if isinstance(given, str | os.PathLike) else ("keys", list(given))
-        known = joined(map(read_keys, datasets))
+        known = joined([*map(read_keys, datasets), key_list(removed)])
         lines = _key_column(lines, known, str(where))
         exact = pc.is_in(pa.array(lines, pa.string()), known).to_pylist()
         keys = [line for line, found in zip(lines, exact, strict=True) if found]

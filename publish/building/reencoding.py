@@ -89,8 +89,7 @@ class Reencoding:
             for shard, rows in zip(dataset.shards, map(range, dataset.starts, dataset.starts[1:]), strict=True):
                 self._shards.append(_Span(dataset, shard, rows, rows))
         first = self.datasets[0]
-        contents = [(split.dataset.split, split.sha256) for split in source.splits]
-        identity = hashlib.sha256(msgspec.json.encode([encoding.header(), first.variant, contents])).hexdigest()
+        identity = input_sha256(encoding.header(), source)
         repaired = bool(first.provenance and first.provenance.repaired)
         self.provenance = Provenance(1, identity, encoding.libraries(), first.variant, repaired=repaired)
         # Earlier work is worthless if the source's files or the codecs have changed since.
@@ -182,6 +181,12 @@ class Reencoding:
         header = read_info(dataset.folder).header
         own = {"variant": self.journal.folder, "split": dataset.split, "encoding": self.encoding.header()}
         return (header if isinstance(header, dict) else {}) | own | {HEADER_KEY: msgspec.to_builtins(self.provenance)}
+
+
+def input_sha256(encoding: object, source: Survey) -> str:
+    """What tells a variant from one of other data or settings. `encoding` is as its header has it."""
+    contents = [(split.dataset.split, split.sha256) for split in source.splits]
+    return hashlib.sha256(msgspec.json.encode([encoding, source.splits[0].dataset.variant, contents])).hexdigest()
 
 
 def _cut(gaps: list[_Span], most_rows: float, cores: int) -> Iterator[_Span]:

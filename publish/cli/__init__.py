@@ -16,12 +16,12 @@ import typer
 
 from gbc_shards.errors import GbcError
 from gbc_shards.jobs.executors import tune_own_process
-from publish.cli import building, converting, describing, looking, publishing, scoring, terminal
+from publish.cli import building, converting, describing, editing, looking, publishing, scoring, terminal
 
 COMMANDS = (
     *(looking.demo, looking.info, looking.show),
     *(converting.convert, converting.verify),
-    *(building.select, building.pack, building.variant),
+    *(building.select, building.pack, building.variant, editing.edit),
     *(describing.report, describing.card),
     publishing.publish,
     scoring.score,

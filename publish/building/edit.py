@@ -1,0 +1,332 @@
+"""`edit`: take samples out of a release, or correct their graphs, in every variant and export at once."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+import msgspec
+
+from card.render import FIGURES, find_blocks
+from card.report import KEY, REPORT, VERSION, Removed, Report, ReportFile, Skipped
+from gbc_shards.errors import UPGRADE, DataError, GbcError
+from gbc_shards.export import configs
+from gbc_shards.export.formats import FORMATS, export_folders, files_in, has_manifest
+from gbc_shards.export.manifest import MANIFEST, Manifest
+from gbc_shards.front_matter import README, Card
+from gbc_shards.jobs.journal import Journal
+from gbc_shards.keys import among, key_list
+from gbc_shards.native.dataset import GRAPHS, HEADER_KEY, IMAGES, INFO, META, SHARD_FILES
+from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
+from gbc_shards.native.manifest import read_keys, summarize_manifest
+from gbc_shards.native.reader import shared_reader
+from gbc_shards.native.release import (
+    ALL_GRAPHS,
+    DEFAULT_VARIANT,
+    GRAPH_TABLE,
+    SPLITS,
+    Release,
+    open_release,
+    release_root,
+    removed_keys,
+    split_list_names,
+    split_name,
+)
+from gbc_shards.rows.survey import survey
+from gbc_shards.storage.location import Location
+from gbc_shards.storage.output import Output
+from gbc_shards.storage.source import Source
+from gbc_shards.subset.keys import KeyList
+from gbc_shards.verify.keys import disagreement
+from publish.building.changes import Changes, Corrections, StoredGraphs, read_corrections
+from publish.building.draft import Draft, Swap
+from publish.building.edit_exports import ExportEdit, Receipts
+from publish.building.edit_shards import edit_native, read_description, write_description
+from publish.building.graph_file import GraphFile
+from publish.building.reencoding import input_sha256
+from publish.readme import card
+from publish.report import compute_report, write_report
+
+_RECEIPTS = "receipts"  # the piece that has the exports' new ones
+
+
+@dataclass
+class Edited:
+    """What `edit` changed. All is empty if the release was so already."""
+
+    report: Report
+    removed: list[Removed] = field(default_factory=list)
+    corrected: list[str] = field(default_factory=list)  # keys
+    written: dict[str, int] = field(default_factory=dict)  # the size of each new or changed file, by its path
+    notes: list[str] = field(default_factory=list)
+
+
+def edit(
+    release: Source,
+    *,
+    remove: Source | Sequence[str] | None = None,
+    graphs: Source | None = None,
+    workers: int | None = None,
+    progress: bool = False,
+) -> Edited:
+    """Remove samples, or correct their graphs, throughout a release. A second call finishes a stopped one.
+
+        done = gbc_webmix.edit("release", remove=["coyo-1007"], graphs="corrected.jsonl")
+        print(done.removed, done.corrected, done.report.samples)
+
+    Every variant and export in the folder changes, as do `splits/`, `graphs/`, the report and the card. Only the files
+    that hold those samples are written again, and no image is encoded again.
+
+    Args:
+        release: The local folder of a whole release.
+        remove: The keys to remove, or a file of them.
+        graphs: A file of graphs as `pack` takes it. Each is repaired, and replaces that of the sample with its key.
+        workers: How many processes to use.
+        progress: Whether to show a progress bar.
+
+    Raises:
+        GbcError: If a key is unknown, or if a part of the release cannot be changed. Then nothing is.
+    """
+    if remove is None and graphs is None:
+        raise GbcError("There is nothing to do. Give `remove`, `graphs` or both.")
+    file = None if graphs is None else GraphFile(os.fspath(graphs))
+    with editing(release, workers, progress) as editor:
+        datasets, gone = editor.datasets, removed_keys(editor.release.root)
+        keys = [] if remove is None else KeyList.read(_file_or_keys(remove), datasets, gone).keys.to_pylist()
+        if set(keys) & set(gone):
+            editor.notes.append(f"Removed before: {len(set(keys) & set(gone)):,} of the keys.")
+        corrections = Corrections()
+        if file:
+            stored, scratch = StoredGraphs(datasets), editor.draft.scratch
+            corrections = read_corrections(file, stored, {*keys, *gone}, scratch, workers, progress, editor.notes)
+        return editor.apply(Changes(key_list(keys), corrections))
+
+
+def _file_or_keys(given: Source | Sequence[str]) -> Source | Sequence[str]:
+    """Text that names no file and does not look like a file's name is the keys themselves."""
+    if not isinstance(given, str) or os.path.exists(os.path.expanduser(given)):
+        return given
+    return given if "/" in given or given.lower().endswith((".txt", ".csv", ".tsv")) else [given]
+
+
+@contextmanager
+def editing(release: Source, workers: int | None, progress: bool, stamp: str = "") -> Iterator["Editor"]:
+    """Lock a release, and finish an edit that was stopped. With a `stamp`, the draft's workshop outlasts a failure."""
+    draft = Draft(Output.existing(release))
+    with draft.folder.locked():
+        if draft.is_committed:
+            _carry_out(draft)
+        editor = Editor(draft, open_release(draft.folder.root), workers, progress)
+        draft.begin(stamp)
+        try:
+            yield editor
+        except BaseException:
+            if not draft.is_committed:
+                draft.discard()
+            raise
+        finally:
+            shared_reader.cache_clear()  # it holds the old files open, and so their bytes on the disk
+        draft.finish()
+
+
+def _carry_out(draft: Draft) -> None:
+    draft.swap()
+    release_folder, changed = draft.journal.piece(_RECEIPTS, tuple[str, list[Receipts]])
+    for receipts in changed:
+        receipts.save(draft.folder.root / release_folder)
+    draft.finish()
+
+
+class Editor:
+    """A release that is known to be whole, and so can be changed everywhere."""
+
+    def __init__(self, draft: Draft, release: Release, workers: int | None, progress: bool) -> None:
+        self.draft, self.release, self.workers, self.progress = draft, release, workers, progress
+        self.notes: list[str] = []
+        self._top = draft.folder.root
+        self._folders = list(dict.fromkeys((self._top, release.root)))  # each may have a card and a journal
+        for folder in self._folders:
+            _check_no_stopped_variant(Output(folder))
+        _check_whole(release)
+        self.datasets = release.of(release.variants[0])
+        self._paths = self._top.files()
+        self._exports = [ExportEdit(release, place, _finished_manifest(place)) for place in self._export_folders()]
+
+    def _export_folders(self) -> list[Location]:
+        """Those of `convert RELEASE RELEASE`, finished or not, and any finished one in a folder of its own."""
+        usual = [place for folder in self._folders for place in export_folders(folder)]
+        described = ((self._top / path).parent for path in self._paths if path.endswith(f"/{MANIFEST}"))
+        return list(dict.fromkeys([*usual, *filter(has_manifest, described)]))
+
+    def apply(self, changes: Changes, skipped: Sequence[Skipped] = ()) -> Edited:
+        """Make the changes in the draft, and swap it in. `skipped` are the bad lines among the additions."""
+        release, draft = self.release, self.draft
+        by_split = {dataset.split: among(read_keys(dataset), changes.removed) for dataset in self.datasets}
+        removed = [Removed(key, split) for split, keys in by_split.items() for key in keys.to_pylist()]
+        if not (removed or len(changes.corrected) or changes.additions):
+            return Edited(ReportFile(release.root / REPORT).report or compute_report(release), notes=self.notes)
+        if len(removed) == sum(dataset.samples for dataset in self.datasets):
+            raise GbcError(f"This would remove every sample of {release.root}. Delete the release instead.")
+        with ExitStack() as locks:
+            for folder in self._folders[1:]:
+                locks.enter_context(Output(folder).locked())
+            draft.open(self._paths)
+            self._drop_configs_of_deleted_exports()
+            edit_native(release, changes, draft.output, self.workers, self.progress)
+            self._follow_sources()
+            new = open_release(draft.output.root)
+            for export in self._exports:
+                export.plan(new, changes, self.workers, self.progress)
+            receipts = [export.write(draft, self.workers, self.progress) for export in self._exports]
+            added = sum(dataset.samples for dataset in changes.added_to(release.variants[0]))
+            report = self._write_report(new, removed, added, skipped)
+            self._redraw_cards()
+            swap = draft.changes(self._paths)
+            written = {path: draft.path(path).stat().st_size for path in swap.written}
+            if removed or len(changes.corrected):
+                self.notes += self._other_copies(swap)
+            for folder in self._folders:
+                for journal in Journal.unfinished_in(Output(folder)):
+                    journal.finish()  # the pieces of a variant that was given up hold images too
+            draft.journal.save_piece(_RECEIPTS, (release.root.path, list(filter(None, receipts))), durable=True)
+            draft.commit(swap)
+        _carry_out(draft)
+        return Edited(report, removed, changes.corrected.to_pylist(), written, self.notes)
+
+    def _drop_configs_of_deleted_exports(self) -> None:
+        """One that was never here is somewhere else, and would go on serving the old samples."""
+        for folder in self._folders:
+            old = new = Card.read(folder)
+            for name, config in old.entries("configs").items():
+                export = configs.export_folder(config)
+                if export and not (folder / export).files():
+                    if not Journal(Output(folder), export).receipted():
+                        remedy = f"Download it, or take config {name} out of the card."
+                        raise GbcError(f"{old.file} lists {export}, which is not here to be edited. {remedy}")
+                    new = configs.without_config(new, name)
+            if new != old:
+                self.draft.output.write((folder / README).path, configs.with_default(new).text.encode())
+
+    def _follow_sources(self) -> None:
+        """A variant's header has a hash of the one that it was made from, by which `variant` knows it for its own."""
+        old, new = self.release, open_release(self.draft.output.root)
+        for variant in new.variants:
+            made, header = new.of(variant)[0].provenance, read_description(new.of(variant)[0].folder).get("header")
+            if not made or made.made_from not in new.variants:
+                continue
+            before, after = (input_sha256(header.get("encoding"), survey(r, made.made_from)) for r in (old, new))
+            for dataset in new.of(variant):
+                if dataset.provenance and dataset.provenance.input_sha256 == before:
+                    info = read_description(dataset.folder)
+                    info["header"][HEADER_KEY]["input_sha256"] = after
+                    write_description(self.draft.output, dataset.folder, info)
+
+    def _write_report(self, new: Release, removed: list[Removed], added: int, skipped: Sequence[Skipped]) -> Report:
+        output, file = Output(new.root), ReportFile(new.root / REPORT)
+        old = file.report or Report(VERSION, 0, {}, {})
+        absent = sorted(old.variants.keys() - set(new.variants))
+        self.notes += [f"The report listed variant {name}, which is not here: edit its copy too." for name in absent]
+        old.removed += removed
+        old.appended += added
+        old.skipped += [bad for bad in skipped if bad not in old.skipped]
+        figures = compute_report(new).variants
+        for name in old.variants.keys() & figures.keys():  # the images are the same, so what was measured stays
+            old.variants[name] = msgspec.structs.replace(old.variants[name], image_bytes=figures[name].image_bytes)
+        output.write(REPORT, file.with_values({KEY: old}))
+        return write_report(new, output)
+
+    def _redraw_cards(self) -> None:
+        """Its blocks and pictures may show a sample. A card that has no block of ours gets none."""
+        for folder in (self.draft.output.root / folder.path for folder in self._folders):
+            old = Card.read(folder)
+            if find_blocks(old):
+                card(str(folder))
+            elif any((folder / figure).exists() for figure in FIGURES.values()):
+                text = (folder / README).read_all(1 << 30) if (folder / README).exists() else None
+                card(str(folder))
+                self.draft.output.remove((folder / README).path)
+                if text is not None:
+                    self.draft.output.write((folder / README).path, text)
+
+    def _other_copies(self, swap: Swap) -> Iterator[str]:
+        """Where the old samples may live on."""
+        release, top = self.release, self._top
+        ours = {folder / name for folder in self._folders for name in (README, *FIGURES.values())}
+        ours |= {release.root / name for name in (REPORT, ALL_GRAPHS, GRAPH_TABLE)}
+        ours |= {release.root / SPLITS / name for name in split_list_names(release.root)}
+        for dataset in release.datasets:
+            ours |= {dataset.folder / INFO, *(s.folder / name for s in dataset.shards for name in SHARD_FILES)}
+        for export in self._exports:
+            ours |= {export.place / MANIFEST, *(export.place / file.path for file in export.manifest.all_files())}
+        changed = {*swap.written, *swap.deleted}
+        others = [path for path in self._paths if top / path not in ours and path not in changed]
+        if others:
+            yield f"Not looked into, as no part of the release: {_some(others)}."
+        linked = [path for path in self._paths if path in changed and _has_other_names(str(top / path))]
+        if linked:
+            yield f"These were links, and the files that they shared keep the old content: {_some(linked)}."
+        if os.path.exists(str(top / ".git")):
+            yield "The folder is a Git clone, whose history keeps the old files."
+
+
+def _some(paths: list[str]) -> str:
+    return ", ".join(paths[:5]) + (f" and {len(paths) - 5:,} more" if len(paths) > 5 else "")
+
+
+def _has_other_names(file: str) -> bool:
+    return os.path.islink(file) or os.stat(file).st_nlink > 1
+
+
+def _check_no_stopped_variant(output: Output) -> None:
+    for journal in Journal.unfinished_in(output):
+        if journal.is_hidden:
+            remedy = "Repeat the command that began it, or delete that folder."
+            raise GbcError(f"{journal.location} is unfinished, so it cannot be edited. {remedy}")
+
+
+def _check_whole(release: Release) -> None:
+    """A part that is missing here would keep the old samples, and contradict the rest."""
+    first = release.datasets[0]
+    if first.variant != DEFAULT_VARIANT and first.folder.levels_below(release.root) < 2:
+        whole = first.folder.parent.parent
+        raise GbcError(f"{release.root} is a part of a release, whose parts must stay alike. Give {whole}.")
+    splits = {dataset.split for dataset in release.datasets}
+    splits |= {split_name(name.removesuffix(".txt")) for name in split_list_names(release.root)}
+    remedy = "An edit changes every variant: download the rest, or delete that variant's folder."
+    for variant in dict.fromkeys(dataset.variant for dataset in release.datasets):
+        datasets = release.of(variant)
+        for dataset in datasets:
+            if dataset.fault:
+                raise dataset.fault
+            for file in (shard.folder / name for shard in dataset.shards for name in (SHARD_MANIFEST, IMAGES, META)):
+                if not file.exists():
+                    raise DataError("the file is missing", remedy, file)
+            for shard in dataset.shards:
+                if not (shard.folder / GRAPHS).exists() and summarize_manifest(shard).graphs:
+                    raise DataError("the file is missing", remedy, shard.folder / GRAPHS)
+        lacking = splits - {dataset.split for dataset in datasets}
+        if lacking:
+            raise DataError(f"split {min(lacking)} is missing", remedy, datasets[0].folder.parent)
+    for variant in release.variants[1:]:
+        problem = disagreement(release.of(variant), release.of(release.variants[0]))
+        if problem:
+            raise GbcError(f"The variants contradict each other: {problem}. Run `gbc-webmix verify`.")
+
+
+def _finished_manifest(place: Location) -> Manifest:
+    """A file that no manifest lists, as a stopped `convert` leaves them, may hold any sample."""
+    manifest = Manifest.read(place / MANIFEST)
+    remedy = "Finish it by repeating its `convert` command, or delete it."
+    if not manifest:
+        raise GbcError(f"{place}: this export is unfinished, so it cannot be edited. {remedy}")
+    kind = FORMATS.get(manifest.settings.to)
+    if not kind:
+        raise DataError(f"its format {manifest.settings.to!r} is unknown", UPGRADE, place / MANIFEST)
+    listed, own = {place / file.path for file in manifest.all_files()}, place / kind.data_folder
+    for file in (own / path for path in files_in(own) if path.endswith(kind.suffix)):
+        if file not in listed:
+            raise GbcError(f"{file}: the export's manifest does not list this file, so it cannot be edited. {remedy}")
+    for file in sorted(listed, key=str):
+        if not file.exists():
+            raise DataError("the file is missing", "Download it, repeat its `convert` command, or delete the export.", file)
+    return manifest
