@@ -98,7 +98,9 @@ def convert(
     key_list = None
     if keys is not None:
         datasets = release.of(release.variant_named(variants[0] if variants else None))
-        key_list = KeyList.read(keys, [dataset for dataset in datasets if dataset.downloaded], removed_keys(release.root))
+        key_list = KeyList.read(
+            keys, [dataset for dataset in datasets if dataset.downloaded], removed_keys(release.root)
+        )
     subset = Subset(where and where.strip(), key_list, shuffle, limit)
     settings = settings_for(to, image, subset, shard_size=shard_size, caption=caption, base=base)
     if settings.encoding and not image:

@@ -107,7 +107,9 @@ class PlannedFile:
 def _recoded(batch: Batch, encoding: Encoding, done: Mapping[str, bytes]) -> Batch:
     """The sizes follow the images, and with them the prompts' canvas."""
     stored = zip(batch.samples.keys, batch.samples.images, batch.codecs, *batch.sizes, strict=True)
-    images = batch.collect(IMAGES, (done.get(key) or encoding.recode(*image) for key, *image in stored))
+    images = batch.collect(
+        IMAGES, (done.get(key) or encoding.recode(image, codec, w, h) for key, image, codec, w, h in stored)
+    )
     widths, heights = zip(*map(encoding.size_of, *batch.sizes), strict=True)
     return batch.with_images(images, w=widths, h=heights, codec=[encoding.codec] * len(batch))
 

@@ -5,20 +5,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gbc_shards.errors import GbcError
-from gbc_shards.export.files import Origin, PlannedFile
+from gbc_shards.errors import DataError, GbcError
+from gbc_shards.export.files import FileReceipt, Origin, PlannedFile
 from gbc_shards.export.format import Format
-from gbc_shards.export.formats import FORMATS
-from gbc_shards.export.manifest import Settings
+from gbc_shards.export.formats import FORMATS, fetch_keys
+from gbc_shards.export.manifest import MANIFEST, Manifest, Settings
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.jobs.journal import Journal
+from gbc_shards.keys import joined, key_rows
 from gbc_shards.native.dataset import Dataset
+from gbc_shards.native.manifest import read_keys
 from gbc_shards.native.release import Release
-from gbc_shards.native.samples import Rows
+from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.survey import SplitSurvey, survey
 from gbc_shards.storage.output import Output
 from gbc_shards.subset import Subset
 
+# Stands before the `source_sha256` of a split that `edit` has changed. Its files keep the boundaries that they had.
+EDITED = "edited:"
 _SHUFFLED_REMOTE_ROWS = 1000
 
 
@@ -76,19 +80,45 @@ class Planner:
         rows = self.subset.rows(dataset, format.all_columns, self.workers)
         if self.subset.shuffle is not None and len(rows) > _SHUFFLED_REMOTE_ROWS and not dataset.folder.tree.is_local:
             raise GbcError(f"`shuffle` would fetch {dataset.folder} sample by sample. Download it first.")
-        source = split.sha256
-        if not isinstance(rows, range):
-            source = _sha256(source.encode() + rows.astype("<i8").tobytes())
+        source = split.sha256 if isinstance(rows, range) else _sha256(split.sha256.encode() + _bytes(rows))
+        journal, parts = Journal(self.output, format.own_folder), format.files(split, rows) if len(rows) else {}
+        left_out = len(rows) - sum(map(len, parts.values()))
+        manifest = Manifest.read(self.output.root / format.path(MANIFEST))
+        listed = manifest and manifest.splits.get(dataset.split)
+        edited = EDITED + split.sha256
+        if manifest and listed and (manifest.settings, listed.source_sha256) == (self.settings, edited):
+            source = edited
+            kept = self._listed_files(format, manifest, dataset, parts)
+            if kept:
+                parts, left_out = kept, listed.left_out
+        elif journal.job() and edited in _sources_in_receipts(journal):  # it was stopped while making them again
+            source = edited
         columns, version = format.columns.stated, format.split_version(split.held_out)
         resizer = self.settings.encoding.resizer() if self.settings.encoding else {}
         origin = Origin(version, format.variant, self.settings, columns, dataset.split, source, resizer)
         stamps = [shard.stamp() for shard in dataset.shards]
-        journal, parts = Journal(self.output, format.own_folder), format.files(split, rows) if len(rows) else {}
         files = [
-            PlannedFile(journal, format, name, dataset, part, origin, _stamp(dataset, part, stamps))
+            PlannedFile(journal, format, name, dataset, part, origin, file_stamp(origin, dataset, part, stamps))
             for name, part in parts.items()
         ]
-        return SplitPlan(origin, split.held_out, len(rows) - sum(map(len, parts.values())), files)
+        return SplitPlan(origin, split.held_out, left_out, files)
+
+    def _listed_files(
+        self, format: Format, manifest: Manifest, dataset: Dataset, fresh: dict[str, Rows]
+    ) -> dict[str, Rows] | None:
+        """The rows of each file of an edited split. None if they cannot be told, so that it is cut anew."""
+        entries = manifest.splits[dataset.split].files
+        rows = np.concatenate([np.zeros(0, np.int64), *map(as_array, fresh.values())])
+        if self.settings.shuffle is not None or self.settings.limit is not None:  # these would now choose others
+            try:
+                keys = joined(fetch_keys(self.output.root / format.path(file.path), manifest) for file in entries)
+            except DataError:
+                return None
+            rows = key_rows(keys, read_keys(dataset))
+        ends = np.cumsum([file.rows for file in entries])
+        if len(rows) != ends[-1] or rows.min() < 0:
+            return None
+        return {file.path: part for file, part in zip(entries, np.split(rows, ends[:-1]), strict=True)}
 
     def _why_empty(self, format: Format, plan: SplitPlan) -> str:
         if plan.left_out:
@@ -96,11 +126,21 @@ class Planner:
         return "no row passes `where` or `keys`" if self.subset.where or self.subset.keys else "there are no samples"
 
 
-def _stamp(dataset: Dataset, rows: Rows, shard_stamps: list[str]) -> str:
+def file_stamp(origin: Origin, dataset: Dataset, rows: Rows, shard_stamps: list[str]) -> str:
     """Covers the shards that these rows come from, so that mending one shard costs only its files."""
     ends = (rows[0], rows[-1]) if isinstance(rows, range) else (rows.min(), rows.max())
     first, last = np.searchsorted(dataset.starts, ends, "right") - 1
-    return _sha256("".join(shard_stamps[first : last + 1]).encode())
+    own_rows = _bytes(rows) if origin.source_sha256.startswith(EDITED) else b""  # else they follow from its origin
+    return _sha256("".join(shard_stamps[first : last + 1]).encode() + own_rows)
+
+
+def _sources_in_receipts(journal: Journal) -> set[str]:
+    receipts = (journal.receipt(path, FileReceipt) for path in journal.receipted())
+    return {receipt.origin.source_sha256 for receipt in receipts if receipt}
+
+
+def _bytes(rows: Rows) -> bytes:
+    return as_array(rows).astype("<i8").tobytes()
 
 
 def _sha256(content: bytes) -> str:

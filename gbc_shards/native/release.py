@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from gbc_shards import limits
-from gbc_shards.json_files import decode_json
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.front_matter import Card
 from gbc_shards.jobs.journal import EDIT, UNFINISHED, Journal
+from gbc_shards.json_files import decode_json
 from gbc_shards.native.dataset import HEADER_KEY, INFO, MANIFEST, VARIANT_NAME, Dataset, dataset_at, read_info
 from gbc_shards.native.held_out import noting_withheld_stores
 from gbc_shards.storage.location import Location, is_in_hub_cache

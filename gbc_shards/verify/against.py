@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from PIL import Image
 
 from gbc_shards.export.format import ABSENT, ReadBack
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import CAPTIONS, JSON_CAPTIONS, JSON_CAPTIONS_SINCE, OBJECTS_SINCE, VERSION, Manifest
+from gbc_shards.export.plan import EDITED
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.jobs.executors import Workers
+from gbc_shards.keys import key_rows
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_keys
 from gbc_shards.native.reader import Reader
@@ -147,7 +148,7 @@ class SourceRelease:
         if problem := difference(keys, source_keys, str(source.folder)):
             faults.add("source", dataset.folder, problem)
         return SourceSplit(
-            source, found.columns, _rows(keys, source_keys), same_bytes=source.variant == dataset.variant
+            source, found.columns, key_rows(keys, source_keys), same_bytes=source.variant == dataset.variant
         )
 
     def of_export(
@@ -159,14 +160,18 @@ class SourceRelease:
         source, settings = found.splits[0].dataset, manifest.settings
         columns = found.columns if manifest.version >= OBJECTS_SINCE else found.columns.before_objects()
         source_keys = read_keys(source)
-        rows = _rows(keys, source_keys)
+        rows = key_rows(keys, source_keys)
         wanted = source_keys.take(rows[rows >= 0])
-        if settings.keys is None:  # a manifest does not hold the list of keys, but all else can be chosen again
+        is_edited = manifest.splits[split].source_sha256.startswith(EDITED)
+        # A manifest does not hold the list of keys, and after an edit a limit would take other rows.
+        if settings.keys is None and not (is_edited and settings.limit):
             subset = Subset(settings.where, None, settings.shuffle, settings.limit)
             chosen = subset.rows(source, columns, self.workers)
             format = FORMATS[settings.to](settings, source.variant, columns)
             files = format.files(found.splits[0], chosen) if len(chosen) else {}
             wanted = source_keys.take(np.concatenate([rows[:0], *map(as_array, files.values())]))
+        if is_edited and settings.shuffle is not None:  # it keeps the order of the shuffle before the edit
+            keys, wanted = keys.sort(), wanted.sort()
         if problem := difference(keys, wanted, str(source.folder)):
             faults.add("source", file, problem)
         same_variant = source.variant == manifest.variant or DEFAULT_VARIANT in (source.variant, manifest.variant)
@@ -187,7 +192,3 @@ class SourceRelease:
         with faults.noting("source", file):
             return self._survey(variant if variant in variants else variants[-1], split)
         return None
-
-
-def _rows(keys: pa.ChunkedArray, source_keys: pa.ChunkedArray) -> np.ndarray:
-    return pc.index_in(keys, source_keys.combine_chunks()).fill_null(-1).to_numpy().astype(np.int64)

@@ -11,6 +11,7 @@ from gbc_shards.export import configs
 from gbc_shards.export.format import DAMAGE
 from gbc_shards.export.formats import FORMATS, export_folders, files_in
 from gbc_shards.export.manifest import MANIFEST, FileEntry, IndexEntry, Manifest
+from gbc_shards.export.plan import EDITED
 from gbc_shards.front_matter import README, Card, Entry
 from gbc_shards.jobs.tasks import Task
 from gbc_shards.keys import joined
@@ -82,7 +83,9 @@ class ExportsCheck:
         readable = [file for file in files if file in keys]
         name, whole = f"{folder / MANIFEST} ({split})", joined(keys[file] for file in readable)
         selection: Hashable = None
-        if settings.where or FORMATS[settings.to].drops_rows or len(readable) < len(files):
+        is_drawn = settings.shuffle is not None or settings.limit is not None
+        has_own_draw = is_drawn and manifest.splits[split].source_sha256.startswith(EDITED)
+        if settings.where or has_own_draw or FORMATS[settings.to].drops_rows or len(readable) < len(files):
             selection = name  # like no other, since it can rightly have other rows in each variant
         elif (settings.keys, settings.shuffle, settings.limit) != (None, None, None):
             selection = settings.keys, settings.shuffle, settings.limit

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -51,10 +51,12 @@ class Corrections:
     figures: pa.Table = field(default_factory=_FIGURES.empty_table)  # each key, with its values in the manifests
     file: Location | None = None
 
-    def finder(self) -> Callable[[str], Correction]:
-        """Gives the correction of a key."""
-        store = cache(lambda: Store(self.file, "corrections"))
-        return lambda key: msgspec.msgpack.decode(store().value(key), type=Correction)
+    def reader(self) -> Callable[[str], Correction | None]:
+        """Gives the correction of a key, if it has one."""
+        if not self.file:
+            return lambda key: None
+        store, keys = Store(self.file, "corrections"), set(self.figures["key"].to_pylist())
+        return lambda key: msgspec.msgpack.decode(store.value(key), type=Correction) if key in keys else None
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,12 @@ class Changes:
         return self.additions.datasets[variant] if self.additions else []
 
 
+class FoundSample(NamedTuple):
+    split: str
+    record: bytes | None
+    size: tuple[int, int]  # of its picture
+
+
 class StoredGraphs:
     """Finds the samples of one variant by their keys."""
 
@@ -92,14 +100,13 @@ class StoredGraphs:
         self._indexes = {dataset: KeyIndex(read_keys(dataset)) for dataset in datasets}
         self._reader = Reader(open_shards=32)
 
-    def find(self, key: str) -> tuple[str, bytes | None, tuple[int, int]] | None:
-        """The sample's split, its graph's record and its picture's size."""
+    def find(self, key: str) -> FoundSample | None:
         for dataset, index in self._indexes.items():
             row = index.find(key)
             if row is not None:
                 sample = self._reader.read(dataset, np.array([row]), Part.GRAPH)
                 size = sample.manifest["w"][0].as_py(), sample.manifest["h"][0].as_py()
-                return dataset.split, sample.records[0], size
+                return FoundSample(dataset.split, sample.records[0], size)
         return None
 
 

@@ -7,7 +7,6 @@ who knows nothing of us finds the old files, the new ones or none.
 
 import os
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path

@@ -27,7 +27,6 @@ from gbc_shards.native.release import (
     SPLITS,
     Release,
     open_release,
-    release_root,
     removed_keys,
     split_list_names,
     split_name,
@@ -44,7 +43,6 @@ from publish.building.edit_exports import ExportEdit, Receipts
 from publish.building.edit_shards import edit_native, read_description, write_description
 from publish.building.graph_file import GraphFile
 from publish.building.reencoding import input_sha256
-from publish.readme import card
 from publish.report import compute_report, write_report
 
 _RECEIPTS = "receipts"  # the piece that has the exports' new ones
@@ -113,6 +111,8 @@ def _file_or_keys(given: Source | Sequence[str]) -> Source | Sequence[str]:
 def editing(release: Source, workers: int | None, progress: bool, stamp: str = "") -> Iterator["Editor"]:
     """Lock a release, and finish an edit that was stopped. With a `stamp`, the draft's workshop outlasts a failure."""
     draft = Draft(Output.existing(release))
+    if not draft.is_committed:
+        _check_not_a_part(open_release(draft.folder.root))
     with draft.folder.locked():
         if draft.is_committed:
             _carry_out(draft)
@@ -180,7 +180,8 @@ class Editor:
             receipts = [export.write(draft, self.workers, self.progress) for export in self._exports]
             added = sum(dataset.samples for dataset in changes.added_to(release.variants[0]))
             report = self._write_report(new, removed, added, skipped)
-            self._redraw_cards()
+            for folder in self._folders:
+                self._redraw_card(draft.output.root / folder.path)
             swap = draft.changes(self._paths)
             written = {path: draft.path(path).stat().st_size for path in swap.written}
             if removed or len(changes.corrected):
@@ -211,10 +212,11 @@ class Editor:
         """A variant's header has a hash of the one that it was made from, by which `variant` knows it for its own."""
         old, new = self.release, open_release(self.draft.output.root)
         for variant in new.variants:
-            made, header = new.of(variant)[0].provenance, read_description(new.of(variant)[0].folder).get("header")
+            made = new.of(variant)[0].provenance
             if not made or made.made_from not in new.variants:
                 continue
-            before, after = (input_sha256(header.get("encoding"), survey(r, made.made_from)) for r in (old, new))
+            encoding = read_description(new.of(variant)[0].folder)["header"].get("encoding")
+            before, after = (input_sha256(encoding, survey(release, made.made_from)) for release in (old, new))
             for dataset in new.of(variant):
                 if dataset.provenance and dataset.provenance.input_sha256 == before:
                     info = read_description(dataset.folder)
@@ -235,18 +237,18 @@ class Editor:
         output.write(REPORT, file.with_values({KEY: old}))
         return write_report(new, output)
 
-    def _redraw_cards(self) -> None:
+    def _redraw_card(self, folder: Location) -> None:
         """Its blocks and pictures may show a sample. A card that has no block of ours gets none."""
-        for folder in (self.draft.output.root / folder.path for folder in self._folders):
-            old = Card.read(folder)
-            if find_blocks(old):
-                card(str(folder))
-            elif any((folder / figure).exists() for figure in FIGURES.values()):
-                text = (folder / README).read_all(1 << 30) if (folder / README).exists() else None
-                card(str(folder))
-                self.draft.output.remove((folder / README).path)
-                if text is not None:
-                    self.draft.output.write((folder / README).path, text)
+        has_blocks = bool(find_blocks(Card.read(folder)))
+        if not has_blocks and not any((folder / figure).exists() for figure in FIGURES.values()):
+            return
+        from publish.readme import card  # slow to import
+
+        readme = self.draft.path((folder / README).path)
+        prose = readme.read_bytes() if readme.exists() and not has_blocks else None
+        card(str(folder))
+        if prose is not None:
+            self.draft.output.write((folder / README).path, prose)
 
     def _other_copies(self, swap: Swap) -> Iterator[str]:
         """Where the old samples may live on."""
@@ -257,6 +259,7 @@ class Editor:
         for dataset in release.datasets:
             ours |= {dataset.folder / INFO, *(s.folder / name for s in dataset.shards for name in SHARD_FILES)}
         for export in self._exports:
+            ours |= {export.output.root / README} if export.output else set()
             ours |= {export.place / MANIFEST, *(export.place / file.path for file in export.manifest.all_files())}
         changed = {*swap.written, *swap.deleted}
         others = [path for path in self._paths if top / path not in ours and path not in changed]
@@ -284,12 +287,15 @@ def _check_no_stopped_variant(output: Output) -> None:
             raise GbcError(f"{journal.location} is unfinished, so it cannot be edited. {remedy}")
 
 
-def _check_whole(release: Release) -> None:
-    """A part that is missing here would keep the old samples, and contradict the rest."""
+def _check_not_a_part(release: Release) -> None:
     first = release.datasets[0]
     if first.variant != DEFAULT_VARIANT and first.folder.levels_below(release.root) < 2:
         whole = first.folder.parent.parent
         raise GbcError(f"{release.root} is a part of a release, whose parts must stay alike. Give {whole}.")
+
+
+def _check_whole(release: Release) -> None:
+    """A part that is missing here would keep the old samples, and contradict the rest."""
     splits = {dataset.split for dataset in release.datasets}
     splits |= {split_name(name.removesuffix(".txt")) for name in split_list_names(release.root)}
     remedy = "An edit changes every variant: download the rest, or delete that variant's folder."
@@ -328,5 +334,7 @@ def _finished_manifest(place: Location) -> Manifest:
             raise GbcError(f"{file}: the export's manifest does not list this file, so it cannot be edited. {remedy}")
     for file in sorted(listed, key=str):
         if not file.exists():
-            raise DataError("the file is missing", "Download it, repeat its `convert` command, or delete the export.", file)
+            raise DataError(
+                "the file is missing", "Download it, repeat its `convert` command, or delete the export.", file
+            )
     return manifest

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from gbc_shards.errors import DataError, GbcError
@@ -129,7 +128,7 @@ class ExportEdit:
         raise self._refusal("its columns are not those of the release")
 
     @property
-    def _output(self) -> Output | None:
+    def output(self) -> Output | None:
         """The folder with its card and its receipts, unless the export was moved from where `convert` put it."""
         output = self.place
         for name in reversed(Path(self.format.folder).parts):
@@ -191,7 +190,7 @@ class ExportEdit:
         stamps, files = [shard.stamp() for shard in old.shards], []
         parts = (np.split(values, ends) for values in (old_rows, new_rows, is_touched))
         for entry, before, rows, touched in zip(listed.files, *parts, strict=True):
-            receipt = self._output and Journal(self._output, "").receipt(self.format.path(entry.path), FileReceipt)
+            receipt = self.output and Journal(self.output, "").receipt(self.format.path(entry.path), FileReceipt)
             is_current = receipt == FileReceipt(origin, file_stamp(origin, old, before, stamps), entry)
             files.append(_File(entry.path, rows[rows >= 0], entry, bool(touched.any()), is_current))
         return files
@@ -284,11 +283,9 @@ class ExportEdit:
                 origin.source_sha256, split.survey.held_out, rows_in_all, entries, split.left_out, origin.version
             )
         self._describe(draft.output, {name: listed[name] for name in sorted(listed, key=split_order)})
-        return self._output and Receipts(self._output.root.path, receipts)
+        return Receipts(self.output.root.path, receipts) if self.output else None
 
-    def _make(
-        self, splits: list[_Split], scratch: Output, workers: int | None, progress: bool
-    ) -> dict[str, FileEntry]:
+    def _make(self, splits: list[_Split], scratch: Output, workers: int | None, progress: bool) -> dict[str, FileEntry]:
         """The files that change, by name. Images that the export has encoded are taken from its old files."""
         plain, tasks = [], []
         for split in splits:
@@ -308,7 +305,9 @@ class ExportEdit:
         """An export without a sample goes altogether."""
         manifest = msgspec.structs.replace(self.manifest, splits=splits)
         indexes = self.format.finish(manifest) if splits else {}
-        manifest.indexes = [IndexEntry(name, len(content), hashlib.sha256(content).hexdigest()) for name, content in indexes.items()]
+        manifest.indexes = [
+            IndexEntry(name, len(content), hashlib.sha256(content).hexdigest()) for name, content in indexes.items()
+        ]
         for index in self.manifest.indexes:
             if index.path not in indexes:
                 draft.remove((self.place / index.path).path)
@@ -318,9 +317,9 @@ class ExportEdit:
             draft.write((self.place / MANIFEST).path, manifest.to_json())
         else:
             draft.remove((self.place / MANIFEST).path)
-        if not self._output:
+        if not self.output:
             return
-        folder, name = draft.root / self._output.root.path, self.format.config_name
+        folder, name = draft.root / self.output.root.path, self.format.config_name
         card = Card.read(folder)
         if configs.export_folder(card.entries("configs").get(name, {})) == self.format.folder:
             card = configs.with_export(card, self.format, manifest) if splits else configs.without_config(card, name)

@@ -6,7 +6,7 @@ A store that changes is written anew, so that its free pages hold nothing old.
 import json
 import re
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from gbc_shards import limits
 from gbc_shards.errors import GbcError
 from gbc_shards.jobs.tasks import Task, run_tasks
-from gbc_shards.keys import among, joined, key_list
+from gbc_shards.keys import among, key_list
 from gbc_shards.native.archive import ArchiveWriter
 from gbc_shards.native.dataset import GRAPHS, IMAGES, INFO, MANIFEST, META, SHARD_FILES, Dataset, Shard, ShardInfo
 from gbc_shards.native.held_out import is_held_out, keys_by_graph
@@ -160,10 +160,10 @@ def _splits(release: Release, variant: str, changes: Changes) -> list[_SplitEdit
 
 
 def _new_split(sibling: Dataset, name: str) -> _SplitEdit:
-    info = read_description(sibling.folder) | {"shards": []}
+    info = read_description(sibling.folder)
     if isinstance(info.get("header"), dict) and "split" in info["header"]:
         info["header"]["split"] = name
-    return _SplitEdit(sibling.folder.parent / name, info, [])
+    return _SplitEdit(sibling.folder.parent / name, info | {"shards": []}, [])
 
 
 def _within(changes: Changes, keys: pa.ChunkedArray) -> Changes:
@@ -199,14 +199,14 @@ def _copy_stores(
     changes: Changes,
     corrected: Callable[[bytes, Correction], bytes],
 ) -> None:
-    removed, to_correct = set(changes.removed.to_pylist()), set(changes.corrected.to_pylist())
-    correction_of = changes.corrections.finder()
+    removed, correction_of = set(changes.removed.to_pylist()), changes.corrections.reader()
     _remove_with_logs(draft, path)
     with draft.staged(path) as staged, store_writer(staged, table) as add:
         for store in stores:
             for key, value in store.items():
                 if key not in removed:
-                    add(key, corrected(value, correction_of(key)) if key in to_correct else value)
+                    correction = correction_of(key)
+                    add(key, corrected(value, correction) if correction else value)
 
 
 def _remove_with_logs(draft: Output, path: str) -> None:
