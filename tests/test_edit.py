@@ -95,10 +95,10 @@ def assert_sound(release, exports=EXPORTS):
     """And repeating the commands that made it changes nothing."""
     for out in {out for out, _ in exports}:
         assert verify(release / out, deep=True, against=release, workers=1).faults == []
-    before = hashes(release)
+    before = visible(release)
     assert convert_all(release, exports) == 0
     variant(release, COPY, workers=1)
-    assert hashes(release) == before
+    assert visible(release) == before
 
 
 def holding(release, *secrets):
