@@ -152,11 +152,7 @@ class ExportFolder:
         origin = self.plans[0].origin
         splits = {name: self.finished[name] for name in sorted(self.finished, key=split_order)}
         manifest = Manifest(FORMAT, _lowest_version(origin), origin.variant, origin.settings, origin.columns, splits)
-        indexes = self.format.finish(manifest)
-        manifest.indexes = [
-            IndexEntry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in indexes.items()
-        ]
-        return manifest, indexes
+        return manifest, with_indexes(manifest, self.format)
 
 
 def _in_format(plan: SplitPlan, format: Format) -> SplitPlan:
@@ -169,3 +165,10 @@ def _lowest_version(origin: Origin) -> int:
     """An export that has nothing to do with `objects` keeps its manifest, and earlier releases can still read it."""
     is_searched = re.search(r"\bobjects\b", origin.settings.where or "", re.IGNORECASE)
     return OBJECTS_SINCE if states_objects(origin.columns) or is_searched else OBJECTS_SINCE - 1
+
+
+def with_indexes(manifest: Manifest, format: Format) -> dict[str, bytes]:
+    """Complete a manifest that has its splits, and return the small files that go with it."""
+    indexes = format.finish(manifest)
+    manifest.indexes = [IndexEntry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in indexes.items()]
+    return indexes

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.export import configs
 from gbc_shards.export.files import FileReceipt, Origin, PlannedFile, make_files
+from gbc_shards.export.folder import with_indexes
 from gbc_shards.export.format import Format
 from gbc_shards.export.formats import FORMATS, fetch_keys
 from gbc_shards.export.manifest import MANIFEST, OBJECTS_SINCE, FileEntry, IndexEntry, Manifest, SplitEntry
@@ -304,10 +305,7 @@ class ExportEdit:
     def _describe(self, draft: Output, splits: dict[str, SplitEntry]) -> None:
         """An export without a sample goes altogether."""
         manifest = msgspec.structs.replace(self.manifest, splits=splits)
-        indexes = self.format.finish(manifest) if splits else {}
-        manifest.indexes = [
-            IndexEntry(name, len(content), hashlib.sha256(content).hexdigest()) for name, content in indexes.items()
-        ]
+        indexes = with_indexes(manifest, self.format) if splits else {}
         for index in self.manifest.indexes:
             if index.path not in indexes:
                 draft.remove((self.place / index.path).path)
