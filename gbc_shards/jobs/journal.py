@@ -114,6 +114,10 @@ class Journal:
         pieces = self.output.root / self._pieces
         return pieces.files() if self.folder else pieces.files(depth=0)  # below the output's own lie its folders'
 
+    def piece_path(self, name: str) -> str:
+        """For a piece that its job writes and reads as a plain file."""
+        return f"{self._pieces}/{name}"
+
     def has_piece(self, name: str) -> bool:
         return (self.output.root / self._pieces / name).exists()
 
