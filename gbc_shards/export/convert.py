@@ -141,7 +141,9 @@ def plan_exports(
     variants, key_list = listed_names(options.variant), None
     if options.keys is not None:
         datasets = release.of(release.variant_named(variants[0] if variants else None))
-        key_list = KeyList.read(options.keys, [dataset for dataset in datasets if dataset.downloaded], removed_keys(release.root))
+        key_list = KeyList.read(
+            options.keys, [dataset for dataset in datasets if dataset.downloaded], removed_keys(release.root)
+        )
     subset = Subset(options.where and options.where.strip(), key_list, options.shuffle, options.limit)
     own = {"shard_size": options.shard_size, "caption": options.caption, "base": options.base}
     settings = settings_for(options.to, options.image, subset, **own)

@@ -1,10 +1,12 @@
 """`pack --append`: pack new samples aside, give them each variant's encoding, and join them to the release."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
+from card.report import REPORT
 from gbc_shards.errors import GbcError
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.jobs.journal import Journal
@@ -19,39 +21,47 @@ from gbc_shards.rows.survey import survey
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from publish.building.changes import Additions, Changes, StoredGraphs, is_same_graph
+from publish.building.draft import Draft
 from publish.building.edit import Editor, edit, editing
 from publish.building.edit_shards import read_description
 from publish.building.pack import KEPT_VARIANT, Packed
+from publish.building.pack_input import PackInput
 from publish.building.reencoding import Reencoding
 
 
 def append_to(
-    release: Source,
-    pack_into: Callable[[Output, list[str]], Packed],
-    hold_out: tuple[str, ...],
-    encoding: Encoding | None,
-    stamp: str,
-    workers: int | None,
-    progress: bool,
+    release: Source, given: PackInput, pack_into: Callable[[Output], Packed], workers: int | None, progress: bool
 ) -> Packed:
-    """`pack_into` packs the input, with its images kept and some splits held out. `stamp` stands for that input."""
-    with editing(release, workers, progress, stamp) as editor:
+    """`pack_into` packs what is `given` as a release of its own."""
+    with editing(release, workers, progress) as editor:
         encodings = {variant: _encoding_of(editor.release.of(variant)[0]) for variant in editor.release.variants}
-        if encoding and str(encoding) not in map(str, encodings.values()):
+        settings, workshop = given.settings, editor.draft.workshop
+        if settings.encoding and str(settings.encoding) not in map(str, encodings.values()):
             raise GbcError("New images get the encoding of each variant of the release, so leave out `image`.")
-        workshop = editor.draft.workshop
-        packed = pack_into(workshop, _held_out_splits(editor, hold_out))
+        held_before = _held_out_splits(editor, settings.hold_out)
+        hold_out = tuple(sorted({*settings.hold_out, *held_before}))
+        given.settings = replace(settings, encoding=None, hold_out=hold_out, held_before=held_before)
+        packed = _pack_aside(editor.draft, pack_into)
         try:
             has_news = _drop_known_samples(editor, workshop)
             _check_splits(editor.release, open_release(workshop.root))
         except GbcError:
-            editor.draft.finish()  # nothing of it is of use to a rerun
+            editor.draft.clear_workshop()  # nothing of it is of use to a rerun
             raise
         additions = _in_each_encoding(editor, workshop, encodings) if has_news else None
         done = editor.apply(Changes(additions=additions), packed.report.skipped)
     added = sum(dataset.samples for dataset in next(iter(additions.datasets.values()))) if additions else 0
     variants = ", ".join(encodings)
     return replace(packed, variant=variants, report=done.report, is_new=has_news, appended=added, notes=done.notes)
+
+
+def _pack_aside(draft: Draft, pack_into: Callable[[Output], Packed]) -> Packed:
+    """What a stopped run has packed is kept, unless its input was another."""
+    if (draft.workshop.root / REPORT).exists():
+        with suppress(GbcError):
+            return pack_into(draft.workshop)
+        draft.clear_workshop()
+    return pack_into(draft.workshop)
 
 
 def _encoding_of(dataset: Dataset) -> Encoding | None:
@@ -66,14 +76,14 @@ def _encoding_of(dataset: Dataset) -> Encoding | None:
         raise GbcError(f"{dataset.folder}: we cannot encode images as this variant has them. {remedy}") from None
 
 
-def _held_out_splits(editor: Editor, named: tuple[str, ...]) -> list[str]:
+def _held_out_splits(editor: Editor, named: tuple[str, ...]) -> tuple[str, ...]:
     """What the release holds out stays so, whether it is named or not."""
     held_out = [dataset.split.lower() for dataset in editor.datasets if is_held_out(dataset)]
     for dataset in editor.datasets:
         if dataset.split.lower() in set(named) - set(held_out):
             remedy = "Give the new samples a split of their own, or leave that out."
             raise GbcError(f"`hold_out` names {dataset.split}, but the release has graphs in that split. {remedy}")
-    return held_out
+    return tuple(held_out)
 
 
 def _drop_known_samples(editor: Editor, workshop: Output) -> bool:

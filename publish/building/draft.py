@@ -55,7 +55,7 @@ class Draft:
 
     @property
     def workshop(self) -> Output:
-        """For work that a rerun with the same stamp goes on with."""
+        """For work that a rerun goes on with. It lasts until a run finishes."""
         return Output.at(self._path(f"{_WORK}/workshop"))
 
     @property
@@ -64,13 +64,13 @@ class Draft:
         job = self.journal.job() if self.journal.is_hidden else None
         return job is not None and job.command == EDIT
 
-    def begin(self, stamp: str = "") -> None:
-        """Drop what a stopped run has left."""
-        job = Job(EDIT, stamp)
-        if not stamp or self.journal.job() != job:
-            _remove_tree(self.workshop)
+    def begin(self) -> None:
+        """Drop the draft of a run that was stopped."""
         self.discard()
-        self.journal.begin(job)
+        self.journal.begin(Job(EDIT))
+
+    def clear_workshop(self) -> None:
+        _remove_tree(self.workshop)
 
     def open(self, paths: list[str]) -> None:
         """Fill the draft with links to these files."""

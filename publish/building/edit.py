@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 
@@ -108,8 +109,8 @@ def _file_or_keys(given: Source | Sequence[str]) -> Source | Sequence[str]:
 
 
 @contextmanager
-def editing(release: Source, workers: int | None, progress: bool, stamp: str = "") -> Iterator["Editor"]:
-    """Lock a release, and finish an edit that was stopped. With a `stamp`, the draft's workshop outlasts a failure."""
+def editing(release: Source, workers: int | None, progress: bool) -> Iterator["Editor"]:
+    """Lock a release, and finish an edit that was stopped."""
     draft = Draft(Output.existing(release))
     if not draft.is_committed:
         _check_not_a_part(open_release(draft.folder.root))
@@ -117,7 +118,7 @@ def editing(release: Source, workers: int | None, progress: bool, stamp: str = "
         if draft.is_committed:
             _carry_out(draft)
         editor = Editor(draft, open_release(draft.folder.root), workers, progress)
-        draft.begin(stamp)
+        draft.begin()
         try:
             yield editor
         except BaseException:
@@ -195,16 +196,9 @@ class Editor:
         return Edited(report, removed, changes.corrected.to_pylist(), written, self.notes)
 
     def _drop_configs_of_deleted_exports(self) -> None:
-        """One that was never here is somewhere else, and would go on serving the old samples."""
         for folder in self._folders:
-            old = new = Card.read(folder)
-            for name, config in old.entries("configs").items():
-                export = configs.export_folder(config)
-                if export and not (folder / export).files():
-                    if not Journal(Output(folder), export).receipted():
-                        remedy = f"Download it, or take config {name} out of the card."
-                        raise GbcError(f"{old.file} lists {export}, which is not here to be edited. {remedy}")
-                    new = configs.without_config(new, name)
+            old = Card.read(folder)
+            new = configs.without_exports(old, partial(_was_deleted, folder))
             if new != old:
                 self.draft.output.write((folder / README).path, configs.with_default(new).text.encode())
 
@@ -270,6 +264,15 @@ class Editor:
             yield f"These were links, and the files that they shared keep the old content: {_some(linked)}."
         if os.path.exists(str(top / ".git")):
             yield "The folder is a Git clone, whose history keeps the old files."
+
+
+def _was_deleted(folder: Location, export: str) -> bool:
+    """One that was never here is somewhere else, and would go on serving the old samples."""
+    is_absent = not (folder / export).files()
+    if is_absent and not Journal(Output(folder), export).receipted():
+        remedy = "Download it, or take its config out of the card."
+        raise GbcError(f"{folder / README} lists {export}, which is not here to be edited. {remedy}")
+    return is_absent
 
 
 def _some(paths: list[str]) -> str:

@@ -1,6 +1,5 @@
 """The exports' part of an edit. Files keep their boundaries, and only those whose samples change are written."""
 
-import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from gbc_shards.export.files import FileReceipt, Origin, PlannedFile, make_files
 from gbc_shards.export.folder import with_indexes
 from gbc_shards.export.format import Format
 from gbc_shards.export.formats import FORMATS, fetch_keys
-from gbc_shards.export.manifest import MANIFEST, OBJECTS_SINCE, FileEntry, IndexEntry, Manifest, SplitEntry
+from gbc_shards.export.manifest import MANIFEST, OBJECTS_SINCE, FileEntry, Manifest, SplitEntry
 from gbc_shards.export.plan import EDITED, file_stamp
 from gbc_shards.export.tar import TarFiles
 from gbc_shards.front_matter import README, Card

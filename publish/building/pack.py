@@ -76,6 +76,8 @@ class Packed:
     misshapen: Sequence[str] = ()  # the keys whose picture has another shape than their graph's `img_size`
     withheld: Sequence[str] = ()  # the metadata fields that were left out of held-out samples
     captioned: int = 0  # the samples that had only a caption, and so got a graph of one vertex
+    appended: int = 0  # the samples that joined an existing release
+    notes: Sequence[str] = ()
 
 
 def pack(
@@ -91,6 +93,7 @@ def pack(
     caption_column: str | None = None,
     skip_bad: bool = False,
     shard_samples: int = SHARD_SAMPLES,
+    append: bool = False,
     workers: int | None = None,
     progress: bool = False,
     revision: str | None = None,
@@ -108,7 +111,7 @@ def pack(
     Args:
         graphs: A file of graphs in ml-gbc's schema: JSON Lines, a JSON array or Parquet. A line may have a `caption`
             instead. Without `images`, this names tars or Parquet files in which each image has a caption.
-        out: A new folder.
+        out: A new folder; or, with `append`, a local release.
         images: The images that the graphs name: a local folder of image files, or WebDataset tars or Parquet files as
             a file, a folder, a pattern with `*` or `{00..99}`, a Hub id or an fsspec URL.
         selection: The output of `select`, which gives the splits and the metadata.
@@ -119,6 +122,7 @@ def pack(
         caption_column: The field, column or ending that holds the captions. By default `txt`, `caption` or `text`.
         skip_bad: Whether to go on without a bad line. The report lists those.
         shard_samples: How many samples go into a shard.
+        append: Whether to add the samples to the release in `out`: to every variant and export, as `edit` would.
         workers: How many processes to use.
         progress: Whether to show a progress bar.
         revision: A branch, tag or commit, for images on the Hub.
@@ -130,6 +134,23 @@ def pack(
     if shard_samples < 1:
         raise GbcError(f"`shard_samples` is {shard_samples}. Give 1 or more.")
     given = PackInput(graphs, images, settings, revision=revision, token=token, storage_options=storage_options)
+    pack_into = partial(_pack, given, selection, skip_bad, shard_samples, workers, progress)
+    if not append:
+        return pack_into(output)
+    from publish.building.append import append_to  # which builds on this module
+
+    return append_to(out, given, pack_into, workers, progress)
+
+
+def _pack(
+    given: PackInput,
+    selection: Source | None,
+    skip_bad: bool,
+    shard_samples: int,
+    workers: int | None,
+    progress: bool,
+    output: Output,
+) -> Packed:
     settings, origin = given.settings, given.origin
     journal, job = Journal(output, str(settings.encoding or KEPT_VARIANT)), Job(_COMMAND, settings.stamp)
 
@@ -140,8 +161,13 @@ def pack(
             _check_same_release(journal, _identity(given, shard_samples), taken[0])
             report = write_report(open_release(output.root), output, selection)
             if report.skipped and not skip_bad:
-                raise GbcError(f"{output.root} was packed without its bad lines. To add them, pack into a new folder.")
-            return Packed(journal.folder, report, 0, is_new=False)
+                raise GbcError(
+                    f"{output.root} was packed without its bad lines. To add them, mend them and use `append=True`."
+                )
+            notes = [
+                f"Since then `gbc-webmix edit` has removed {len(report.removed):,} of its samples, which stay out."
+            ]
+            return Packed(journal.folder, report, 0, is_new=False, notes=notes if report.removed else ())
         journal.begin(job)
         pieces = given.pieces(journal, skip_bad, workers, progress)
         members, skipped = _members(pieces, origin.unit)
@@ -151,7 +177,7 @@ def pack(
         if not members:
             cause = f" ({skipped[0].problem})" if skipped else ""
             raise GbcError(f"{origin.name}: there is no graph to pack{cause}. Check the file.")
-        if not members.keys() >= set(settings.hold_out):
+        if not members.keys() >= settings.required_splits:
             _abandon(journal)  # it holds graphs that were meant to stay out
             check_hold_out(settings, list(members))
         _build_shards(journal, members, _identity(given, shard_samples), settings, shard_samples, workers, progress)
@@ -221,7 +247,9 @@ def _check_same_release(journal: Journal, identity: str, in_the_way: Location) -
     root = journal.output.root
     made = (open_dataset(root, folder).provenance for folder in dataset_folders(root))
     if not any(how and how.input_sha256 == identity for how in made):
-        raise GbcError(f"{in_the_way} is there already. Pack into a new folder; `variant` adds to a release.")
+        raise GbcError(
+            f"{in_the_way} is there already. Pack into a new folder, or add to that release with `append=True`."
+        )
     check_whole(journal, [name.removesuffix(".txt") for name in split_list_names(root)])
 
 

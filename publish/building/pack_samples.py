@@ -54,6 +54,11 @@ class PackSettings:
     selection: tuple[Path, str] | None  # the selected rows, and their hash
     columns: ColumnNames
     images: str | None = None  # the folder, unless they are in archives
+    held_before: tuple[str, ...] = ()  # those of `hold_out` that the release holds out, which the input may lack
+
+    @property
+    def required_splits(self) -> set[str]:
+        return set(self.hold_out) - set(self.held_before)
 
     @property
     def captions(self) -> tuple[str, ...]:
@@ -153,7 +158,7 @@ def names_in(origin: Origin, chunk: Chunk, settings: PackSettings, skip_bad: boo
 
 def check_hold_out(settings: PackSettings, splits: list[str]) -> None:
     """Refuse to hold out a split that there is not."""
-    unknown = set(settings.hold_out).difference(splits)
+    unknown = settings.required_splits.difference(splits)
     if unknown and splits:
         raise GbcError(f"`hold_out` names {min(unknown)}, but the splits are {', '.join(splits)}. Choose one of them.")
 

@@ -68,7 +68,7 @@ def pack(
         str,
         Argument(help="Graphs or captions, as JSON or Parquet. Without --images: tars or Parquet of captioned images."),
     ],
-    out: Annotated[str, Argument(help="A new folder for the release.")],
+    out: Annotated[str, Argument(help="A new folder for the release; or, with --append, a release.")],
     images: Annotated[
         str | None,
         Option(help="A folder of image files; or tars or Parquet: a path, pattern, Hub id or URL.", metavar="SOURCE"),
@@ -81,6 +81,7 @@ def pack(
     caption_column: Annotated[str | None, Option(help="The column or tar ending of captions.", metavar="NAME")] = None,
     skip_bad: Annotated[bool, Option("--skip-bad", help="List bad lines in the report, and go on.")] = False,
     shard_samples: Annotated[int, Option(help="Samples in each shard.")] = 50_000,
+    append: Annotated[bool, Option("--append", help="Add to the release in OUT, with its exports.")] = False,
     workers: Workers = None,
     revision: Revision = None,
 ) -> None:
@@ -104,6 +105,7 @@ def pack(
         caption_column=caption_column,
         skip_bad=skip_bad,
         shard_samples=shard_samples,
+        append=append,
         workers=workers,
         progress=True,
         revision=revision,
@@ -124,6 +126,10 @@ def pack(
         say(f"Kept out of the held-out samples' metadata, since they give graphs away: {', '.join(done.withheld)}.")
     if done.report.skipped:
         say(f"Skipped {counted(len(done.report.skipped), 'bad sample')}; export_report.json lists them.")
+    for note in done.notes:
+        say_message(note)
+    if append:
+        return say(f"\nAdded {counted(done.appended, 'sample')} to {done.variant}.")
     folder = shlex.quote(os.path.abspath(os.path.expanduser(out)))
     next_step = "" if "://" in out else f" Next: gbc-webmix card {folder}"  # `card` takes local folders only
     say(f"\nVariant {done.variant} {'is packed' if done.is_new else 'was packed before'}.{next_step}")
