@@ -1,7 +1,6 @@
 """`edit`, checked with `verify`, stock readers and a search of every byte."""
 
 import json
-import math
 import os
 import shutil
 import signal
@@ -11,7 +10,7 @@ import sys
 import tarfile
 import zipfile
 import zlib
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import partial
 
 import pyarrow as pa
@@ -24,6 +23,7 @@ from gbc_webmix import GbcError, convert, edit, verify
 from publish.building.pack import pack
 from publish.building.variant import variant
 from publish.readme import card
+from publish.upload.run import publish
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
 from tests.support.packing import graph_line, write_inputs
@@ -118,7 +118,7 @@ def column(folder, name="key", split="train", **options):
 
 
 def test_a_removed_sample_is_left_nowhere_and_nothing_else_is_touched(packed, monkeypatch):
-    card(packed)
+    card(packed), card(packed / "first")
     gone = "train-1"
     with closing(sqlite3.connect(packed / "graphs" / "graphs.kvault")) as store:
         (record,) = store.execute("SELECT value FROM graphs WHERE key = ?", (gone.encode(),)).fetchone()
@@ -127,15 +127,15 @@ def test_a_removed_sample_is_left_nowhere_and_nothing_else_is_touched(packed, mo
     for tar in packed.rglob("*.tar"):
         with tarfile.open(tar) as archive:
             secrets += [archive.extractfile(member).read() for member in archive if member.name == f"{gone}.jpg"]
-    before, holders = hashes(packed), holding(packed, *secrets)
+    before, holders = visible(packed), holding(packed, *secrets)
     shuffled = [row["key"] for row in arrow_rows(packed)]
     monkeypatch.setattr(Encoding, "encode", None)
     done = edit(packed, remove=[gone], workers=1)
     monkeypatch.undo()
 
     assert holding(packed, *secrets) == set() and len(holders) > 15
-    after = hashes(packed)
-    changed = {path for path in before if after[path] != before[path] and ".gbc-webmix" not in path}
+    after = visible(packed)
+    changed = {path for path in before if after[path] != before[path]}
     describing = ("json", "md", "png", "txt")
     assert after.keys() == before.keys() and changed == done.written.keys()
     assert {path for path in changed if not path.endswith(describing)} == holders
@@ -154,7 +154,7 @@ def test_a_removed_sample_is_left_nowhere_and_nothing_else_is_touched(packed, mo
     again = pack(
         packed.parent / "inputs/graphs.jsonl", packed, packed.parent / "inputs/images", hold_out="test", shard_samples=4
     )
-    assert not again.is_new and not edit(packed, remove=gone).written and hashes(packed) == after
+    assert not again.is_new and not edit(packed, remove=gone).written and visible(packed) == after
 
 
 def arrow_rows(release):
@@ -195,6 +195,39 @@ def test_corrected_graphs_are_repaired_and_reach_every_copy_but_a_held_out_one(p
     assert column(packed / "marked") == ["train-0", "train-3", "train-4", "train-9"]
     assert_sound(packed)
     assert not edit(packed, graphs=tmp_path / "new.jsonl", workers=1).written
+
+
+def test_appended_samples_reach_every_variant_and_export(packed, tmp_path):
+    edit(packed, remove="train-5", workers=1)
+    before = hashes(packed)
+    graphs, images = inputs(tmp_path / "more", ["train-4", "train-5", "train-12", "train-13", "test-2", "extra-3"])
+    done = pack(graphs, packed, images, append=True, workers=1)
+    assert (done.appended, done.report.appended, done.report.samples) == (4, 4, 19)
+    assert ["'train-4'" in done.notes[0], "removed" in done.notes[1] and "'train-5'" in done.notes[1]] == [True, True]
+    assert done.report.repairs["edges_removed"].graphs == 16 and holding(packed, b"secret of test-2") == set()
+    after = hashes(packed)
+    data_files = (content for path, content in before.items() if path.endswith((".zip", ".db", ".tar", ".arrow")))
+    assert set(data_files) <= set(after.values())
+    train = [f"train-{n}" for n in range(14) if n != 5]
+    assert column(packed, streaming=False) == [row["key"] for row in native_rows(packed, name=COPY)] == train
+    assert column(packed, split="extra") == ["extra-3"] and column(packed / "marked")[-2:] == ["train-9", "train-12"]
+    assert_sound(packed)
+    assert pack(graphs, packed, images, append=True, workers=1).appended == 0
+    for options, message in (({"hold_out": "val"}, "has graphs in that split"), ({}, "'val-0' already, with another")):
+        write_inputs(tmp_path / "more", [line("val-0", "Another.")], {"val-0.png": image_of("val-0")})
+        with pytest.raises(GbcError, match=message):
+            pack(graphs, packed, images, append=True, workers=1, **options)
+    assert visible(packed) == {path: after[path] for path in visible(packed)}
+
+
+@pytest.mark.publishes
+def test_publish_sends_only_the_files_that_changed(hub, repo, release):
+    convert(release, release, shard_size="20kB", workers=1)
+    publish(release, repo)
+    done = edit(release, remove=keys("train")[10:13], workers=1)
+    assert publish(release, repo, replace=True).uploads.keys() <= done.written.keys()
+    assert column(repo) == keys("train")[:10] + keys("train")[13:] and verify(repo, workers=1).faults == []
+    assert len(json.loads(hub.files(repo)["export_report.json"])["gbc_webmix"]["removed"]) == 3
 
 
 def test_another_writers_release_in_a_folder_of_its_repo(release, tmp_path):
@@ -253,27 +286,20 @@ def test_bad_input_changes_nothing(release, tmp_path):
     assert hashes(release) == before
 
 
-class Killed(BaseException):
-    pass
-
-
 @contextmanager
-def killed_at(step, monkeypatch):
-    """That write fails, and so does every later one, as if the process were gone. Gives the writes so far."""
-    steps = []
+def copies_at_each_write(release, monkeypatch):
+    """Gives what a kill would leave before each file is replaced, moved or deleted, by copying the folder then."""
+    copies = []
 
-    def failing(write, *arguments, **options):
-        is_idle = write.__name__ in ("unlink", "rmdir") and not (options or os.path.lexists(arguments[0]))
-        if not is_idle and not str(arguments[0]).endswith("lock"):
-            steps.append(arguments)
-            if len(steps) > step:
-                raise Killed
-        return write(*arguments, **options)
+    def watched(write, path, *arguments, **options):
+        if os.path.lexists(path) and not str(path).endswith("lock"):
+            copies.append(shutil.copytree(release, release.with_name(str(len(copies))) / release.name, symlinks=True))
+        return write(path, *arguments, **options)
 
-    with monkeypatch.context() as patched, suppress(Killed):
+    with monkeypatch.context() as patched:
         for name in ("replace", "rename", "unlink"):
-            patched.setattr(os, name, partial(failing, getattr(os, name)))
-        yield steps
+            patched.setattr(os, name, partial(watched, getattr(os, name)))
+        yield copies
 
 
 def visible(release):
@@ -289,30 +315,31 @@ def assert_no_mixture(release, old, new):
         gbc_webmix.info(release)
     folders = {path.partition("/")[0] for path in found if "/" in path}
     files = [{path: v[path] for path in v if path.partition("/")[0] in folders} for v in (found, old, new)]
-    assert files[0] in files[1:] and "README.md" in found
+    assert files[0] in files[1:] and ("README.md" in found) == ("README.md" in old)
     if "parquet" in folders:
         assert found["README.md"] == (old if files[0] == files[1] else new)["README.md"]
 
 
-def test_a_fault_at_every_write(tmp_path, monkeypatch):
+@pytest.mark.parametrize("command", ["edit", "append"])
+def test_a_kill_at_every_write(tmp_path, monkeypatch, command):
     graphs, images = inputs(tmp_path, ["train-0", "train-1", "train-2"])
-    pack(graphs, start := tmp_path / "start", images, shard_samples=2, workers=1)
-    convert(start, start, shard_size="1B", workers=1)
-    new_graphs = write_graphs(tmp_path / "new.jsonl", [line("train-2", "Mended.")])
-    change = partial(edit, remove=["train-0"], graphs=new_graphs, workers=1)
-    old = visible(start)
-    shutil.copytree(start, whole := tmp_path / "whole")
-    with killed_at(math.inf, monkeypatch) as steps:
-        change(whole)
-    new = visible(whole)
-    assert len(steps) > 40 and new != old
-    for step in range(len(steps)):
-        release = shutil.copytree(start, tmp_path / str(step))
-        with killed_at(step, monkeypatch):
-            change(release)
-        assert_no_mixture(release, old, new)
+    pack(graphs, release := tmp_path / "release", images, shard_samples=2, workers=1)
+    if command == "edit":
+        convert(release, release, shard_size="1B", workers=1)
+        corrected = write_graphs(tmp_path / "new.jsonl", [line("train-2", "Mended.")])
+        change = partial(edit, remove=["train-0"], graphs=corrected, workers=1)
+    else:
+        graphs, images = inputs(tmp_path / "more", ["train-3"])
+        change = partial(pack, graphs, images=images, append=True, workers=1)
+    old = visible(release)
+    with copies_at_each_write(release, monkeypatch) as copies:
         change(release)
-        assert hashes(release) == new and not (release / ".gbc-webmix" / "edit").exists()
+    new = visible(release)
+    assert len(copies) > 40 and new != old
+    for copy in copies:
+        assert_no_mixture(copy, old, new)
+        change(copy)
+        assert hashes(copy) == new and not (copy / ".gbc-webmix" / "edit").exists()
 
 
 KILLED_AS_FOLDERS_RETURN = """

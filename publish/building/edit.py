@@ -8,11 +8,12 @@ from functools import partial
 
 import msgspec
 
-from card.render import FIGURES, find_blocks
+from card.render import FIGURES
 from card.report import KEY, REPORT, VERSION, Removed, Report, ReportFile, Skipped
+from gbc_shards.card_blocks import ORIGIN, block_spans, with_blocks
 from gbc_shards.errors import UPGRADE, DataError, GbcError
 from gbc_shards.export import configs
-from gbc_shards.export.formats import FORMATS, export_folders, files_in, has_manifest
+from gbc_shards.export.formats import FORMATS, export_folders, exports_in, files_in, has_manifest
 from gbc_shards.export.manifest import MANIFEST, Manifest
 from gbc_shards.front_matter import README, Card
 from gbc_shards.jobs.journal import Journal
@@ -44,7 +45,7 @@ from publish.building.edit_exports import ExportEdit, Receipts
 from publish.building.edit_shards import edit_native, read_description, write_description
 from publish.building.graph_file import GraphFile
 from publish.building.reencoding import input_sha256
-from publish.report import compute_report, write_report
+from publish.report import compute_report, report_of_exports, save_report, write_report
 
 _RECEIPTS = "receipts"  # the piece that has the exports' new ones
 
@@ -181,8 +182,7 @@ class Editor:
             receipts = [export.write(draft, self.workers, self.progress) for export in self._exports]
             added = sum(dataset.samples for dataset in changes.added_to(release.variants[0]))
             report = self._write_report(new, removed, added, skipped)
-            for folder in self._folders:
-                self._redraw_card(draft.output.root / folder.path)
+            self._redraw_cards(report)
             swap = draft.changes(self._paths)
             written = {path: draft.path(path).stat().st_size for path in swap.written}
             if removed or len(changes.corrected):
@@ -231,18 +231,29 @@ class Editor:
         output.write(REPORT, file.with_values({KEY: old}))
         return write_report(new, output)
 
-    def _redraw_card(self, folder: Location) -> None:
-        """Its blocks and pictures may show a sample. A card that has no block of ours gets none."""
-        has_blocks = bool(find_blocks(Card.read(folder)))
-        if not has_blocks and not any((folder / figure).exists() for figure in FIGURES.values()):
-            return
-        from publish.readme import card  # slow to import
+    def _redraw_cards(self, report: Report) -> None:
+        """Their blocks and pictures may show a sample, and so may the report of an export's own folder."""
+        draft = self.draft.output
+        outputs = (export.output.root for export in self._exports if export.output)
+        for folder in (draft.root / own.path for own in dict.fromkeys([*self._folders, *outputs])):
+            old = Card.read(folder)
+            blocks = block_spans(old).keys() - {ORIGIN}
+            is_release = folder.path in (own.path for own in self._folders)
+            if not is_release and not exports_in(folder):  # it has lost its last sample
+                draft.remove((folder / REPORT).path)
+                if blocks:
+                    draft.write((folder / README).path, with_blocks(old, dict.fromkeys(blocks, "")).text.encode())
+                continue
+            own_report = None if is_release else ReportFile(folder / REPORT).report
+            if own_report:
+                own_report.removed, own_report.appended = report.removed, report.appended
+                save_report(report_of_exports(exports_in(folder), own_report), Output(folder))
+            if blocks or any((folder / figure).exists() for figure in FIGURES.values()):
+                from publish.readme import card  # slow to import
 
-        readme = self.draft.path((folder / README).path)
-        prose = readme.read_bytes() if readme.exists() and not has_blocks else None
-        card(str(folder))
-        if prose is not None:
-            self.draft.output.write((folder / README).path, prose)
+                card(str(folder))
+                if not blocks:  # the text is the owner's alone, and gets none
+                    draft.write((folder / README).path, (old.text if old.front else old.body).encode())
 
     def _other_copies(self, swap: Swap) -> Iterator[str]:
         """Where the old samples may live on."""
@@ -253,7 +264,7 @@ class Editor:
         for dataset in release.datasets:
             ours |= {dataset.folder / INFO, *(s.folder / name for s in dataset.shards for name in SHARD_FILES)}
         for export in self._exports:
-            ours |= {export.output.root / README} if export.output else set()
+            ours |= {export.output.root / name for name in (README, REPORT)} if export.output else set()
             ours |= {export.place / MANIFEST, *(export.place / file.path for file in export.manifest.all_files())}
         changed = {*swap.written, *swap.deleted}
         others = [path for path in self._paths if top / path not in ours and path not in changed]

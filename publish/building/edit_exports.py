@@ -145,7 +145,10 @@ class ExportEdit:
         before = {dataset.split: dataset for dataset in self.release.of(variant)}
         after = {dataset.split: dataset for dataset in new.of(variant)}
         grown = {dataset.split for dataset in changes.added_to(variant)}
-        for name in [*self.manifest.splits, *(grown - before.keys() if self._takes_new_splits else ())]:
+        names, new_splits = list(self.manifest.splits), sorted(grown - before.keys())
+        if new_splits and not self.format.one_split and self._has_every_split(workers):
+            names += new_splits
+        for name in names:
             old = before.get(name)
             is_touched = old and pc.any(pc.is_in(changes.touched, read_keys(old))).as_py()
             if name not in after:
@@ -156,13 +159,19 @@ class ExportEdit:
                 added = sum(dataset.samples for dataset in changes.added_to(variant) if dataset.split == name)
                 self._splits[name] = self._plan_split(split, files, added, workers)
 
-    @property
-    def _takes_new_splits(self) -> bool:
-        """A manifest does not say whether its splits were named, so it goes by whether one that it could have lacks."""
-        kind = FORMATS[self.manifest.settings.to]
-        others = [split for split in survey(self.release, self.manifest.variant).splits if split.dataset.samples]
-        lacking = [split for split in others if split.dataset.split not in self.manifest.splits]
-        return not kind.one_split and not any(self.format.files(split, range(1)) for split in lacking)
+    def _has_every_split(self, workers: int | None) -> bool:
+        """Then it takes new ones too. A manifest does not say whether its splits were named."""
+        for split in survey(self.release, self.manifest.variant).splits:
+            if split.dataset.split not in self.manifest.splits:
+                rows = self._passing(range(split.dataset.samples), split.dataset, workers)
+                if len(rows) and self.format.files(split, rows):
+                    return False
+        return True
+
+    def _passing(self, rows: Rows, dataset: Dataset, workers: int | None) -> np.ndarray:
+        columns = self._source_columns
+        columns = columns if self.manifest.version >= OBJECTS_SINCE else columns.before_objects()
+        return as_array(Subset(self.manifest.settings.where).among(rows, dataset, columns, workers))
 
     def _origin(self, split: str, held_out: bool, source: str) -> Origin:
         manifest, encoding = self.manifest, self.manifest.settings.encoding
@@ -204,9 +213,7 @@ class ExportEdit:
         if is_closed:
             first_new = dataset.samples if settings.keys else dataset.samples - added
             candidates = np.union1d(present, np.arange(first_new, dataset.samples))
-        columns = self._source_columns
-        columns = columns if self.manifest.version >= OBJECTS_SINCE else columns.before_objects()
-        wanted = as_array(Subset(settings.where).among(candidates, dataset, columns, workers))
+        wanted = self._passing(candidates, dataset, workers)
         is_wanted = np.zeros(dataset.samples, bool)
         is_wanted[wanted] = True
         for file in files:
@@ -216,7 +223,8 @@ class ExportEdit:
 
         listed = self.manifest.splits.get(dataset.split)
         left_out = listed.left_out if listed and is_closed else 0
-        joining = as_array(Subset(shuffle=settings.shuffle).among(np.setdiff1d(wanted, present), dataset, columns))
+        absent = np.setdiff1d(wanted, present)
+        joining = as_array(Subset(shuffle=settings.shuffle).among(absent, dataset, self._source_columns))
         if settings.limit:
             joining = joining[: max(0, settings.limit - left_out - int(is_wanted[present].sum()))]
         parts = self.format.files(split, joining) if len(joining) else {}
