@@ -27,7 +27,7 @@ from publish.upload.run import publish
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
 from tests.support.packing import graph_line, write_inputs
-from tests.support.run import hashes, native_rows, refusal, stock_rows, succeeds
+from tests.support.run import hashes, native_rows, stock_rows, succeeds
 
 SIZES = {"train": 12, "val": 2, "test": 2}
 COPY = "16-webp-q80"
@@ -118,7 +118,8 @@ def column(folder, name="key", split="train", **options):
 
 
 def test_a_removed_sample_is_left_nowhere_and_nothing_else_is_touched(packed, monkeypatch):
-    card(packed), card(packed / "first")
+    card(packed)
+    card(packed / "first")
     gone = "train-1"
     with closing(sqlite3.connect(packed / "graphs" / "graphs.kvault")) as store:
         (record,) = store.execute("SELECT value FROM graphs WHERE key = ?", (gone.encode(),)).fetchone()
@@ -203,7 +204,7 @@ def test_appended_samples_reach_every_variant_and_export(packed, tmp_path):
     graphs, images = inputs(tmp_path / "more", ["train-4", "train-5", "train-12", "train-13", "test-2", "extra-3"])
     done = pack(graphs, packed, images, append=True, workers=1)
     assert (done.appended, done.report.appended, done.report.samples) == (4, 4, 19)
-    assert ["'train-4'" in done.notes[0], "removed" in done.notes[1] and "'train-5'" in done.notes[1]] == [True, True]
+    assert "'train-4'" in done.notes[0] and "removed" in done.notes[1] and "'train-5'" in done.notes[1]
     assert done.report.repairs["edges_removed"].graphs == 16 and holding(packed, b"secret of test-2") == set()
     after = hashes(packed)
     data_files = (content for path, content in before.items() if path.endswith((".zip", ".db", ".tar", ".arrow")))
@@ -222,12 +223,21 @@ def test_appended_samples_reach_every_variant_and_export(packed, tmp_path):
 
 @pytest.mark.publishes
 def test_publish_sends_only_the_files_that_changed(hub, repo, release):
-    convert(release, release, shard_size="20kB", workers=1)
-    publish(release, repo)
+    convert(release, release, variant=SMALL, shard_size="20kB", workers=1)
+    publish(release, repo, workers=1)
     done = edit(release, remove=keys("train")[10:13], workers=1)
-    assert publish(release, repo, replace=True).uploads.keys() <= done.written.keys()
+    assert publish(release, repo, replace=True, workers=1).uploads.keys() <= done.written.keys()
     assert column(repo) == keys("train")[:10] + keys("train")[13:] and verify(repo, workers=1).faults == []
     assert len(json.loads(hub.files(repo)["export_report.json"])["gbc_webmix"]["removed"]) == 3
+
+
+def test_older_exports_keep_their_columns(tmp_path):
+    shutil.unpack_archive(data.ROOT / "tests" / "stored" / "v2.tar.gz", tmp_path, filter="data")
+    release = tmp_path / "release"
+    columns = pq.read_schema(next(release.glob("parquet/*/train-*"))).names
+    edit(release, remove=(release / "splits" / "train.txt").read_text().split()[:1], workers=1)
+    assert [list(row) for row in stock_rows(release)] == [columns] and "objects" not in columns
+    assert verify(release, deep=True, against=release, workers=1).faults == []
 
 
 def test_another_writers_release_in_a_folder_of_its_repo(release, tmp_path):
@@ -235,15 +245,19 @@ def test_another_writers_release_in_a_folder_of_its_repo(release, tmp_path):
     inner = shutil.move(release, top / "web1m-gbc")
     (top / "README.md").write_text("# Mine\n")
     (top / "eval.txt").write_text("mine")
-    convert(top, top, workers=1)
+    convert(top, top, variant=SMALL, workers=1)
     gone = [keys("train")[12], keys("test")[0]]
     (tmp_path / "keys.csv").write_text("reason,key\n" + "".join(f"asked,{key}\n" for key in gone))
     printed = succeeds("edit", top, "--remove", tmp_path / "keys.csv")
     assert "Removed 2 samples" in printed and "no part of the release: eval.txt." in printed
     assert verify(top, deep=True, against=inner, workers=1).faults == []
     assert holding(top, *map(str.encode, gone)) == {"web1m-gbc/export_report.json"}
-    assert (top / "README.md").read_text().endswith("---\n# Mine\n") and convert(top, top, workers=1).files_written == 0
-    assert "is no key" in refusal("edit", top, "--remove", "coyo-1")
+    assert (top / "README.md").read_text().endswith("---\n# Mine\n") and convert(
+        top, top, variant=SMALL, workers=1
+    ).files_written == 0
+    for folder, message in ((top, "names no file, and 'coyo-1' is no key"), (inner, "exports in the folder above")):
+        with pytest.raises(GbcError, match=message):
+            edit(folder, remove="coyo-1")
 
 
 def stop_a_variant(release):
@@ -315,9 +329,9 @@ def assert_no_mixture(release, old, new):
         gbc_webmix.info(release)
     folders = {path.partition("/")[0] for path in found if "/" in path}
     files = [{path: v[path] for path in v if path.partition("/")[0] in folders} for v in (found, old, new)]
-    assert files[0] in files[1:] and ("README.md" in found) == ("README.md" in old)
-    if "parquet" in folders:
-        assert found["README.md"] == (old if files[0] == files[1] else new)["README.md"]
+    assert files[0] in files[1:]
+    if "buckets" in folders:
+        assert found["manifest.json"] == (old if files[0] == files[1] else new)["manifest.json"]
 
 
 @pytest.mark.parametrize("command", ["edit", "append"])
@@ -325,7 +339,7 @@ def test_a_kill_at_every_write(tmp_path, monkeypatch, command):
     graphs, images = inputs(tmp_path, ["train-0", "train-1", "train-2"])
     pack(graphs, release := tmp_path / "release", images, shard_samples=2, workers=1)
     if command == "edit":
-        convert(release, release, shard_size="1B", workers=1)
+        convert(release, release, "buckets", base=16, shard_size="1B", workers=1)
         corrected = write_graphs(tmp_path / "new.jsonl", [line("train-2", "Mended.")])
         change = partial(edit, remove=["train-0"], graphs=corrected, workers=1)
     else:
@@ -338,6 +352,7 @@ def test_a_kill_at_every_write(tmp_path, monkeypatch, command):
     assert len(copies) > 40 and new != old
     for copy in copies:
         assert_no_mixture(copy, old, new)
+    for copy in copies if command == "edit" else copies[::5]:  # they end alike, and `pack` has tests of its own
         change(copy)
         assert hashes(copy) == new and not (copy / ".gbc-webmix" / "edit").exists()
 

@@ -119,6 +119,10 @@ class Draft:
         top = self._path(path.partition("/")[0])
         if os.path.ismount(top):
             raise GbcError(f"{top} is a mount point, so it cannot be swapped. Mount it elsewhere, and link to it.")
+        if top.is_symlink() and top.is_dir() and top.resolve().is_relative_to(self._path("").resolve()):
+            raise GbcError(
+                f"{top} is a link to another folder of the release, so it cannot be swapped. Remove the link."
+            )
         folder = next(parent for parent in self._path(path).parents if parent.exists())
         if not os.access(folder, os.W_OK):
             raise GbcError(f"{folder}: cannot write there. Check your permissions.")
@@ -169,7 +173,7 @@ class Draft:
 
 def _move(file: Path, target: Path) -> None:
     """Unless it has moved already. A linked folder may lie on another disk."""
-    if file.exists():
+    if os.path.lexists(file):
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(file, target)
 

@@ -18,7 +18,7 @@ from gbc_shards.export.manifest import MANIFEST, Manifest
 from gbc_shards.front_matter import README, Card
 from gbc_shards.jobs.journal import Journal
 from gbc_shards.keys import among, key_list
-from gbc_shards.native.dataset import GRAPHS, HEADER_KEY, IMAGES, INFO, META, SHARD_FILES
+from gbc_shards.native.dataset import GRAPHS, HEADER_KEY, IMAGES, INFO, META, SHARD_FILES, Dataset
 from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
 from gbc_shards.native.manifest import read_keys, summarize_manifest
 from gbc_shards.native.reader import shared_reader
@@ -29,6 +29,7 @@ from gbc_shards.native.release import (
     SPLITS,
     Release,
     open_release,
+    release_root,
     removed_keys,
     split_list_names,
     split_name,
@@ -92,7 +93,7 @@ def edit(
     file = None if graphs is None else GraphFile(os.fspath(graphs))
     with editing(release, workers, progress) as editor:
         datasets, gone = editor.datasets, removed_keys(editor.release.root)
-        keys = [] if remove is None else KeyList.read(_file_or_keys(remove), datasets, gone).keys.to_pylist()
+        keys = [] if remove is None else _read_keys(remove, datasets, gone)
         if set(keys) & set(gone):
             editor.notes.append(f"Removed before: {len(set(keys) & set(gone)):,} of the keys.")
         corrections = Corrections()
@@ -102,11 +103,15 @@ def edit(
         return editor.apply(Changes(key_list(keys), corrections))
 
 
-def _file_or_keys(given: Source | Sequence[str]) -> Source | Sequence[str]:
-    """Text that names no file and does not look like a file's name is the keys themselves."""
+def _read_keys(given: Source | Sequence[str], datasets: list[Dataset], gone: list[str]) -> list[str]:
+    """Text that names no file is the keys themselves."""
     if not isinstance(given, str) or os.path.exists(os.path.expanduser(given)):
-        return given
-    return given if "/" in given or given.lower().endswith((".txt", ".csv", ".tsv")) else [given]
+        return KeyList.read(given, datasets, gone).keys.to_pylist()
+    try:
+        return _read_keys([given], datasets, gone)
+    except GbcError as error:
+        problem = str(error).partition(": ")[2].partition(". List")[0]
+        raise GbcError(f"`remove` names no file, and {problem}. Nothing is changed: check it.") from None
 
 
 @contextmanager
@@ -269,7 +274,7 @@ class Editor:
         changed = {*swap.written, *swap.deleted}
         others = [path for path in self._paths if top / path not in ours and path not in changed]
         if others:
-            yield f"Not looked into, as no part of the release: {_some(others)}."
+            yield f"Check these files yourself, since they are no part of the release: {_some(others)}."
         linked = [path for path in self._paths if path in changed and _has_other_names(str(top / path))]
         if linked:
             yield f"These were links, and the files that they shared keep the old content: {_some(linked)}."
@@ -306,6 +311,16 @@ def _check_not_a_part(release: Release) -> None:
     if first.variant != DEFAULT_VARIANT and first.folder.levels_below(release.root) < 2:
         whole = first.folder.parent.parent
         raise GbcError(f"{release.root} is a part of a release, whose parts must stay alike. Give {whole}.")
+    above = release.root.parent
+    if release.root == release.top and _lists_exports(above) and release_root(above).path == release.root.name:
+        raise GbcError(f"{release.root} has its card and its exports in the folder above it. Give {above}.")
+
+
+def _lists_exports(folder: Location) -> bool:
+    try:
+        return any(map(configs.export_folder, Card.read(folder).entries("configs").values()))
+    except GbcError:  # it may be any README
+        return False
 
 
 def _check_whole(release: Release) -> None:
