@@ -20,7 +20,7 @@ def commands():
 
 
 def test_every_command_is_a_typed_function_whose_help_names_its_arguments(commands):
-    assert len(commands) == 13
+    assert len(commands) == 14
     for name in commands:
         function = getattr(gbc_webmix, name)
         parameters = inspect.signature(function).parameters

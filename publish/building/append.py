@@ -1,4 +1,4 @@
-"""`pack --append`: pack new samples aside, give them each variant's encoding, and join them to the release."""
+"""Append to a release: pack new samples aside, give them each variant's encoding, and join them to it."""
 
 from collections.abc import Callable
 from contextlib import suppress
