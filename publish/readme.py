@@ -49,9 +49,8 @@ def card(release: Source, report: Source | None = None, *, add: str | Sequence[s
     data = open_release(output.root) if dataset_folders(root) else None
     exports, stated = exports_in(output.root, root), ReportFile(file).report
     only_exports = bool(exports) and not data
-    if (
-        only_exports and stated and str(file) != str(root / REPORT)
-    ):  # these facts are about the release, and not about a copy
+    if only_exports and stated and str(file) != str(root / REPORT):
+        # These facts are about the release, and not about a copy.
         own = ReportFile(root / REPORT).report
         stated.facts.repo_id, stated.facts.pictured = own.facts.repo_id if own else None, []
     if only_exports and (stated or report is None):

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import starmap
 
 import numpy as np
 import pyarrow as pa
@@ -91,18 +92,25 @@ def save_report(new: Report, output: Output) -> None:
 
 
 def report_of_exports(manifests: dict[Location, Manifest], old: Report | None) -> Report:
-    """The figures of exports, with what `old` knows of them. That is their earlier report, or their release's."""
-    exports = fullest_first(Export(place.path, manifest) for place, manifest in manifests.items())
-    splits = splits_of(exports, old)
+    """The figures of exports, with a sample from the fullest of them."""
+    by_folder = {place.path: manifest for place, manifest in manifests.items()}
+    new, fullest = counted_exports(by_folder, old), fullest_first(starmap(Export, by_folder.items()))[0]
+    place = next(place for place in manifests if place.path == fullest.folder)
+    look_at_export(place, manifests[place], new)
+    if old and (new.graphs or old.variants or not new.example):  # counted over all graphs, and not over a few
+        new.captions_only = old.captions_only
+    return new
+
+
+def counted_exports(manifests: dict[str, Manifest], old: Report | None) -> Report:
+    """What their manifests say, with what `old` knows of them. That is their earlier report, or their release's."""
+    splits = splits_of(starmap(Export, manifests.items()), old)
     new = Report(VERSION, sum(split.samples for split in splits.values()), splits, {})
     if old:
         new.facts, new.selection, new.removed, new.appended = old.facts, old.selection, old.removed, old.appended
         if new.graph_count == old.graph_count:  # so they are the same graphs
             new.graphs, new.repairs = old.graphs, old.repairs
-    place = next(place for place in manifests if place.path == exports[0].folder)
-    look_at_export(place, manifests[place], new)
-    if old and (new.graphs or old.variants or not new.example):  # counted over all graphs, and not over a few
-        new.captions_only = old.captions_only
+        new.metadata, new.captions_only = old.metadata, old.captions_only
     return new
 
 

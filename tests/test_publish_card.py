@@ -1,5 +1,7 @@
 """The card on its way to the Hub: deleted blocks, a mirror's credit, and exports alone."""
 
+import json
+
 import pytest
 
 from gbc_webmix import card, convert, publish
@@ -44,3 +46,13 @@ def test_buckets_keep_their_card(hub, repo, release, out):
     publish(out, repo, workers=1)
     assert blocks_in(published(hub, repo)) == blocks_in(text_of(out))
     assert f'snapshot_download("{repo}"' in published(hub, repo) and publish(out, repo, workers=1).commits == 0
+
+
+def test_a_mirror_that_is_made_on_the_way_up_gets_a_card_that_follows_its_splits(hub, repo, release):
+    with_facts(release, license="mit", name="Streets")
+    for split, samples in (("val", 6), ("train", 30)):
+        publish(release, repo, to="parquet", variant=SMALL, split=split, workers=1)
+        assert f"{samples} images" in published(hub, repo) and "images.zip" not in published(hub, repo)
+        assert json.loads(hub.files(repo)["export_report.json"])["gbc_webmix"]["samples"] == samples
+    assert "license: mit" in published(hub, repo) and "# Streets" in published(hub, repo)
+    assert publish(release, repo, to="parquet", variant=SMALL, split="train", workers=1).commits == 0

@@ -17,7 +17,7 @@ from gbc_shards.export.tar import TarFiles
 from gbc_shards.front_matter import README, Card
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.storage.location import Location
-from publish.report import variant_figures
+from publish.report import counted_exports, variant_figures
 from publish.upload.bundle import Bundle
 
 
@@ -73,7 +73,8 @@ def with_sections(card: Card, bundle: Bundle, report: Report | None, holdings: H
     if bundle.converted_from:
         local = with_credit(local, bundle.converted_from)
     card = with_choices_of(card, local, holdings, notes)
-    if report and (find_blocks(card) or find_blocks(local)):
+    is_new_mirror = bundle.converted_from and README not in holdings.paths
+    if report and (find_blocks(card) or find_blocks(local) or is_new_mirror):
         return rendered(card, report, sections(card, report, holdings))
     return card
 
@@ -89,7 +90,7 @@ def _prose(card: Card) -> str:
 
 
 def merged_report(
-    bundle: Bundle, head: Location, present: list[Dataset], variants: set[str], repo_id: str, notes: list[str]
+    bundle: Bundle, head: Location, present: list[Dataset], variants: set[str], holdings: Holdings, notes: list[str]
 ) -> tuple[Report | None, bytes]:
     """The report, and the file's new content, which is empty if the repo's file can stay.
 
@@ -100,10 +101,11 @@ def merged_report(
     if ours and not ours.variants and variants and not bundle.release and not theirs:
         ours = None  # it counts only its exports, and would misstate the repo's native data
     report = _joined_reports(bundle, ours, theirs)
-    if report:
+    if report and variants:
         _add_variants(report, bundle, present, notes)
-        if variants or bundle.retired:  # a mirror has no native data, and its report describes its source
-            report.variants = {name: figures for name, figures in report.variants.items() if name in variants}
+        report.variants = {name: figures for name, figures in report.variants.items() if name in variants}
+    elif not variants and holdings.exports:
+        report = _report_of_mirror(report, bundle, holdings.exports)
     values: dict[str, object] = {key: value for key, value in local.data.items() if key not in (KEY, *remote.data)}
     kept = [key for key, value in local.data.items() if key != KEY and repr(remote.data.get(key, value)) != repr(value)]
     if REPORT in bundle.included:
@@ -113,7 +115,7 @@ def merged_report(
     if report:
         report.forget_removed()
     if report and report != theirs:
-        report.check(f"{REPORT}, merged with the one in {repo_id}")
+        report.check(f"{REPORT}, merged with the one in {holdings.repo_id}")
         values[KEY] = report
     if ours and report:
         merged_facts = asdict(report.facts)
@@ -123,6 +125,21 @@ def merged_report(
             f'The repo\'s {REPORT} keeps its own {", ".join(kept)}. To publish yours, add `include="{REPORT}"`.'
         )
     return report, remote.with_values(values) if values else b""
+
+
+def _report_of_mirror(known: Report | None, bundle: Bundle, exports: dict[str, Manifest]) -> Report | None:
+    """A repo without native data counts its exports. One that is made on the way up has its source's facts."""
+    if not known and bundle.converted_from:
+        known = ReportFile(bundle.converted_from.root / REPORT).report
+        if known:
+            known.facts.repo_id, known.facts.pictured, known.example = None, [], None
+    if not known:
+        return None
+    report = counted_exports(exports, known)
+    example = known.example
+    if example and report.splits.get(example.split) == known.splits.get(example.split):  # so its sample is still there
+        report.example = example
+    return report
 
 
 def _joined_reports(bundle: Bundle, ours: Report | None, theirs: Report | None) -> Report | None:

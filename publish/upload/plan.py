@@ -188,14 +188,14 @@ class UploadPlan:
         paths = self.remote.keys() - set(self.deletions) | self._wanted
         native = Release(self.head, (*kept, *bundle.datasets.values()))
         held = {dataset.variant for dataset in (*native.datasets, *filter(self.keeps, self.unreadable_datasets))}
-        report, report_text = merged_report(bundle, self.head, kept, held, self.repo_id, self.notes)
+        holdings = Holdings(paths, self.exports, bundle.release_folder, self.repo_id)
+        report, report_text = merged_report(bundle, self.head, kept, held, holdings, self.notes)
 
         card = merged_card(bundle, self.head, self.exports, paths, self.notes)
         old = RepoState(self.old_card, Release(self.head, tuple(self.remote_datasets)), self.remote_exports)
         if self.uploads or self.deletions or bundle.default or card.text != self.old_card.text:
             card = with_defaults(old, RepoState(card, native, self.exports), bundle.default)
         self.notes += default_notes(old, RepoState(card, native, self.exports))
-        holdings = Holdings(paths, self.exports, bundle.release_folder, self.repo_id)
         card = with_sections(card, bundle, report, holdings, self.notes)
 
         documents = {bundle.in_release(REPORT): report_text}
