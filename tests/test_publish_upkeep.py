@@ -7,6 +7,7 @@ import shutil
 import subprocess
 
 import datasets
+import huggingface_hub
 import pytest
 
 import gbc_webmix
@@ -232,3 +233,30 @@ def test_what_verify_finds_without_reading_everything(hub, full):
     hub.put(full, damage)
     found = {fault.file.removeprefix(f"hf://datasets/{full}/") for fault in verify(full, workers=1).faults}
     assert found == {*damage, "README.md"}
+
+
+def test_a_takedown_from_a_download_of_a_repo_that_was_converted_on_the_way_up(hub, repo, tmp_path):
+    (tmp_path / "a.png").write_bytes(data.picture())
+    lines = [json.dumps(data.simple_graph() | {"key": f"k{n}", "img_path": "a.png"}) for n in range(12)]
+    (tmp_path / "graphs.jsonl").write_text("\n".join(lines))
+    gbc_webmix.pack(tmp_path / "graphs.jsonl", tmp_path / "old", tmp_path, shard_samples=4, workers=1)
+    publish(tmp_path / "old", repo, workers=1)
+    whole, trial = {"to": "parquet", "shard_size": "10kB", "workers": 1}, {"to": "parquet", "limit": 3, "workers": 1}
+    for options in (whole, trial):
+        publish(repo, repo, **options)
+
+    copy = huggingface_hub.snapshot_download(repo, repo_type="dataset", local_dir=tmp_path / "copy")
+    gbc_webmix.edit(copy, remove=["k1"], workers=1)
+    done = publish(copy, repo, replace=True, workers=1)
+    assert [path.split("/")[1] for path in sorted(done.replaced) if path.startswith("parquet/")] == [
+        "original-subset",
+        "original",
+    ]
+    assert stock_keys(repo) == [f"k{n}" for n in range(12) if n != 1] and verify(repo, deep=True, workers=1).ok
+    assert stock_keys(repo, name="original-subset") == ["k0", "k2"]
+    after = visible(hub, repo)
+    for options in (whole, trial):
+        publish(repo, repo, **options)
+    assert visible(hub, repo) == after
+    with pytest.raises(GbcError, match="'k1', which was taken down"):
+        publish(tmp_path / "old", repo, replace=True, workers=1)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from gbc_shards.export import configs
 from gbc_shards.export.credit import credit_mirror
 from gbc_shards.export.files import intact_files, make_files
 from gbc_shards.export.folder import ExportFolder
+from gbc_shards.export.format import Format
 from gbc_shards.export.formats import settings_for
 from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.export.plan import Planner
@@ -17,6 +18,7 @@ from gbc_shards.front_matter import README, Card
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.jobs.journal import Journal
 from gbc_shards.native.release import Release, listed_names, open_release, removed_keys
+from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
 from gbc_shards.subset import Subset
@@ -135,7 +137,12 @@ def convert(
 
 
 def plan_exports(
-    release: Release, output: Output, options: Options, workers: Workers, notes: list[str]
+    release: Release,
+    output: Output,
+    options: Options,
+    workers: Workers,
+    notes: list[str],
+    earlier_folder: Callable[[Format], Location] | None = None,
 ) -> list[ExportFolder]:
     """Decide every file of each variant's export. Nothing is written."""
     variants, key_list = listed_names(options.variant), None
@@ -149,7 +156,10 @@ def plan_exports(
     settings = settings_for(options.to, options.image, subset, **own)
     if settings.encoding and not options.image:
         notes.append(_JPEG_NOTE)
-    planner, splits = Planner(release, output, settings, subset, workers, notes), listed_names(options.split)
+    planner, splits = (
+        Planner(release, output, settings, subset, workers, notes, earlier_folder),
+        listed_names(options.split),
+    )
     return [ExportFolder(output, *planner.plan(name, splits)) for name in planner.variants(variants)]
 
 

@@ -38,6 +38,10 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     def encoding(self) -> Encoding | None:
         return None if self.image in ("keep", "none") else Encoding.parse(self.image, "`image`")
 
+    @property
+    def is_subset(self) -> bool:
+        return bool(self.where or self.keys or self.limit)
+
     def difference(self, asked: "Settings") -> str:
         """Such as "`limit` 10, not unset"."""
         old, new = self._shown(), asked._shown()
@@ -125,7 +129,7 @@ class Manifest(Versioned, omit_defaults=True):
 
     @property
     def is_subset(self) -> bool:
-        return bool(self.settings.where or self.settings.keys or self.settings.limit)
+        return self.settings.is_subset
 
     @property
     def content_sha256(self) -> str:

@@ -1,6 +1,7 @@
 """Decide every file of every export before any is written."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ from gbc_shards.native.manifest import read_keys
 from gbc_shards.native.release import Release
 from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.survey import SplitSurvey, survey
+from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.subset import Subset
 
@@ -44,6 +46,7 @@ class Planner:
     subset: Subset
     workers: Workers
     notes: list[str]
+    earlier_folder: Callable[[Format], Location] | None = None  # of the export so far, if it is not in the output
 
     def variants(self, names: list[str]) -> list[str]:
         """Those that were named, or else all that the format takes."""
@@ -83,12 +86,13 @@ class Planner:
         source = split.sha256 if isinstance(rows, range) else _sha256(split.sha256.encode() + _bytes(rows))
         journal, parts = Journal(self.output, format.own_folder), format.files(split, rows) if len(rows) else {}
         left_out = len(rows) - sum(map(len, parts.values()))
-        manifest = Manifest.read(self.output.root / format.path(MANIFEST))
+        earlier = self.earlier_folder(format) if self.earlier_folder else self.output.root / format.folder
+        manifest = Manifest.read(earlier / MANIFEST)
         listed = manifest and manifest.splits.get(dataset.split)
         edited = EDITED + split.sha256
         if manifest and listed and (manifest.settings, listed.source_sha256) == (self.settings, edited):
             source = edited
-            kept = self._listed_files(format, manifest, dataset, parts)
+            kept = self._listed_files(earlier, manifest, dataset, parts)
             if kept:
                 parts, left_out = kept, listed.left_out
         elif journal.job() and edited in _sources_in_receipts(journal):  # it was stopped while making them again
@@ -104,14 +108,14 @@ class Planner:
         return SplitPlan(origin, split.held_out, left_out, files)
 
     def _listed_files(
-        self, format: Format, manifest: Manifest, dataset: Dataset, fresh: dict[str, Rows]
+        self, folder: Location, manifest: Manifest, dataset: Dataset, fresh: dict[str, Rows]
     ) -> dict[str, Rows] | None:
         """The rows of each file of an edited split. None if they cannot be told, so that it is cut anew."""
         entries = manifest.splits[dataset.split].files
         rows = np.concatenate([np.zeros(0, np.int64), *map(as_array, fresh.values())])
         if self.settings.shuffle is not None or self.settings.limit is not None:  # these would now choose others
             try:
-                keys = joined(fetch_keys(self.output.root / format.path(file.path), manifest) for file in entries)
+                keys = joined(fetch_keys(folder / file.path, manifest) for file in entries)
             except DataError:
                 return None
             rows = key_rows(keys, read_keys(dataset))

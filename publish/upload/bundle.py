@@ -11,6 +11,7 @@ from card.render import FIGURES
 from card.report import REPORT, Report, Variant
 from gbc_shards.errors import GbcError
 from gbc_shards.export import configs
+from gbc_shards.export.format import Format
 from gbc_shards.export.formats import exports_in, fetch_keys, format_of
 from gbc_shards.export.manifest import MANIFEST, FileEntry, Manifest
 from gbc_shards.front_matter import README, Card, Entry
@@ -76,7 +77,7 @@ class Bundle:
                 if dataset.downloaded:
                     self._add_dataset(dataset, inner)
         for folder, manifest in exports_in(self.root, inner).items():
-            self._add_export(folder, manifest, repo_folder(manifest, head, subset_name, folder.name))
+            self._add_export(folder, manifest, repo_folder(format_of(manifest), head, subset_name, folder.name))
         lists = [f"{SPLITS}/{name}" for name in split_list_names(inner)]
         # Without the lists, nothing has shown that graphs/ holds no graph of an absent split.
         if lists and self.release:
@@ -173,10 +174,9 @@ class Bundle:
                 self.add(f"{folder}/{entry.path}", place / entry.path, role, entry.sha256)
 
 
-def repo_folder(manifest: Manifest, head: Location, subset_name: str | None, local_name: str = "") -> str:
+def repo_folder(format: Format, head: Location, subset_name: str | None, local_name: str = "") -> str:
     """Where an export goes in a repo. A subset says in its name that it is one."""
-    format = format_of(manifest)
-    if not format.in_card or not manifest.is_subset:
+    if not format.in_card or not format.settings.is_subset:
         return format.folder
     if subset_name:
         return f"{format.folder}{SUBSET}-{subset_name}"

@@ -79,12 +79,6 @@ def with_sections(card: Card, bundle: Bundle, report: Report | None, holdings: H
     return card
 
 
-def removed_keys(report_file: Location) -> set[str]:
-    """The samples that a report lists as taken down."""
-    report = ReportFile(report_file).report
-    return {gone.key for gone in report.removed} if report else set()
-
-
 def _prose(card: Card) -> str:
     return " ".join(own_prose(card).split())
 

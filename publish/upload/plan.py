@@ -31,6 +31,7 @@ from gbc_shards.native.release import (
     dataset_or_fault,
     inner_releases,
     release_root,
+    removed_keys,
     split_order,
 )
 from gbc_shards.storage.hub import HubTree
@@ -39,7 +40,7 @@ from gbc_shards.storage.output import STATE, Output
 from gbc_shards.versions import check_version
 from publish.upload.bundle import Bundle
 from publish.upload.defaults import RepoState, default_notes, with_defaults
-from publish.upload.documents import export_documents, merged_card, merged_report, removed_keys, with_sections
+from publish.upload.documents import export_documents, merged_card, merged_report, with_sections
 from publish.upload.files import Additions, Listing, Role, not_yet_in
 
 MOST_FILES = 100  # in one commit, as the Hub advises
@@ -271,9 +272,11 @@ class UploadPlan:
 
     def _outdated_picture(self) -> set[str]:
         """The card's picture may show a sample that the bundle takes down. One of the bundle's own replaces it."""
-        files = (self.bundle.report_file, self.head / self.bundle.in_release(REPORT))
-        ours, theirs = (removed_keys(file) for file in files)
-        return {FIGURES["samples"]} if ours - theirs else set()
+        ours, theirs = (
+            removed_keys(self.bundle.report_file.parent),
+            removed_keys(self.head / self.bundle.release_folder),
+        )
+        return {FIGURES["samples"]} if set(ours) - set(theirs) else set()
 
     def _vanished(self) -> set[str]:
         """The repo's splits and lists that a whole release no longer has."""

@@ -11,7 +11,7 @@ from publish.upload.plan import MOST_FILES, Commit, UploadPlan
 
 _STAGING_TITLE = "Publish with gbc-webmix, staged until it is whole"
 _DESCRIPTION = (
-    "Made with `gbc-webmix publish --pull-request`. It stays a draft until every file is there. Merging it adds "
+    "Made with `gbc-webmix publish`. It stays a draft until every file is there. Merging it adds "
     "the data, its manifests and its entries in the card at once."
 )
 _LONGEST_TITLE = 200

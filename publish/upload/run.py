@@ -6,13 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from huggingface_hub import constants
-
-from gbc_shards.errors import LOG, GbcError, redacted
-from gbc_shards.export.convert import Options, plan_exports
-from gbc_shards.front_matter import README
+from gbc_shards.errors import GbcError, redacted
+from gbc_shards.export.convert import Options
 from gbc_shards.native.release import open_release
-from gbc_shards.storage.hub import HubTree, Token, trimmed
+from gbc_shards.storage.hub import Token, trimmed
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate, repo_named
@@ -20,12 +17,11 @@ from gbc_shards.verify import verify
 from publish.upload import extras
 from publish.upload.bundle import Bundle
 from publish.upload.client import Client
-from publish.upload.plan import UploadPlan, absent_folder, release_folder
+from publish.upload.plan import absent_folder, release_folder
+from publish.upload.publication import Publication
 from publish.upload.pull_requests import Proposal
-from publish.upload.safety import check_plan
-from publish.upload.sending import send
 from publish.upload.staging import Staging, scratch_folder
-from publish.upload.summary import Published, storage_warning, summary
+from publish.upload.summary import Published
 
 
 def publish(
@@ -96,63 +92,35 @@ def publish(
     options = Options(to or "", variant, split, where, keys, shuffle, limit, image, caption, base, shard_size)
     _check_arguments(folder, options, revision, tag, subset_name, pull_request)
     with Client(repo_id, trimmed(token), timeout) as client, ExitStack() as stack:
-        if to:
-            source = open_release(locate(folder, revision, token, storage_options))
-            scratch = stack.enter_context(scratch_folder(repo_id))
-            planned = plan_exports(source, scratch, options, workers, notes)
-            root, local = scratch.root, source.top or source.root
-        else:
-            root = local = _verified(folder, workers, progress)
+        source = open_release(locate(folder, revision, token, storage_options)) if to else None
+        place = (source.top or source.root) if source else _verified(folder, workers, progress)
         head = client.head()
         if pull_request and not head:
             raise GbcError(f"There is no dataset {repo_id} to propose a change to. Check the name, and your login.")
-        repo = Location(head) if head else absent_folder()
-        bundle = Bundle(root, release_folder(root, head), default)
-        staging = Staging.of(source, planned, repo, subset_name) if to else None
-        if staging:
+        repo, staging = Location(head) if head else absent_folder(), None
+        if source:
+            scratch = stack.enter_context(scratch_folder(repo_id))
+            staging = Staging.planned(source, scratch, options, repo, subset_name, workers, notes)
+            bundle = Bundle(scratch.root, release_folder(scratch.root, head), default)
             staging.fill(bundle, head)
         else:
+            bundle = Bundle(place, release_folder(place, head), default)
             bundle.gather(repo, subset_name)
         if subset_name and not any(export.manifest.is_subset for export in bundle.exports.values()):
             raise GbcError("`subset_name` names an export made with `where`, `keys` or `limit`, and there is none.")
-        extras.include(bundle, local, [include] if isinstance(include, str | os.PathLike) else include)
-        proposal = Proposal(client, bundle.subject) if pull_request else None
-        if staging and head:
-            staging.find_in(head, proposal.head if proposal else client.head(staging.branch))
-            staging.fill(bundle, head)
+        extras.include(bundle, place, [include] if isinstance(include, str | os.PathLike) else include)
 
-        plan = _checked_plan(client, bundle, head, replace or dry_run, tag)
-        result = _preview(client, plan, staging, public, tag, dry_run)
-        result.notes[:0] = notes
+        proposal = Proposal(client, bundle.subject) if pull_request else None
+        publication = Publication(client, bundle, head, staging, proposal, replace or dry_run, public, tag)
+        preview = publication.preview(dry_run)
+        preview.notes[:0] = notes
         if dry_run:
-            return result
+            return preview
         if staging:
             staging.check_room(workers, bundle)
         if on_plan:
-            on_plan(result)
-
-        head = head or client.create(public)
-        if staging and staging.missing:
-            if not proposal:
-                client.create_branch(staging.branch, head)
-            staging.stage(client, proposal.revision() if proposal else staging.branch, head, workers, progress)
-            head = client.pinned()
-            staging.fill(bundle, head)
-            plan = _checked_plan(client, bundle, head, replace, tag)
-            result = _with_real_figures(result, plan, tag)
-        if not proposal:
-            head, result.commits = send(client, plan, head, replace)
-        elif plan.last_commit().paths:
-            head, result.commits = proposal.complete(
-                plan, lambda: _checked_plan(client, bundle, client.pinned(), replace)
-            )
-            result.pull_request = f"{constants.ENDPOINT}/datasets/{repo_id}/discussions/{proposal.number}"
-        if staging and not proposal:
-            client.delete_branch(staging.branch)
-        if tag:
-            client.tag(tag, head)
-        result.commit = head.commit
-        return result
+            on_plan(preview)
+        return publication.carry_out(preview, workers, progress)
 
 
 def _check_arguments(
@@ -178,39 +146,3 @@ def _verified(folder: Source, workers: int | None, progress: bool) -> Location:
         first = next((fault for fault in faults if fault.check == "held-out"), faults[0])
         raise GbcError(f"Nothing was published: {first}. `gbc-webmix verify` lists all {len(faults):,} faults.")
     return root
-
-
-def _checked_plan(
-    client: Client, bundle: Bundle, head: HubTree | None, replace: bool, tag: str | None = None
-) -> UploadPlan:
-    plan = UploadPlan(bundle, head, client.repo_id)
-    check_plan(plan, replace)
-    tagged = client.head(tag) if tag and head else None
-    if tagged and (tagged != head or plan.last_commit().paths):
-        raise GbcError(f"{client.repo_id}: the tag {tag} already marks another commit. Choose a new tag.")
-    if README in plan.documents:
-        client.check_card(plan.documents[README].decode())
-    return plan
-
-
-def _preview(
-    client: Client, plan: UploadPlan, staging: Staging | None, public: bool, tag: str | None, dry_run: bool
-) -> Published:
-    result = summary(plan, tag)
-    result.to_read = staging.bytes_to_read() if staging else 0
-    if public and plan.tree:
-        result.notes.append("The repo exists, so `public=True` leaves its visibility as it is.")
-    if warning := storage_warning(client, plan, sum(result.uploads.values()), public):
-        result.notes.append(warning)
-        if not dry_run:
-            LOG.warning(warning)  # now, since the notes are seen only after the upload
-    return result
-
-
-def _with_real_figures(preview: Published, plan: UploadPlan, tag: str | None) -> Published:
-    """Once the files are converted, their sizes and their manifests are known."""
-    result = summary(plan, tag)
-    staged = {path: plan.bundle.files[path].size for path in plan.uploads if path in preview.uploads}
-    result.uploads, result.notes = staged | result.uploads, list(dict.fromkeys([*preview.notes, *result.notes]))
-    result.is_new_repo, result.to_read = preview.is_new_repo, preview.to_read
-    return result

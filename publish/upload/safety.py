@@ -16,14 +16,13 @@ from gbc_shards.keys import joined, key_list
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, Dataset
 from gbc_shards.native.held_out import is_held_out, keys_by_graph
 from gbc_shards.native.manifest import read_keys
-from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE
+from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, removed_keys
 from gbc_shards.storage.hub import HubTree
 from gbc_shards.storage.location import Location
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import disagreement, first_shared
 from gbc_shards.verify.release import split_lists
 from publish.upload.bundle import Export
-from publish.upload.documents import removed_keys
 from publish.upload.extras import check_no_held_out_graph
 from publish.upload.plan import UploadPlan
 
@@ -60,7 +59,7 @@ def check_plan(plan: UploadPlan, may_replace: bool) -> None:
 
 def _check_removed(plan: UploadPlan) -> None:
     """A copy from before a takedown must not bring its samples back."""
-    removed = key_list(removed_keys(plan.head / plan.bundle.in_release(REPORT)))
+    removed = key_list(removed_keys(plan.head / plan.bundle.release_folder))
     if not len(removed):
         return
     lists = [(dataset.folder, read_keys(dataset)) for dataset in plan.bundle.datasets.values()]

@@ -19,6 +19,7 @@ from huggingface_hub import cached_assets_path
 
 from gbc_shards import limits
 from gbc_shards.errors import DataError, GbcError
+from gbc_shards.export.convert import Options, plan_exports
 from gbc_shards.export.files import PlannedFile
 from gbc_shards.export.folder import ExportFolder
 from gbc_shards.export.format import card_features
@@ -92,12 +93,24 @@ class Staging:
     held: dict[str, RepoFile] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, source: Release, planned: list[ExportFolder], head: Location, subset_name: str | None) -> "Staging":
+    def planned(
+        cls,
+        source: Release,
+        scratch: Output,
+        options: Options,
+        head: Location,
+        subset_name: str | None,
+        workers: int | None,
+        notes: list[str],
+    ) -> "Staging":
+        """Plan as `convert` would into the repo `head`, so that an export there that was edited keeps its files."""
         staging = cls(source, {}, {})
-        for export in planned:
+        exports = plan_exports(
+            source, scratch, options, workers, notes, lambda format: head / repo_folder(format, head, subset_name)
+        )
+        for export in exports:
             _check_keys(source, export)
-            outline = export.complete({file.path: file.blank_entry() for file in export.files})
-            folder = repo_folder(outline, head, subset_name)
+            folder = repo_folder(export.format, head, subset_name)
             staging.folders[folder] = export
             staging.files |= {f"{folder}/{file.name}".lstrip("/"): file for file in export.files}
         return staging
