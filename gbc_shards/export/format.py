@@ -26,6 +26,7 @@ from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Sink
 
 GRAPHS_ONLY = "graphs"  # the name of an export without images
+SUBSET = "-subset"  # after the variant, in a repo's name for an export of only some rows
 JSON_BATCH_ROWS = 32  # so few that their graphs' text stays in the processor's cache
 ABSENT: Any = object()  # a part of a sample that this kind of file does not hold
 # What reading a damaged file back can raise.
@@ -101,6 +102,10 @@ class Format(ABC):
     def folder(self) -> str:
         """Where the manifest goes, relative to the output."""
         return f"{self.name}/{self.config_name}"
+
+    def is_subset_name(self, name: str) -> bool:
+        """Whether that is what this export may be called in a repo, if it is a subset."""
+        return self.in_card and self.settings.is_subset and name.startswith(self.config_name + SUBSET)
 
     @property
     def own_folder(self) -> str:

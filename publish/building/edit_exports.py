@@ -128,10 +128,16 @@ class ExportEdit:
         raise self._refusal("its columns are not those of the release")
 
     @property
+    def _folder(self) -> str:
+        """Its path below its output. A subset that was downloaded from a repo has the name that it got there."""
+        format = self.format
+        return f"{format.name}/{self.place.name}" if format.is_subset_name(self.place.name) else format.folder
+
+    @property
     def output(self) -> Output | None:
         """The folder with its card and its receipts, unless the export was moved from where `convert` put it."""
         output = self.place
-        for name in reversed(Path(self.format.folder).parts):
+        for name in reversed(Path(self._folder).parts):
             if output.name != name or not output.path:
                 return None
             output = output.parent
@@ -291,7 +297,8 @@ class ExportEdit:
                 origin.source_sha256, split.survey.held_out, rows_in_all, entries, split.left_out, origin.version
             )
         self._describe(draft.output, {name: listed[name] for name in sorted(listed, key=split_order)})
-        return Receipts(self.output.root.path, receipts) if self.output else None
+        is_converts = self.output and self._folder == self.format.folder  # only then can a rerun of it use them
+        return Receipts(self.output.root.path, receipts) if self.output and is_converts else None
 
     def _make(self, splits: list[_Split], scratch: Output, workers: int | None, progress: bool) -> dict[str, FileEntry]:
         """The files that change, by name. Images that the export has encoded are taken from its old files."""
@@ -324,10 +331,14 @@ class ExportEdit:
             draft.remove((self.place / MANIFEST).path)
         if not self.output:
             return
-        folder, name = draft.root / self.output.root.path, self.format.config_name
+        folder, name = draft.root / self.output.root.path, self.place.name
         card = Card.read(folder)
-        if configs.export_folder(card.entries("configs").get(name, {})) == self.format.folder:
-            card = configs.with_export(card, self.format, manifest) if splits else configs.without_config(card, name)
+        if configs.export_folder(card.entries("configs").get(name, {})) == self._folder:
+            card = (
+                configs.with_export(card, self.format, manifest, self._folder)
+                if splits
+                else configs.without_config(card, name)
+            )
             draft.write((folder / README).path, configs.with_default(card).text.encode())
 
 

@@ -11,7 +11,7 @@ from card.render import FIGURES
 from card.report import REPORT, Report, Variant
 from gbc_shards.errors import GbcError
 from gbc_shards.export import configs
-from gbc_shards.export.format import Format
+from gbc_shards.export.format import SUBSET, Format
 from gbc_shards.export.formats import exports_in, fetch_keys, format_of
 from gbc_shards.export.manifest import MANIFEST, FileEntry, Manifest
 from gbc_shards.front_matter import README, Card, Entry
@@ -32,8 +32,6 @@ from gbc_shards.native.release import (
 from gbc_shards.storage.location import Location
 from publish.report import compute_report
 from publish.upload.files import File, LocalFile, Role
-
-SUBSET = "-subset"  # after its variant, in the name of an export that has only some of the rows
 
 
 @dataclass
@@ -180,7 +178,7 @@ def repo_folder(format: Format, head: Location, subset_name: str | None, local_n
         return format.folder
     if subset_name:
         return f"{format.folder}{SUBSET}-{subset_name}"
-    if local_name.startswith(format.config_name + SUBSET):  # it was downloaded from a repo
+    if format.is_subset_name(local_name):  # it was downloaded from a repo
         return f"{format.name}/{local_name}"
     published = Manifest.read(head / format.folder / MANIFEST)
     return format.folder if published and published.is_subset else format.folder + SUBSET
