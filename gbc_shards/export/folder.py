@@ -155,13 +155,6 @@ class ExportFolder:
         return manifest, with_indexes(manifest, self.format)
 
 
-def with_indexes(manifest: Manifest, format: Format) -> dict[str, bytes]:
-    """Complete a manifest that has its splits, and return the small files that go with it."""
-    indexes = format.finish(manifest)
-    manifest.indexes = [IndexEntry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in indexes.items()]
-    return indexes
-
-
 def _in_format(plan: SplitPlan, format: Format) -> SplitPlan:
     """The same rows in the same files, with that format's columns."""
     origin = structs.replace(plan.origin, version=format.split_version(plan.held_out), columns=format.columns.stated)
@@ -172,3 +165,10 @@ def _lowest_version(origin: Origin) -> int:
     """An export that has nothing to do with `objects` keeps its manifest, and earlier releases can still read it."""
     is_searched = re.search(r"\bobjects\b", origin.settings.where or "", re.IGNORECASE)
     return OBJECTS_SINCE if states_objects(origin.columns) or is_searched else OBJECTS_SINCE - 1
+
+
+def with_indexes(manifest: Manifest, format: Format) -> dict[str, bytes]:
+    """Complete a manifest that has its splits, and return the small files that go with it."""
+    indexes = format.finish(manifest)
+    manifest.indexes = [IndexEntry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in indexes.items()]
+    return indexes

@@ -26,6 +26,7 @@ from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Sink
 
 GRAPHS_ONLY = "graphs"  # the name of an export without images
+SUBSET = "-subset"  # after the variant, in a repo's name for an export of only some rows
 JSON_BATCH_ROWS = 32  # so few that their graphs' text stays in the processor's cache
 ABSENT: Any = object()  # a part of a sample that this kind of file does not hold
 # What reading a damaged file back can raise.
@@ -102,6 +103,10 @@ class Format(ABC):
         """Where the manifest goes, relative to the output."""
         return f"{self.name}/{self.config_name}"
 
+    def is_subset_name(self, name: str) -> bool:
+        """Whether that is what this export may be called in a repo, if it is a subset."""
+        return self.in_card and self.settings.is_subset and name.startswith(self.config_name + SUBSET)
+
     @property
     def own_folder(self) -> str:
         """The folder in which every file is the export's."""
@@ -149,6 +154,14 @@ class Format(ABC):
 
     @abstractmethod
     def file_name(self, split: str, number: int, count: int) -> str: ...
+
+    def group(self, name: str) -> int:
+        """Files whose rows may not be mixed are in different groups, which are listed in the order of this number."""
+        return 0
+
+    def renumbered(self, split: str, names: list[str]) -> list[str]:
+        """The names that a split's files need once some have come or gone."""
+        return [self.file_name(split, number, len(names)) for number in range(len(names))]
 
     def why_left_out(self) -> str:
         """The cause, for a format whose `files` can leave rows out."""
