@@ -24,7 +24,7 @@ def branches(hub, repo):
 
 def scratch_files(home=None):
     found = Path(home or os.environ["HF_HOME"], "assets").rglob("*")
-    return [path for path in found if ".parquet" in path.name and path.suffix != ".json"]
+    return [path for path in found if ".parquet" in path.name and ".json" not in path.name]
 
 
 def test_the_readmes_command(hub, owned):
