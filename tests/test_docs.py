@@ -6,6 +6,8 @@ import re
 import shlex
 from types import SimpleNamespace
 
+import datasets
+
 import gbc_webmix
 from tests.support.data import ROOT
 from tests.support.run import succeeds
@@ -31,7 +33,8 @@ def test_the_readmes_three_jobs(hub, tmp_path):
     exec(*snippets("README.md", "python"), names := {})
     commands = [part for block in snippets("README.md", "sh")[2:] for part in re.split(r"\n| && ", block) if part]
     printed = [succeeds(*shlex.split(command)[1:], cwd=tmp_path) for command in commands]
-    assert names["row"]["image"].height == 512 and len(printed) == 6 and "Would create owner/name" in printed[-1]
+    assert names["row"]["image"].height == 512 and len(printed) == 7 and "Would create owner/name" in printed[-2]
+    assert "objects" in next(iter(datasets.load_dataset(HUB_ID, split="train", streaming=True)))
 
 
 def test_the_reference_names_every_command_and_its_function():
