@@ -4,7 +4,9 @@ from itertools import cycle
 
 from PIL import Image, ImageDraw, ImageFont
 
-from gbc_shards.graph.regions import named_boxes
+from gbc_shards.graph.model import Graph
+from gbc_shards.graph.prompt import prompt_handles
+from gbc_shards.graph.regions import is_region
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.native.dataset import IMAGES
 from gbc_shards.rows.batch import Batch
@@ -13,6 +15,7 @@ _COLOURS = ("#d7263d", "#1b6ca8", "#1e8449", "#c45500", "#7d3c98", "#117a7a", "#
 _SHORT_EDGE = 512
 _LONGEST_EDGE = 4096
 _MOST_BOXES = 200
+_SMALL_NAMES = 8  # a box with less area than this many names is small, and no name may cover it
 Rectangle = tuple[float, float, float, float]  # left, top, right, bottom
 
 
@@ -20,9 +23,19 @@ def pictures(batch: Batch, height: int | None = None) -> list[Image.Image]:
     """The image of each sample with its named boxes, scaled to `height` if that is given."""
     images = batch.collect(IMAGES, map(decode_rgb, batch.samples.images, batch.codecs, zip(*batch.sizes, strict=True)))
     return [
-        _draw_boxes(image, named_boxes(graph.linked) if graph else [], height)
+        _draw_boxes(image, _named_boxes(graph.linked) if graph else [], height)
         for image, graph in zip(images, batch.graphs, strict=True)
     ]
+
+
+def _named_boxes(graph: Graph) -> list[tuple[str, Rectangle]]:
+    """Each region's box, clamped to the image, with its name in the prompt."""
+    names, boxes = prompt_handles(graph), []
+    for position, vertex in enumerate(graph.vertices):
+        sides = vertex.box.clamped() if vertex.box and is_region(vertex) else None
+        if sides:
+            boxes.append((names[position], sides))
+    return boxes
 
 
 def _draw_boxes(image: Image.Image, boxes: list[tuple[str, Rectangle]], height: int | None) -> Image.Image:
@@ -44,7 +57,11 @@ def _draw_boxes(image: Image.Image, boxes: list[tuple[str, Rectangle]], height: 
     taken: list[Rectangle] = []
     for name, box, colour in placed:  # after the boxes, so that no line crosses a name
         text = name if len(name) <= 40 else name[:39] + "…"
-        label = _free_place(box, (draw.textlength(text, font) + 8, line_height), picture.size, taken)
+        length = draw.textlength(text, font) + 8
+        small = [other for _, other, _ in placed if _area(other) < _SMALL_NAMES * length * line_height]
+        label = _free_place(box, (length, line_height), picture.size, taken + small)
+        if label is None:
+            continue
         taken.append(label)
         draw.rectangle(label, fill=colour)
         draw.text((label[0] + 4, (label[1] + label[3]) / 2), text, "white", font, anchor="lm")
@@ -53,14 +70,22 @@ def _draw_boxes(image: Image.Image, boxes: list[tuple[str, Rectangle]], height: 
 
 def _free_place(
     box: Rectangle, size: tuple[float, float], canvas: tuple[int, int], taken: list[Rectangle]
-) -> Rectangle:
-    """Above the box if there is room, else down its left side until no other name is in the way."""
+) -> Rectangle | None:
+    """Above the box if there is room, else down its left side or its right, until nothing is in the way."""
     width, height = size
-    left = max(0, min(box[0], canvas[0] - width))
     tops = [box[1] + step * height for step in range(-1, 8)]
-    tops = [top for top in tops if 0 <= top <= canvas[1] - height]
-    places = [(left, top, left + width, top + height) for top in tops or [0]]
-    return next((place for place in places if not any(_overlap(place, other) for other in taken)), places[0])
+    tops = [top for top in tops if top < box[3]] + [box[3], box[1] - 2 * height, box[3] + height]
+    for wanted in (box[0], box[2] - width, box[2], box[0] - width):
+        left = max(0, min(wanted, canvas[0] - width))
+        for top in tops:
+            place = (left, top, left + width, top + height)
+            if 0 <= top <= canvas[1] - height and not any(_overlap(place, other) for other in taken):
+                return place
+    return None
+
+
+def _area(box: Rectangle) -> float:
+    return (box[2] - box[0]) * (box[3] - box[1])
 
 
 def _overlap(a: Rectangle, b: Rectangle) -> bool:

@@ -16,7 +16,7 @@ from gbc_shards.native.release import SPLITS
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from publish.building.pack import pack
-from publish.show import show
+from publish.show import GALLERY, show
 
 _SAMPLES = {"train": 16, "val": 4, "test": 4}
 _VARIANT = "512-avif-q60"
@@ -35,6 +35,7 @@ class Demo:
         key: The key of the first sample.
         prompt: That sample's graph as text.
         picture: The file that shows that sample with its boxes.
+        gallery: The page that shows all the samples.
     """
 
     converted: Conversion
@@ -42,21 +43,22 @@ class Demo:
     key: str
     prompt: str
     picture: Path
+    gallery: Path
 
 
 def demo(out: Source) -> Demo:
     """Make a small release to try things on, with no network: 24 drawn pictures with their graphs.
 
         made = gbc_webmix.demo("demo")
-        print(made.prompt, made.picture)
+        print(made.prompt, made.gallery)
 
-    The release is packed, converted to Parquet, and streamed back with stock `datasets`.
+    The release is packed, converted to Parquet, streamed back with stock `datasets`, and shown in a gallery.
 
     Args:
         out: A local folder that is new, empty, or from an earlier demo.
 
     Returns:
-        A `Demo`: the rows that were streamed back, and one sample's key, prompt and picture.
+        A `Demo`: the rows that were streamed back, one sample's key, prompt and picture, and the gallery.
 
     Raises:
         GbcError: If `out` holds other files.
@@ -80,8 +82,9 @@ def demo(out: Source) -> Demo:
     first = rows["train"][0]
     output.remove(_PICTURE)  # of an earlier demo, which `show` would not replace
     show(folder, first["key"], folder / _PICTURE)
+    show(folder, out=folder / GALLERY)
     counts = {split: len(streamed) for split, streamed in rows.items()}
-    return Demo(converted, counts, first["key"], first["prompt"], Path(out, _PICTURE))
+    return Demo(converted, counts, first["key"], first["prompt"], Path(out, _PICTURE), Path(out, GALLERY))
 
 
 def _draw_inputs(folder: Path) -> Path:

@@ -25,8 +25,27 @@ def prompt_text(graph: Graph, width: int, height: int, style: Style = DEFAULT_ST
     return shortened(graph, style, partial(_whole_prompt, width=width, height=height, style=style))
 
 
-def _whole_prompt(graph: Graph, width: int, height: int, style: Style) -> str | None:
-    """Every conversion comes here, hence the plain loops: in Python 3.11 a comprehension costs a call."""
+def prompt_handles(graph: Graph) -> dict[int, str]:
+    """What the prompt calls each vertex but the relations, by its position, in the prompt's order.
+
+    The vertices that the prompt leaves out, or does not reach in a broken graph, follow with handles of the same kind.
+    """
+    handles: dict[int, str] = {}
+    _whole_prompt(graph, 1, 1, Style(boxes=False, captions=False), handles)
+    taken, children = dict.fromkeys(handles.values(), 1), _children(graph.vertices)
+    for number, parent in depth_first([*handles, *children], children)[0].items():
+        if number not in handles:
+            handles[number] = _new_handle(children[parent].get(number, ""), graph.vertices[number], taken)
+    return handles
+
+
+def _whole_prompt(
+    graph: Graph, width: int, height: int, style: Style, handles: dict[int, str] | None = None
+) -> str | None:
+    """Fills in `handles`, if that is given.
+
+    Every conversion comes here, hence the plain loops: in Python 3.11 a comprehension costs a call.
+    """
     vertices = graph.vertices
     for root in range(len(vertices)):
         if vertices[root].label == "image":
@@ -38,7 +57,8 @@ def _whole_prompt(graph: Graph, width: int, height: int, style: Style) -> str | 
     frame = style.frame(width, height)
     captions = _captions(vertices, style.caption_ranks)
     lines = [header, f"# [{style.root}]{captions[root]}\n", _tags(graph, vertices[root], "", style)]
-    handles, taken = {root: style.root}, {style.root: 1}
+    handles = {} if handles is None else handles
+    handles[root], taken = style.root, {style.root: 1}
     homes = _name_and_place_last(vertices, root, handles, taken) if style.placement == "last" else None
     gaps: list[_Gap] = []  # filled last, since a relation's members may be defined further down
     room, count = limits.VALUE_BYTES, len(vertices)

@@ -68,7 +68,7 @@ def entities(graph: Graph) -> list[Entity]:
         if vertex.label == "entity":
             box = box_with_area(vertex)
             if box:
-                found.append(Entity(position, names[position], box, _captions(vertex)))
+                found.append(Entity(position, names[position], box, captions_of(vertex)))
     return found
 
 
@@ -76,7 +76,7 @@ def regions_in(graph: Graph) -> dict[int, Region]:
     """Every vertex but the image and the relations, by its position."""
     names = _names(graph)
     found = {
-        position: Region(vertex.id, names[position], vertex.label, box_with_area(vertex), _captions(vertex), [])
+        position: Region(vertex.id, names[position], vertex.label, box_with_area(vertex), captions_of(vertex), [])
         for position, vertex in enumerate(graph.vertices)
         if is_region(vertex)
     }
@@ -95,21 +95,9 @@ def relations_in(graph: Graph) -> list[Relation]:
         targets = dict.fromkeys(edge.target for edge in vertex.out_edges)
         if vertex.label == "relation" and targets and targets.keys() <= regions.keys():
             members = [regions[target] for target in targets]
-            for text in _captions(vertex):
+            for text in captions_of(vertex):
                 found.append(Relation(vertex.id, [m.id for m in members], [m.name for m in members], text))
     return found
-
-
-def named_boxes(graph: Graph) -> list[tuple[str, Sides]]:
-    """Each region's box, clamped to the image, with its name as the graph spells it (`Tree 2`)."""
-    edges = _naming_edges(graph)
-    boxes = []
-    for position, vertex in enumerate(graph.vertices):
-        sides = vertex.box.clamped() if vertex.box and is_region(vertex) else None
-        if sides:
-            text = edges[position][1] if position in edges else ""
-            boxes.append((tidy(text) or tidy(vertex.id), sides))
-    return boxes
 
 
 def box_with_area(vertex: Vertex) -> Sides | None:
@@ -161,7 +149,7 @@ def _names(graph: Graph) -> dict[int, str]:
     return names
 
 
-def _captions(vertex: Vertex) -> list[str]:
+def captions_of(vertex: Vertex) -> list[str]:
     captions = []
     for desc in vertex.descs:
         if desc.label not in _NOT_CAPTIONS:

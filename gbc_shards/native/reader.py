@@ -35,8 +35,8 @@ class OpenShard:
     If `screened`, a held-out shard's metadata and manifest come without what would give its graphs away.
     """
 
-    def __init__(self, shard: Shard, screened: bool = False) -> None:
-        self.shard = shard
+    def __init__(self, shard: Shard, screened: bool = False, scattered: bool = False) -> None:
+        self.shard, self._scattered = shard, scattered
         self.manifest = one_batch(read_manifest(shard))
         self._screened = screened and not as_numpy(self.manifest["graph_bytes"]).any()
         if self._screened:
@@ -49,7 +49,7 @@ class OpenShard:
     def store(self, name: str) -> Store:
         if name not in self._stores:
             table = self.shard.graphs_table if name == GRAPHS else self.shard.meta_table
-            self._stores[name] = Store(self.shard.folder / name, table)
+            self._stores[name] = Store(self.shard.folder / name, table, self._scattered)
         return self._stores[name]
 
     def read(self, rows: Rows, parts: Part) -> Samples:
@@ -98,10 +98,11 @@ class Reader:
     """Keeps the last few shards open. It can be shared by threads, pickled, and used after a fork.
 
     Whatever copies samples elsewhere reads them `screened`, so that no trace of a held-out graph goes along.
+    A `scattered` reader takes a row here and there, and so does not read ahead in a remote store.
     """
 
-    def __init__(self, open_shards: int = 2, screened: bool = False) -> None:
-        self._screened = screened
+    def __init__(self, open_shards: int = 2, screened: bool = False, scattered: bool = False) -> None:
+        self._screened, self._scattered = screened, scattered
         self._capacity = min(open_shards, _most_open_shards())
         self._reset()
 
@@ -113,8 +114,8 @@ class Reader:
     def __deepcopy__(self, memo: object) -> "Reader":
         return self  # `datasets` copies a stream at every step of a pipeline
 
-    def __reduce__(self) -> tuple[type["Reader"], tuple[int, bool]]:
-        return Reader, (self._capacity, self._screened)
+    def __reduce__(self) -> tuple[type["Reader"], tuple[int, bool, bool]]:
+        return Reader, (self._capacity, self._screened, self._scattered)
 
     def read(self, dataset: Dataset, rows: Rows, parts: Part) -> Samples:
         """Those rows at once, in the order given."""
@@ -163,7 +164,7 @@ class Reader:
         with self._lock:
             opened = self._open.get(shard)
             if not opened:
-                self._open[shard] = opened = OpenShard(shard, self._screened)
+                self._open[shard] = opened = OpenShard(shard, self._screened, self._scattered)
                 if len(self._open) > self._capacity:
                     del self._open[next(iter(self._open))]
             return opened

@@ -12,7 +12,7 @@ import msgspec
 
 from gbc_shards.errors import GbcError
 from gbc_shards.jobs.tasks import Task, run_tasks
-from gbc_shards.scoring.inputs import ReducedGraph, read_lines, read_split
+from gbc_shards.scoring.inputs import Entries, ReducedGraph, read_lines, read_split
 from gbc_shards.scoring.report import (
     FORMAT,
     ROW_FORMAT,
@@ -73,8 +73,7 @@ def score(
     `parts`. A prediction that is missing counts as an empty graph, and one that does not parse scores 0; `missing` and
     `unparsed` count them. `comparable` says whether the settings are those of published scores. Needs SciPy.
     """
-    if find_spec("scipy") is None:
-        raise GbcError("Scoring needs SciPy, from the extra `eval`. Run: pip install scipy")
+    check_scipy()
     thresholds = _thresholds(PUBLISHED_TAUS if taus is None else taus)
     report_file = None if out is None else replaceable(out, FORMAT)
     rows_file = None if rows is None else replaceable(rows, ROW_FORMAT)
@@ -99,13 +98,7 @@ def score(
         embed = text_model if callable(text_model) else load_model(model_name)
         unrelated = unrelated_cosines(embed, list(true.values()))
         workers = 1  # the model uses every core by itself
-    images = [(given.get(key), graph) for key, graph in true.items()]
-    tasks = []
-    for start in range(0, len(images), _TASK_IMAGES):
-        some = images[start : start + _TASK_IMAGES]
-        tasks.append(Task(partial(score_images, some, thresholds, embed, unrelated or {}), predictions, len(some)))
-    batches = run_tasks(tasks, workers, progress, " images")
-    results = dict(zip(true, [result for batch in batches for result in batch], strict=True))
+    results = score_each(true, given, predictions, workers, progress, thresholds, embed, unrelated)
 
     tallies = list(zip(*[result.tallies for result in results.values()], strict=True))
     reasons = departures(thresholds, salvage, model_name)
@@ -135,6 +128,31 @@ def score(
     if rows_file:
         _write_rows(rows_file, results)
     return report
+
+
+def check_scipy() -> None:
+    if find_spec("scipy") is None:
+        raise GbcError("Scoring needs SciPy, from the extra `eval`. Run: pip install scipy")
+
+
+def score_each(
+    true: dict[str, ReducedGraph],
+    given: Entries,
+    file: Source,
+    workers: int | None,
+    progress: bool,
+    taus: Iterable[float] = PUBLISHED_TAUS,
+    embed: Embed | None = None,
+    unrelated: dict[str, float] | None = None,
+) -> dict[str, ImageResult]:
+    """The result for each true graph, by its key. `given` has the predictions that were read from `file`."""
+    images = [(given.get(key), graph) for key, graph in true.items()]
+    tasks = []
+    for start in range(0, len(images), _TASK_IMAGES):
+        some = images[start : start + _TASK_IMAGES]
+        tasks.append(Task(partial(score_images, some, list(taus), embed, unrelated or {}), file, len(some)))
+    batches = run_tasks(tasks, workers, progress, " images")
+    return dict(zip(true, [result for batch in batches for result in batch], strict=True))
 
 
 def _write_rows(file: Path, results: dict[str, ImageResult]) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,10 +12,10 @@ from msgspec import UNSET, Struct, UnsetType
 from gbc_shards.errors import OVER_LIMIT, DataError, GbcError
 from gbc_shards.graph.parse import parse_prompt
 from gbc_shards.json_files import JsonFile, decode_json
-from gbc_shards.native.dataset import GRAPHS
+from gbc_shards.native.dataset import GRAPHS, Dataset
 from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import open_release
-from gbc_shards.native.samples import Part
+from gbc_shards.native.samples import Part, Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.survey import survey
 from gbc_shards.storage.location import Location
@@ -41,6 +42,7 @@ class _GivenBox(Struct, gc=False):
 
 class _GivenDesc(Struct, gc=False):
     text: str | None = None
+    label: Any = None  # not scored
 
 
 class _GivenEdge(Struct, gc=False):
@@ -183,7 +185,11 @@ class _Line(GivenGraph, gc=False):
 
 def read_lines(file: Source, with_text: bool, is_truth: bool, salvage: bool = False) -> Entries:
     """The graphs of a JSON Lines file by key. A prediction that is bad text, or too large, is `Unscored`."""
-    entries: Entries = {}
+    return {key: entry for key, entry, _ in keyed_lines(file, with_text, is_truth, salvage)}
+
+
+def keyed_lines(file: Source, with_text: bool, is_truth: bool, salvage: bool) -> Iterator[tuple[str, Entry, bytes]]:
+    """Each line's key and entry, with the line itself."""
     first_seen: dict[str, int] = {}
     lines = JsonFile(file)
     for number, text in lines:
@@ -211,8 +217,18 @@ def read_lines(file: Source, with_text: bool, is_truth: bool, salvage: bool = Fa
                 )
         except DataError as error:
             raise error.at(f"{file}, {lines.unit} {number}", key) from None
-        entries[key] = entry
-    return entries
+        yield key, entry, text
+
+
+def as_written(text: bytes, salvage: bool) -> tuple[GivenGraph | None, str | None]:
+    """The graph on one of `keyed_lines`, if it parses, and the text that it was written as, if any."""
+    line = _decoded(text, _Line)
+    given = _given(line)
+    try:
+        graph = _graph(line, salvage)[0]
+    except DataError:
+        graph = None
+    return graph, given if isinstance(given, str) else None
 
 
 def read_split(root: Location, variant: str | None, split: str | None, with_text: bool) -> Entries:
@@ -227,14 +243,19 @@ def read_split(root: Location, variant: str | None, split: str | None, with_text
     if found.splits[0].held_out:
         remedy = "Choose a split with graphs, or send the predictions to the dataset's maintainers."
         raise GbcError(f"{dataset.folder}: this split is held out, so it has no graphs to score against. {remedy}")
+    return read_rows(dataset, range(dataset.samples), with_text)
+
+
+def read_rows(dataset: Dataset, rows: Rows, with_text: bool) -> Entries:
+    """The graphs of those rows by key, in the rows' order."""
 
     def entry(text: bytes) -> ReducedGraph | None:
         return None if text == b"null" else reduced(_decoded(text, GivenGraph), with_text)
 
     entries: Entries = {}
-    if not dataset.samples:
+    if not len(rows):
         return entries
-    for samples in Reader().batches(dataset, range(dataset.samples), Part.GRAPH):
+    for samples in Reader().batches(dataset, rows, Part.GRAPH):
         batch = Batch(samples)
         for key, graph in zip(samples.keys, batch.collect(GRAPHS, map(entry, batch.graph_texts)), strict=True):
             if key in entries:

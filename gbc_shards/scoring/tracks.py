@@ -43,6 +43,7 @@ class Detections(NamedTuple):
     confidences: np.ndarray
     paired: np.ndarray  # by threshold and vertex, under the best pairing
     found: np.ndarray  # the same, under COCO's greedy matching
+    pairs: np.ndarray  # the best pairing at the lowest threshold: a predicted vertex and a true one in each row
 
 
 @dataclass
@@ -140,9 +141,10 @@ def _structure_tally(
 
     paired = np.zeros((len(taus), len(predicted.types)), bool)
     levels, pairs = np.nonzero(chosen[:, : len(ious)])  # the first hits are the pairs themselves
-    paired[levels, np.array([ours for ours, _ in ious], int)[pairs]] = True
+    made_pairs = np.array(list(ious), int).reshape(-1, 2)[pairs]
+    paired[levels, made_pairs[:, 0]] = True
     found = _greedy_matches(predicted, ious, taus)
-    detections = Detections(predicted.types, true.types, predicted.confidences, paired, found)
+    detections = Detections(predicted.types, true.types, predicted.confidences, paired, found, made_pairs[levels == 0])
     return ImageTally(base + made @ weights, made, counts), detections
 
 

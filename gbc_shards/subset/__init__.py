@@ -28,8 +28,11 @@ class Subset:
             raise GbcError('`where` takes SQL text, such as "n_relations >= 5". For a function, use .filter().')
         checked_seed(self.shuffle)
 
-    def rows(self, dataset: Dataset, columns: Columns, workers: Workers = None) -> Rows:
-        rows: Rows = self.keys.rows(dataset) if self.keys else range(dataset.samples)
+    def rows(self, dataset: Dataset, columns: Columns, workers: Workers = None, among: Rows | None = None) -> Rows:
+        """The chosen rows of the whole split, or of the ascending rows `among`."""
+        rows: Rows = range(dataset.samples) if among is None else among
+        if self.keys:
+            rows = self.keys.rows(dataset) if among is None else np.intersect1d(among, self.keys.rows(dataset))
         if self.where is not None:
             from gbc_shards.subset.where import rows_where  # DuckDB is slow to import
 

@@ -5,12 +5,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 from publish.cli.converting import say_conversion
-from publish.cli.options import AsJson, Revision, Source, Variant
-from publish.cli.terminal import say, say_json, say_table, size
+from publish.cli.options import AsJson, Revision, Source, Variant, Workers
+from publish.cli.terminal import counted, say, say_json, say_message, say_table, size
 
 
 def demo(out: Annotated[str, Argument(help="A new folder.")] = "demo") -> None:
-    """Draw a small release, convert it, and stream it back.
+    """Draw a small release, convert it, stream it back, and write its gallery.
 
     gbc-webmix demo demo
     """
@@ -22,6 +22,7 @@ def demo(out: Annotated[str, Argument(help="A new folder.")] = "demo") -> None:
     say(f"\nStock `datasets` streamed {streamed} rows back. The prompt of {result.key}:\n")
     say(result.prompt)
     say(f"Its picture, with the boxes: {result.picture}")
+    say(f"All the samples, to open in a browser: {result.gallery}")
 
 
 def info(source: Source, as_json: AsJson = False, revision: Revision = None) -> None:
@@ -51,22 +52,56 @@ def info(source: Source, as_json: AsJson = False, revision: Revision = None) -> 
 
 def show(
     source: Source,
-    key: Annotated[str, Argument(help="The sample's key.")],
-    out: Annotated[str | None, Option(help="Draw the picture and its boxes into this .png or .jpg.")] = None,
+    key: Annotated[str | None, Argument(help="Only the sample with this key.")] = None,
+    out: Annotated[
+        str | None,
+        Option(help="The .html page to write, or with a key a .png or .jpg.", show_default="gallery.html, if no key"),
+    ] = None,
+    where: Annotated[str | None, Option(help="Only samples that meet this SQL condition.")] = None,
+    split: Annotated[str | None, Option(help="Only this split.", show_default="each in turn")] = None,
+    limit: Annotated[int, Option(help="At most this many samples.")] = 24,
+    shuffle: Annotated[int | None, Option(help="Choose the samples at random.", metavar="SEED")] = None,
+    predictions: Annotated[
+        str | None, Option(help="Show these predicted graphs beside the true ones, worst first.", metavar="FILE")
+    ] = None,
+    salvage: Annotated[bool, Option("--salvage", help="Use the lines of a damaged prediction that do parse.")] = False,
     variant: Variant = None,
+    workers: Workers = None,
     revision: Revision = None,
 ) -> None:
-    """Print one sample's prompt, and draw its picture with boxes and names.
+    """Write a gallery of samples as one HTML page, or print one sample's prompt and draw it.
 
+    gbc-webmix show demo --where "n_entities >= 7" --out page.html
+    gbc-webmix show demo --split val --predictions predictions.jsonl
     gbc-webmix show demo demo-train-0 --out picture.png
     """
-    from publish.show import show
+    from publish.show import default_page, show
 
-    shown = show(source, key, out, variant=variant, revision=revision)
+    if out is None and (key is None or predictions):
+        out = default_page()
+    shown = show(
+        source,
+        key,
+        out,
+        where=where,
+        split=split,
+        limit=limit,
+        shuffle=shuffle,
+        predictions=predictions,
+        salvage=salvage,
+        variant=variant,
+        workers=workers,
+        progress=True,
+        revision=revision,
+    )
+    for note in shown.notes:
+        say_message(note, error=True)
+    if key is None:
+        return say(f"Wrote {counted(len(shown.keys), 'sample')} to {out}. Open it in a browser.")
     if shown.prompt:
         say(shown.prompt.removesuffix("\n"))
     elif shown.has_graph:
         say(f"The graph of {key} has no prompt: it has a cycle, a broken link or no image vertex.", error=True)
     else:
         say(f"{key} has no graph in split {shown.split}.", error=True)
-    say(f"Drew {out}." if out else "Add --out picture.png to draw it.", error=True)
+    say(f"Drew {out}." if out else "Add --out picture.png or --out page.html to draw it.", error=True)

@@ -1,0 +1,109 @@
+"""Which samples a gallery shows, found by reading as little as will do."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from gbc_shards.errors import GbcError
+from gbc_shards.native.dataset import Dataset
+from gbc_shards.native.manifest import read_manifest
+from gbc_shards.native.reader import Reader
+from gbc_shards.native.samples import Part, Rows, Samples, as_array
+from gbc_shards.rows.schema import Columns
+from gbc_shards.subset import Subset
+
+_FIRST_SEARCH = 1024  # rows, whose graphs are about 3 MB
+# Each remote shard that is opened costs its manifest and its image index, about 2 MB for 50,000 rows.
+_REMOTE_REACH = 100_000
+
+
+@dataclass(frozen=True)
+class Pick:
+    """One sample to show, with what the page says about its prediction."""
+
+    dataset: Dataset
+    row: int
+    prediction: dict[str, Any] | None = None
+
+    def read(self, reader: Reader, parts: Part) -> Samples:
+        return reader.read(self.dataset, range(self.row, self.row + 1), parts)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What was asked for, with the columns that its condition sees and the processes that may test it."""
+
+    subset: Subset
+    columns: Columns
+    workers: int | None
+
+    def passing(self, dataset: Dataset, among: Rows | None = None) -> np.ndarray:
+        return as_array(Subset(self.subset.where).rows(dataset, self.columns, self.workers, among))
+
+    def ordered(self, dataset: Dataset) -> np.ndarray:
+        """Every row, shuffled if that was asked for."""
+        return as_array(Subset(shuffle=self.subset.shuffle).rows(dataset, self.columns))
+
+
+def find_key(datasets: list[Dataset], key: str) -> Pick:
+    example = ""
+    for dataset in datasets:
+        for shard, start in zip(dataset.shards, dataset.starts, strict=False):
+            keys = read_manifest(shard)["key"]
+            row = pc.index(keys, key.encode(errors="replace").decode()).as_py()
+            if row >= 0:
+                return Pick(dataset, start + row)
+            example = example or f" such as {keys[0].as_py()!r}"
+    check_readable(datasets)  # the key may be in there
+    raise GbcError(f"There is no key {key!r} in {named(datasets)}. Give a key{example}.")
+
+
+def find_samples(datasets: list[Dataset], choice: Choice) -> list[Pick]:
+    """From each split in turn, until there are enough."""
+    picks: list[Pick] = []
+    for dataset in datasets:
+        wanted = (choice.subset.limit or 0) - len(picks)
+        if wanted:
+            check_readable([dataset])
+            picks += [Pick(dataset, row) for row in _search(dataset, choice, wanted).tolist()]
+    if not picks and choice.subset.where:
+        raise GbcError(f"No sample of {named(datasets)} passes {choice.subset.where!r}. Loosen the condition.")
+    if not picks:
+        raise GbcError(f"There are no samples in {named(datasets)}. Check the source.")
+    return picks
+
+
+def _search(dataset: Dataset, choice: Choice, wanted: int) -> np.ndarray:
+    """The first rows that pass. Shuffled in a remote split, they are drawn from one stretch that starts anywhere."""
+    seed = choice.subset.shuffle
+    if seed is None or dataset.folder.tree.is_local or not dataset.samples:
+        return _first_passing(dataset, choice.ordered(dataset), choice, wanted)[:wanted]
+    rng = np.random.RandomState(seed)
+    order = np.roll(np.arange(dataset.samples), rng.randint(dataset.samples))
+    return rng.permutation(_first_passing(dataset, order, choice, wanted)[:_REMOTE_REACH])[:wanted]
+
+
+def _first_passing(dataset: Dataset, order: np.ndarray, choice: Choice, wanted: int) -> np.ndarray:
+    """The rows of `order` that pass, as far as it must be searched to have `wanted` of them."""
+    if choice.subset.where is None:
+        return order
+    found, searched = order[:0], 0
+    while len(found) < wanted and searched < len(order):
+        # As many rows as the rest should take at the rate so far, but a rate from few finds is only a guess.
+        expected = (wanted - len(found)) * searched // (len(found) + 1)
+        rows = order[searched : searched + max(_FIRST_SEARCH, min(expected, 4 * searched))]
+        found = np.append(found, rows[np.isin(rows, choice.passing(dataset, np.sort(rows)))])
+        searched += len(rows)
+    return found
+
+
+def check_readable(datasets: list[Dataset]) -> None:
+    for dataset in datasets:
+        if dataset.fault:
+            raise dataset.fault
+
+
+def named(datasets: list[Dataset]) -> str:
+    return f"{datasets[0].variant} ({', '.join(dataset.split for dataset in datasets)})"
