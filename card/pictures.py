@@ -71,16 +71,16 @@ def _draw_boxes(image: Image.Image, boxes: list[tuple[str, Rectangle]], height: 
 def _free_place(
     box: Rectangle, size: tuple[float, float], canvas: tuple[int, int], taken: list[Rectangle]
 ) -> Rectangle | None:
-    """Above the box if there is room, else down its left side or its right, until nothing is in the way."""
+    """Above the box if there is room, else down its sides, else further off, until nothing is in the way."""
     width, height = size
     tops = [box[1] + step * height for step in range(-1, 8)]
-    tops = [top for top in tops if top < box[3]] + [box[3], box[1] - 2 * height, box[3] + height]
-    for wanted in (box[0], box[2] - width, box[2], box[0] - width):
-        left = max(0, min(wanted, canvas[0] - width))
-        for top in tops:
-            place = (left, top, left + width, top + height)
-            if 0 <= top <= canvas[1] - height and not any(_overlap(place, other) for other in taken):
-                return place
+    near = [top for top in tops if top < box[3]] + [box[3]]
+    far = [top for step in range(1, 6) for top in (box[1] - (step + 1) * height, box[3] + step * height)]
+    lefts = [max(0, min(left, canvas[0] - width)) for left in (box[0], box[2] - width, box[2], box[0] - width)]
+    for left, top in [(left, top) for left in lefts for top in near] + [(left, top) for top in far for left in lefts]:
+        place = (left, top, left + width, top + height)
+        if 0 <= top <= canvas[1] - height and not any(_overlap(place, other) for other in taken):
+            return place
     return None
 
 

@@ -6,6 +6,7 @@ const MOST_COVERED = 0.2; // and all names together may cover this share of any 
 const TINY_SIDE = 12; // a box this small gets a ring, which is kept free too
 const RING = 9;
 const MOST_LABELS = 120;
+const LABELLED_SHARE = 0.075; // of the picture, beyond which names wait until they are pointed at
 
 const area = ([left, top, right, bottom]) => Math.max(0, right - left) * Math.max(0, bottom - top);
 const shared = (a, b) => area([Math.max(a[0], b[0]), Math.max(a[1], b[1]), Math.min(a[2], b[2]), Math.min(a[3], b[3])]);
@@ -14,6 +15,12 @@ const clamp = (value, least, most) => Math.max(least, Math.min(value, most));
 const isTiny = ([left, top, right, bottom]) => Math.max(right - left, bottom - top) < TINY_SIDE;
 const isSmall = (box) => area(box) < SMALL_AREA || Math.min(box[2] - box[0], box[3] - box[1]) < SMALL_SIDE;
 const withRing = (box) => (isTiny(box) ? grown(box, RING) : box);
+
+/** As many labels as leave the picture clear, from the top of the tree down. */
+function fewEnough(labels, bounds) {
+  let room = LABELLED_SHARE * area(bounds);
+  return [...labels].sort((a, b) => a.depth - b.depth).filter(({ width, height }) => (room -= width * height) >= 0);
+}
 
 /**
  * A place for each label that can have one, as a map from the label to its rectangle. A label is {box, width, height},
@@ -64,4 +71,3 @@ function leader(place, box) {
   const end = nearest(box, [(place[0] + place[2]) / 2, (place[1] + place[3]) / 2]);
   return [nearest(place, end), end];
 }
-

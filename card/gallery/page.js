@@ -1,42 +1,15 @@
-// The grid, and the open sample. Text from the data only ever becomes text nodes, through `make` and `textContent`.
+// The grid, and the open sample. In the page, this file follows labels.js and view.js in one script.
 
 const byId = (id) => document.getElementById(id);
 const page = JSON.parse(byId("data").textContent);
 const dialog = byId("sample");
 const content = byId("content");
-const COLOURS = ["#ffc53d", "#4cc9f0", "#ff8fab", "#7ae582", "#c8a2ff", "#ff9f5a", "#5eead4", "#d9ed6b", "#9db8ff"];
-const [PAIRED, UNPAIRED, NEUTRAL] = ["#5eead4", "#ff9f5a", "#c3c9d4"];
 const STATUSES = { missing: "missing", unparsed: "unparsed", over_limit: "past a limit", salvaged: "salvaged" };
-const DEEPEST = 16; // levels of the tree that are indented
-const MARGIN = 20; // pixels around a picture that its labels may use
 
-let current = null; // the open sample: its index, its views, and what each vertex lights up
-
-/** An element from a name such as "p.note", and its children. Those that are empty, null or false are left out. */
-function make(name, ...children) {
-  const [tag, ...classes] = name.split(".");
-  const element = document.createElement(tag);
-  element.classList.add(...classes);
-  for (const child of children.flat()) if (child) element.append(child);
-  return element;
-}
+let current = null; // the open sample: its index, its views, their vertices' partners, and what is pointed at
 
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-const regionsOf = (graph) => graph?.nodes.filter((node) => node.kind !== "image") ?? [];
 const absence = (sample) => (sample.heldOut ? "The graph is held out." : "This sample has no graph.");
-
-function setRectangle(element, [left, top, right, bottom], unit) {
-  const values = { left, top, width: right - left, height: bottom - top };
-  for (const [name, value] of Object.entries(values)) element.style[name] = unit === "%" ? `${100 * value}%` : `${value}px`;
-}
-
-function picture(sample) {
-  const absent = make("span.absent", "This image cannot be shown.");
-  if (!sample.picture) return absent;
-  const image = Object.assign(make("img"), { src: sample.picture, alt: "", draggable: false });
-  image.onerror = () => image.replaceWith(absent);
-  return image;
-}
 
 function scoreBadge({ score, status }) {
   const grade = score < 0.34 ? "poor" : score < 0.67 ? "fair" : "good";
@@ -47,13 +20,13 @@ function scoreBadge({ score, status }) {
 
 function card(sample, index) {
   const { graph, prediction } = sample;
-  const counts = graph && `${counted(regionsOf(graph).length, "region")} · ${counted(graph.relations.length, "relation")}`;
+  const counts = graph && [counted(regionsOf(graph).length, "region"), counted(graph.relations.length, "relation")];
   const button = make(
     "button.card",
     make("span.thumb", picture(sample), prediction && scoreBadge(prediction)),
     make("span.caption", graph ? sample.caption : absence(sample)),
     make("span.key", sample.key),
-    make("span.counts", counts || sample.split),
+    make("span.counts", counts?.join(" · ") ?? sample.split),
   );
   button.onclick = () => openSample(index);
   const item = make("li", button);
@@ -102,160 +75,6 @@ function moveInGrid(event) {
 
 const isShortcut = (event) => event.altKey || event.ctrlKey || event.metaKey;
 
-// One graph on its picture
-
-/** Each element that stands for a vertex has its `data-id`: the view's `side`, then the vertex's position. */
-class View {
-  constructor(side, sample, graph, paired) {
-    Object.assign(this, { side, sample, graph, paired });
-    this.nodes = new Map(graph?.nodes.map((node) => [node.id, node]));
-    this.places = new Map(); // of the labels that have one while nothing is lit
-    this.colours = new Map();
-    let branches = 0;
-    for (const { id, kind, parent } of this.nodes.values()) {
-      const isPart = parent !== null && this.nodes.get(parent).kind !== "image";
-      if (kind === "image") this.colours.set(id, NEUTRAL);
-      else if (paired) this.colours.set(id, paired.has(id) ? PAIRED : UNPAIRED);
-      else this.colours.set(id, isPart ? this.colours.get(parent) : COLOURS[branches++ % COLOURS.length]);
-    }
-  }
-
-  linked(element, id) {
-    element.dataset.id = this.side + id;
-    if (this.colours.has(id)) element.style.setProperty("--colour", this.colours.get(id));
-    return element;
-  }
-
-  chip(id) {
-    return this.linked(make("span.chip", this.nodes.get(id).name), id);
-  }
-
-  figure() {
-    // The largest first, so that a small box lies on top and can be pointed at.
-    const boxed = regionsOf(this.graph).filter((node) => node.box).sort((a, b) => area(b.box) - area(a.box));
-    this.marks = boxed.map((node) => ({
-      node,
-      outline: this.linked(make(node.kind === "composition" ? "div.box.group" : "div.box"), node.id),
-      line: this.linked(make("div.leader"), node.id),
-      label: this.linked(make("span.label", node.name), node.id),
-    }));
-    for (const { node, outline } of this.marks) setRectangle(outline, node.box, "%");
-    this.spotlight = make("div.spotlight", picture(this.sample));
-    const layers = ["outline", "line", "label"].flatMap((layer) => this.marks.map((mark) => mark[layer]));
-    this.frame = make("div.frame", picture(this.sample), this.spotlight, make("div.marks", layers));
-    this.frame.style.setProperty("--aspect", this.sample.width / this.sample.height);
-    Object.assign(this.frame, { role: "img", ariaLabel: this.sample.caption ?? this.sample.key });
-    this.readout = make("figcaption");
-    return make("figure", make("div.stage", this.frame), this.readout);
-  }
-
-  /** Measures the picture as it is shown now, and gives each name that has room a place on it. */
-  layOut() {
-    const { width, height } = this.frame.getBoundingClientRect();
-    this.bounds = grown([0, 0, width, height], MARGIN);
-    for (const mark of this.marks) {
-      const size = mark.label.getBoundingClientRect();
-      Object.assign(mark, { width: size.width, height: size.height });
-      mark.box = mark.node.box.map((side, n) => side * (n % 2 ? height : width));
-    }
-    for (const mark of this.marks) mark.outline.classList.toggle("tiny", isTiny(mark.box));
-    this.places = placeLabels(this.marks, this.marks.map((mark) => mark.box), this.bounds);
-  }
-
-  /** Dims the picture around the lit boxes, and finds a place for any of their names that had none. */
-  drawMarks(lit) {
-    const marks = this.marks.filter((mark) => lit.has(this.side + mark.node.id));
-    const kept = marks.map((mark) => this.places.get(mark)).filter(Boolean);
-    const unplaced = marks.filter((mark) => !this.places.has(mark));
-    const found = placeLabels(unplaced, marks.map((mark) => mark.box), this.bounds, kept);
-    for (const mark of this.marks) {
-      const place = this.places.get(mark) ?? found.get(mark);
-      for (const element of [mark.label, mark.line]) element.classList.toggle("unplaced", !place);
-      mark.label.classList.toggle("passing", found.has(mark));
-      if (!place) continue;
-      Object.assign(mark.label.style, { left: `${place[0]}px`, top: `${place[1]}px` });
-      const [[x, y], [toX, toY]] = leader(place, withRing(mark.box));
-      setRectangle(mark.line, [x, y - 1, x + Math.hypot(toX - x, toY - y), y + 1], "px");
-      mark.line.style.rotate = `${Math.atan2(toY - y, toX - x)}rad`;
-    }
-    const holes = marks.map((mark) => withRing(mark.box)).map(([l, t, r, b]) => `M${l} ${t}H${r}V${b}H${l}Z`);
-    this.spotlight.style.clipPath = marks.length ? `path("${holes.join("")}")` : "";
-    this.frame.classList.toggle("dimmed", marks.length > 0);
-  }
-
-  /** Says under the picture what is pointed at, since its row may be out of sight. */
-  describe(ids, fallback) {
-    const isMeant = (vertex) => ids.includes(this.side + vertex.id);
-    const vertex = this.graph?.nodes.find(isMeant) ?? this.graph?.relations.find(isMeant);
-    const chips = vertex ? (vertex.members ?? [vertex.id]).map((id) => this.chip(id)) : [];
-    for (const chip of chips) delete chip.dataset.id;
-    this.readout.replaceChildren(make("p", chips, vertex ? vertex.captions.join(" ") : fallback));
-  }
-
-  tree() {
-    const top = make("ul.tree");
-    const homes = new Map([[null, { list: top, depth: 0 }]]); // where each vertex's parts go
-    for (const node of this.nodes.values()) {
-      const home = homes.get(node.parent);
-      const list = make("ul");
-      home.list.append(make("li", this.row(node), list));
-      homes.set(node.id, home.depth < DEEPEST ? { list, depth: home.depth + 1 } : home);
-    }
-    return top;
-  }
-
-  row({ id, name, kind, box, captions, others }) {
-    const isRegion = kind !== "image";
-    const flags = [
-      isRegion && this.paired && !this.paired.has(id) && (this.side === "true" ? "missed" : "extra"),
-      isRegion && kind !== "entity" && (kind === "composition" ? "group" : kind),
-      isRegion && !box && "no box",
-    ];
-    const summary = make(
-      "summary",
-      make("span.name", name),
-      flags.map((flag) => flag && make("span.flag", flag)),
-      make("span.gist", captions[0]),
-    );
-    const texts = (captions.length ? captions : ["No caption."]).map((caption) => make("p", caption));
-    const parents = others.length > 0 && make("p.others", "Also part of ", others.map((other) => this.chip(other)));
-    return make("details", this.linked(summary, id), make("div.texts", texts, parents));
-  }
-
-  relations() {
-    const items = this.graph.relations.map(({ id, members, captions }) => {
-      const item = make("li", members.map((member) => this.chip(member)), make("span.said", captions.join(" ")));
-      item.tabIndex = 0;
-      return this.linked(item, id);
-    });
-    return items.length ? make("ul.relations", items) : make("p.note", "None.");
-  }
-
-  /** The text as it is, with the handles at the start of each line linked to their vertices. */
-  prompt(text) {
-    const ids = new Map([...this.nodes.values()].map((node) => [`[${node.name}]`, node.id]));
-    const lines = text.split(/(?<=\n)/).map((line) => {
-      const [start, indent] = line.match(/^( *)(?:[#-](?: relation)?(?: \[[^[\]]*\](?= \[|:))*(?: \[[^[\]]*\])?)?/);
-      const parts = start.split(/(\[.*?\])/).map((part) => (ids.has(part) ? this.linked(make("b", part), ids.get(part)) : part));
-      const element = make("span.line", parts, line.slice(start.length));
-      element.style.setProperty("--indent", `${Math.min(indent.length, 2 * DEEPEST) + 2}ch`);
-      return element;
-    });
-    return make("pre.prompt", lines);
-  }
-
-  sections(text) {
-    const count = (number) => make("span.count", String(number));
-    const parts = this.graph && [
-      make("section", make("h3", "Regions", count(regionsOf(this.graph).length)), this.tree()),
-      make("section", make("h3", "Relations", count(this.graph.relations.length)), this.relations()),
-    ];
-    const prompt = text ? this.prompt(text) : make("p.note", "None: the graph has a cycle, a broken link or no image vertex.");
-    const hasPrompt = text || (this.graph && this.side === "true");
-    return [...(parts ?? []), hasPrompt && make("section", make("h3", "Prompt"), prompt)];
-  }
-}
-
 // The open sample
 
 function metadata({ facts }) {
@@ -265,13 +84,15 @@ function metadata({ facts }) {
 
 function alone(sample) {
   const view = new View("true", sample, sample.graph);
-  const text = make("div.text", !sample.graph && make("p.notice", absence(sample)), view.sections(sample.prompt), metadata(sample));
+  const notice = !sample.graph && make("p.notice", absence(sample));
+  const text = make("div.text", notice, view.sections(sample.prompt), metadata(sample));
   return { views: [view], partners: new Map(), elements: [make("div.view", view.figure(), text)] };
 }
 
 function compared(sample) {
   const { graph, pairs, parts, status, problem, oddities, text } = sample.prediction;
-  const [predictedIds, trueIds] = [graph, sample.graph].map((one) => regionsOf(one).map((node) => node.id).sort((a, b) => a - b));
+  const positions = (one) => regionsOf(one).map((node) => node.id).sort((a, b) => a - b);
+  const [predictedIds, trueIds] = [positions(graph), positions(sample.graph)];
   const partners = new Map();
   for (const [predicted, truth] of pairs) {
     const ids = [`predicted${predictedIds[predicted]}`, `true${trueIds[truth]}`];
@@ -290,15 +111,15 @@ function compared(sample) {
     return item;
   });
   const figures = Object.entries(parts).map(([part, f1]) => make("span", `${part} F1 `, make("b", f1.toFixed(2))));
-  const column = (view, title, ...texts) => {
+  const column = (view, title, remarks, prompt) => {
     const figure = view.figure();
     figure.prepend(make("h3", title));
-    return make("div.view", figure, make("div.text", ...texts));
+    return make("div.view", figure, make("div.text", remarks, view.sections(prompt, `${title} `)));
   };
+  const score = make("span", "Structure score ", scoreBadge(sample.prediction));
   const elements = [
-    make("p.verdict", make("span", "Structure score ", scoreBadge(sample.prediction)), figures, make("span.legend", legend)),
-    column(truth, "True", truth.sections(sample.prompt)),
-    column(guess, "Predicted", notices, guess.sections(text)),
+    make("p.verdict", score, figures, make("span.legend", legend)),
+    make("div.pair", column(truth, "True", [], sample.prompt), column(guess, "Predicted", notices, text)),
     metadata(sample),
   ];
   return { views: [truth, guess], partners, elements };
@@ -313,6 +134,7 @@ function openSample(index) {
   byId("previous").ariaDisabled = index === order[0];
   byId("next").ariaDisabled = index === order.at(-1);
   content.className = sample.prediction ? "compared" : "alone";
+  content.style.setProperty("--aspect", sample.width / sample.height);
   content.replaceChildren(...current.elements);
   showCaptions();
   if (!dialog.open) dialog.showModal();
@@ -330,12 +152,12 @@ function step(by) {
 function layOut() {
   if (!dialog.open) return;
   for (const view of current.views) view.layOut();
-  light(document.activeElement);
+  light();
 }
 
-/** A region lights up its relations, a relation its members, and each of those regions its partner in the other graph. */
-function light(element) {
-  const id = element?.closest("[data-id]")?.dataset.id;
+/** A region lights up its relations, a relation its members, and each region its partner in the other graph. */
+function light() {
+  const id = current.pointed ?? document.activeElement?.dataset.id;
   const withPartner = (one) => [one, current.partners.get(one)].filter(Boolean);
   const meant = withPartner(id);
   const lit = new Set(meant);
@@ -346,11 +168,19 @@ function light(element) {
       else if (members.some((member) => meant.includes(member))) lit.add(side + relation.id);
     }
   }
-  for (const linked of content.querySelectorAll("[data-id]")) linked.classList.toggle("lit", lit.has(linked.dataset.id));
+  for (const element of content.querySelectorAll("[data-id]")) {
+    element.classList.toggle("lit", lit.has(element.dataset.id));
+  }
   for (const view of current.views) {
     view.drawMarks(lit);
     view.describe(meant, view.side === "true" && view.sample.caption);
   }
+}
+
+function pointAt(id) {
+  if (id === current.pointed) return;
+  current.pointed = id;
+  light();
 }
 
 /** A click on a box, a label or a member opens its row, whose focus then keeps it lit. */
@@ -423,23 +253,23 @@ dialog.onclose = () => cards[current.index].firstChild.focus();
 dialog.onmousedown = (event) => event.target === dialog && dialog.close();
 document.onkeydown = (event) => {
   const action = SAMPLE_KEYS[event.key.length === 1 ? event.key.toLowerCase() : event.key];
-  if (!dialog.open || !action || isShortcut(event)) return;
+  const scrollsPrompt = event.target.matches(".prompt") && ["ArrowUp", "ArrowDown"].includes(event.key);
+  if (!dialog.open || !action || isShortcut(event) || scrollsPrompt) return;
   event.preventDefault();
   action();
 };
 content.onclick = choose;
 content.addEventListener("focusin", (event) => {
   if (event.target.matches("[data-id]:focus-visible")) focusRow(event.target);
-  light(event.target);
+  current.pointed = undefined;
+  light();
 });
 // Not `pointerover`, which also comes when the keys scroll something under a resting pointer.
-content.onpointermove = ({ target }) => {
-  if (target !== current.pointed) light(target.closest("[data-id]") ?? document.activeElement);
-  current.pointed = target;
-};
-content.onpointerleave = () => {
-  current.pointed = null;
-  light(document.activeElement);
-};
+content.onpointermove = (event) => pointAt(event.target.closest("[data-id]")?.dataset.id);
+content.onpointerleave = () => pointAt(undefined);
 new ResizeObserver(layOut).observe(content);
-if (cards.length === 1) openSample(0);
+if (cards.length === 1) {
+  dialog.inert = window.parent !== window; // or it would take the keyboard away from a notebook
+  openSample(0);
+  dialog.inert = false;
+}

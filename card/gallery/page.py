@@ -42,7 +42,7 @@ def page_html(title: str, picks: list[Pick], choice: Choice, notes: list[str], r
         "notes": notes,
         "samples": samples,
     }
-    style, script = _source("page.css"), _source("labels.js") + _source("page.js")
+    style, script = _source("page.css"), "\n".join(map(_source, ("labels.js", "view.js", "page.js")))
     policy = (
         f"default-src 'none'; img-src data:; style-src '{_hash(style)}'; script-src '{_hash(script)}'; "
         "base-uri 'none'; form-action 'none'"
