@@ -239,7 +239,8 @@ const about = [
   page.samples[0].prediction && "worst first",
 ];
 document.title = byId("title").textContent = page.title;
-byId("about").append(about.filter(Boolean).join(" · "), ...(page.where ? [" · where ", make("code", page.where)] : []));
+byId("about").append(about.filter(Boolean).join(" · "));
+if (page.where) byId("about").append(" · where ", make("code", page.where));
 byId("notes").textContent = page.notes.join(" ");
 byId("grid").append(...cards);
 

@@ -65,6 +65,7 @@ class View {
     const boxed = regionsOf(this.graph).filter((node) => node.box).sort((a, b) => area(b.box) - area(a.box));
     this.marks = boxed.map((node) => ({
       node,
+      box: [0, 0, 0, 0], // in pixels, once it is laid out
       depth: this.depths.get(node.id),
       outline: this.linked(make(node.kind === "composition" ? "div.box.group" : "div.box"), node.id),
       line: this.linked(make("div.leader"), node.id),
