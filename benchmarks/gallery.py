@@ -50,7 +50,9 @@ def main():
                 command, start = [Path(sys.executable).with_name("gbc-webmix"), "show", repo, *options], time.time()
                 subprocess.run(command, cwd=folder, env=environment, check=True, stdout=subprocess.DEVNULL)
             fetched, seconds = sum(entry[-1] for entry in hub.log) / 1e6, time.time() - start
-            print(f"{size}, {' '.join(options)}: {fetched:.1f} MB, {len(hub.log)} requests, {seconds:.1f} s", flush=True)
+            print(
+                f"{size}, {' '.join(options)}: {fetched:.1f} MB, {len(hub.log)} requests, {seconds:.1f} s", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -10,16 +10,14 @@ from typing import Any
 
 from PIL import Image, PngImagePlugin
 
-from card.gallery.choosing import Choice, find_key, find_samples
+from card.gallery.choosing import Choice, find_key, find_samples, sample_reader
 from card.gallery.page import MARK, in_frame, page_html
 from card.gallery.predictions import worst_predictions
 from card.pictures import pictures
 from gbc_shards.errors import GbcError
-from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import listed_names, open_release
 from gbc_shards.native.samples import Part
 from gbc_shards.rows.batch import Batch
-from gbc_shards.rows.survey import variant_columns
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
@@ -110,7 +108,7 @@ def show(
     subset = Subset(where, shuffle=None if shuffle is False else shuffle, limit=limit)
     out_format = _format_of(out) if out else None
     is_picture = out_format in ("PNG", "JPEG")
-    if not isinstance(limit, int) or limit > _MOST_SAMPLES:
+    if limit is None or limit > _MOST_SAMPLES:
         raise GbcError(f"`limit` is {limit}, but a page holds up to {_MOST_SAMPLES:,} samples. Give fewer.")
     if key is not None and (where is not None or subset.shuffle is not None):
         raise GbcError("`key` names one sample, so `where` and `shuffle` have nothing to choose. Leave them or it out.")
@@ -125,17 +123,18 @@ def show(
     datasets = downloaded if downloaded and not split else release.select(variant, listed_names(split))
     found = None if key is None else find_key(datasets, key)
     datasets = [found.dataset] if found else datasets
-    choice = Choice(subset, variant_columns(release, variant, datasets), workers)
+    choice = Choice(release, subset, workers)
     notes: list[str] = []
     if predictions:
         picks, notes = worst_predictions(datasets, choice, predictions, salvage, progress, only=found)
     else:
         picks = [found] if found else find_samples(datasets, choice)
 
-    reader = Reader(open_shards=32, screened=True, scattered=True)
-    first = Batch(picks[0].read(reader, Part.GRAPH | (Part.IMAGE if is_picture else Part.NONE)))
+    reader = sample_reader()
+    parts = Part.GRAPH | (Part.IMAGE if is_picture else Part.NONE)
+    first = Batch(picks[0].read(reader, parts), choice.columns(picks[0].dataset))
     keys = [pick.read(reader, Part.NONE).keys[0] for pick in picks]
-    make_page = partial(page_html, top.name, picks, choice, notes, reader)
+    make_page = partial(page_html, top.name, picks, choice, notes)
     shown = Shown(
         variant, picks[0].dataset.split, first.graphs[0] is not None, first.prompts[0], keys, notes, make_page
     )

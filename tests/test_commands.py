@@ -7,10 +7,11 @@ import tomllib
 import pytest
 from PIL import Image
 
+import gbc_webmix
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
 from tests.support.reference_prompt import reference_prompt
-from tests.support.run import cli, hashes, refusal, stock_rows, succeeds
+from tests.support.run import cli, hashes, refusal, samples_on, stock_rows, succeeds
 
 
 def test_info(release):
@@ -51,6 +52,17 @@ def test_show_draws_the_box_where_it_belongs(tmp_path):
     )
 
 
+def test_show_draws_no_name_over_a_small_object(tmp_path):
+    small = data.vertex("bird", box=(0.11, 0.16, 0.14, 0.19))  # where the dog's name would go
+    both = data.graph([data.vertex("", "image"), data.vertex("dog"), small], [("", n, n) for n in ("dog", "bird")])
+    source = data.write_graphs(tmp_path / "source", [both, None])
+    insides = []
+    for key in ("k0", "k1"):
+        gbc_webmix.show(source, key, tmp_path / "drawn.png")
+        insides.append(Image.open(tmp_path / "drawn.png").crop((88, 85, 104, 94)).tobytes())
+    assert insides[0] == insides[1]
+
+
 def test_show_never_replaces_a_file_of_the_source(release, tmp_path):
     first, second = keys("train")[:2]
     (tmp_path / "link").symlink_to(release)
@@ -77,6 +89,7 @@ def test_demo(out):
     printed = succeeds("demo", out)
     assert "16 train, 4 val, 4 test" in printed and stock_rows(out)[0]["prompt"] in printed
     assert Image.open(out / "sample.png").height == 512
+    assert printed.endswith(f"{out / 'gallery.html'}\n") and len(samples_on((out / "gallery.html").read_text())) == 24
     before = hashes(out)
     (out / "sample.png").write_bytes(b"of another version")
     succeeds("demo", f"~/{out.name}", env=os.environ | {"HOME": str(out.parent)}, cwd=out.parent)

@@ -1,6 +1,6 @@
 """Which samples a gallery shows, found by reading as little as will do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,16 @@ from gbc_shards.errors import GbcError
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_manifest
 from gbc_shards.native.reader import Reader
-from gbc_shards.native.samples import Part, Rows, Samples, as_array
+from gbc_shards.native.release import Release
+from gbc_shards.native.samples import Part, Samples, as_array
 from gbc_shards.rows.schema import Columns
+from gbc_shards.rows.survey import variant_columns
 from gbc_shards.subset import Subset
 
 _FIRST_SEARCH = 1024  # rows, whose graphs are about 3 MB
 # Each remote shard that is opened costs its manifest and its image index, about 2 MB for 50,000 rows.
 _REMOTE_REACH = 100_000
+_REMOTE_ALONE = 20_000  # rows, up to which one process searches
 
 
 @dataclass(frozen=True)
@@ -31,20 +34,37 @@ class Pick:
         return reader.read(self.dataset, range(self.row, self.row + 1), parts)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Choice:
-    """What was asked for, with the columns that its condition sees and the processes that may test it."""
+    """What was asked for, and the processes that may search for it."""
 
+    release: Release
     subset: Subset
-    columns: Columns
     workers: int | None
+    _columns: dict[Dataset, Columns] = field(default_factory=dict)
 
-    def passing(self, dataset: Dataset, among: Rows | None = None) -> np.ndarray:
-        return as_array(Subset(self.subset.where).rows(dataset, self.columns, self.workers, among))
+    def columns(self, dataset: Dataset) -> Columns:
+        """A split is checked once it is needed. One with graphs that another variant holds out is refused."""
+        if dataset not in self._columns:
+            self._columns[dataset] = variant_columns(self.release, dataset.variant, [dataset])
+        return self._columns[dataset]
+
+    def passing(self, dataset: Dataset, among: np.ndarray, reader: Reader | None = None) -> np.ndarray:
+        """Those of the rows that meet the condition, in the order given."""
+        # Each worker would fetch ahead on its own, past the end of its share.
+        is_short_and_remote = len(among) < _REMOTE_ALONE and not dataset.folder.tree.is_local
+        workers = 1 if is_short_and_remote else self.workers
+        passed = Subset(self.subset.where).rows(dataset, self.columns(dataset), workers, np.sort(among), reader)
+        return among[np.isin(among, passed)]
 
     def ordered(self, dataset: Dataset) -> np.ndarray:
         """Every row, shuffled if that was asked for."""
-        return as_array(Subset(shuffle=self.subset.shuffle).rows(dataset, self.columns))
+        return as_array(Subset(shuffle=self.subset.shuffle).rows(dataset, self.columns(dataset)))
+
+
+def sample_reader() -> Reader:
+    """For reading picks. It gives no trace of a held-out graph, since a page may be passed on."""
+    return Reader(open_shards=32, screened=True, scattered=True)
 
 
 def find_key(datasets: list[Dataset], key: str) -> Pick:
@@ -89,12 +109,12 @@ def _first_passing(dataset: Dataset, order: np.ndarray, choice: Choice, wanted: 
     """The rows of `order` that pass, as far as it must be searched to have `wanted` of them."""
     if choice.subset.where is None:
         return order
-    found, searched = order[:0], 0
+    found, searched, reader = order[:0], 0, Reader()
     while len(found) < wanted and searched < len(order):
-        # As many rows as the rest should take at the rate so far, but a rate from few finds is only a guess.
+        # A rate from few finds is only a guess, so go half as far as the rest should take.
         expected = (wanted - len(found)) * searched // (len(found) + 1)
-        rows = order[searched : searched + max(_FIRST_SEARCH, min(expected, 4 * searched))]
-        found = np.append(found, rows[np.isin(rows, choice.passing(dataset, np.sort(rows)))])
+        rows = order[searched : searched + max(_FIRST_SEARCH, min(expected // 2, 3 * searched))]
+        found = np.append(found, choice.passing(dataset, rows, reader))
         searched += len(rows)
     return found
 

@@ -10,7 +10,7 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from card.gallery.choosing import Choice, Pick
+from card.gallery.choosing import Choice, Pick, sample_reader
 from card.gallery.graphs import graph_view
 from gbc_shards.graph.text import image_caption
 from gbc_shards.images.encoding import Encoding
@@ -18,10 +18,10 @@ from gbc_shards.images.pixels import UNDECODABLE, decode_rgb
 from gbc_shards.images.plain import plain_without_encoding
 from gbc_shards.jobs.threads import map_ahead
 from gbc_shards.native.dataset import IMAGES, META
+from gbc_shards.native.held_out import is_held_out
 from gbc_shards.native.reader import Reader
 from gbc_shards.native.samples import Part
 from gbc_shards.rows.batch import Batch
-from gbc_shards.rows.schema import Columns
 from gbc_shards.values import check_nesting
 
 MARK = "Drawn by gbc-webmix show"  # in each file that `show` writes, so that a later call may replace it
@@ -31,9 +31,10 @@ _LONGEST_EDGE = 1280
 _MOST_FACTS, _FACT_LENGTH = 500, 2000
 
 
-def page_html(title: str, picks: list[Pick], choice: Choice, notes: list[str], reader: Reader) -> str:
+def page_html(title: str, picks: list[Pick], choice: Choice, notes: list[str]) -> str:
     """One page that needs no other file. Its policy lets nothing be fetched, and no script run but its own."""
-    samples = list(map_ahead(partial(_sample_view, reader, choice.columns), picks, _THREADS, _THREADS))
+    reader = sample_reader()
+    samples = list(map_ahead(partial(_sample_view, reader, choice), picks, _THREADS, _THREADS))
     data = {
         "title": title,
         "variant": picks[0].dataset.variant,
@@ -65,14 +66,14 @@ def _hash(text: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
-def _sample_view(reader: Reader, columns: Columns, pick: Pick) -> dict[str, Any]:
+def _sample_view(reader: Reader, choice: Choice, pick: Pick) -> dict[str, Any]:
     """Each sample is read alone, so that nothing between two of them is fetched."""
-    batch = Batch(pick.read(reader, Part.ALL), columns)
+    batch = Batch(pick.read(reader, Part.ALL), choice.columns(pick.dataset))
     (width,), (height,) = batch.sizes
     graph = batch.graphs[0]
     batch.collect(META, map(check_nesting, batch.metas))
     facts: dict[str, Any] = {"width": width, "height": height, "codec": batch.codecs[0]}
-    for name in (*columns.copied, "img_url", "img_path", "original_caption"):
+    for name in (*batch.columns.copied, "img_url", "img_path", "original_caption"):
         facts[name] = next(iter(batch.values(name)))
     facts = {name: value for name, value in facts.items() if value is not None} | {"meta": batch.metas[0]}
     return {
@@ -82,7 +83,7 @@ def _sample_view(reader: Reader, columns: Columns, pick: Pick) -> dict[str, Any]
         "height": height,
         "picture": batch.collect(IMAGES, map(_picture_url, batch.samples.images, batch.codecs, [(width, height)]))[0],
         "caption": graph and image_caption(graph.linked, "short"),
-        "heldOut": batch.samples.records[0] is None,
+        "heldOut": graph is None and is_held_out(pick.dataset),
         "prompt": batch.prompts[0],
         "graph": graph and graph_view(graph.linked),
         "facts": [fact for name, value in facts.items() for fact in _facts(name, value)][:_MOST_FACTS],

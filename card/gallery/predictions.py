@@ -45,11 +45,7 @@ def worst_predictions(
     picks: dict[str, Pick] = {}
     missing = 0
     for dataset, is_answered in _scored_splits(datasets, answered, file, only):
-        if only:
-            rows = np.array([only.row])
-        else:
-            rows = choice.ordered(dataset)
-            rows = rows[np.isin(rows, choice.passing(dataset))]
+        rows = np.array([only.row]) if only else choice.passing(dataset, choice.ordered(dataset))
         with_answer, without = rows[is_answered[rows]], rows[~is_answered[rows]]
         missing += len(without)
         rows = np.sort(np.append(with_answer[: None if choice.subset.shuffle is None else limit], without[:limit]))
@@ -134,9 +130,8 @@ def _prediction_view(result: ImageResult, entry: Entry, line: bytes | None, salv
 
 
 def _linked(graph: GivenGraph) -> Graph:
-    """`score` also reads numbers as ids, lists as boxes, text as descs, and a `name` where an edge has no text."""
+    """`score` also reads numbers as ids, lists as boxes, plain text as descs, and a vertex's `name`."""
     vertices = msgspec.to_builtins(graph.vertices) or []
-    names = {str(vertex["vertex_id"]): vertex["name"] for vertex in vertices}
     for vertex in vertices:
         vertex["vertex_id"] = str(vertex["vertex_id"])
         if isinstance(vertex["bbox"], list):
@@ -144,5 +139,8 @@ def _linked(graph: GivenGraph) -> Graph:
         vertex["descs"] = [{"text": desc} if isinstance(desc, str) else desc for desc in vertex["descs"] or ()]
         for edge in vertex["out_edges"] or ():
             edge["target"] = str(edge["target"])
-            edge["text"] = edge["text"] or names.get(edge["target"])
-    return link({"vertices": vertices})
+    linked = link({"vertices": vertices})
+    for given, vertex in zip(vertices, linked.vertices, strict=True):
+        if isinstance(given["name"], str):
+            vertex.id = given["name"]  # which is its handle, where no edge gives it one
+    return linked

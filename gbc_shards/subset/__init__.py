@@ -7,6 +7,7 @@ import numpy as np
 from gbc_shards.errors import GbcError
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.native.dataset import Dataset
+from gbc_shards.native.reader import Reader
 from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.schema import Columns
 from gbc_shards.subset.keys import KeyList
@@ -28,15 +29,25 @@ class Subset:
             raise GbcError('`where` takes SQL text, such as "n_relations >= 5". For a function, use .filter().')
         checked_seed(self.shuffle)
 
-    def rows(self, dataset: Dataset, columns: Columns, workers: Workers = None, among: Rows | None = None) -> Rows:
-        """The chosen rows of the whole split, or of the ascending rows `among`."""
+    def rows(
+        self,
+        dataset: Dataset,
+        columns: Columns,
+        workers: Workers = None,
+        among: Rows | None = None,
+        reader: Reader | None = None,
+    ) -> Rows:
+        """The chosen rows of the whole split, or of the ascending rows `among`.
+
+        A search that goes on part by part gives the same `reader` each time, to keep what that has fetched ahead.
+        """
         rows: Rows = range(dataset.samples) if among is None else among
         if self.keys:
             rows = self.keys.rows(dataset) if among is None else np.intersect1d(among, self.keys.rows(dataset))
         if self.where is not None:
             from gbc_shards.subset.where import rows_where  # DuckDB is slow to import
 
-            rows = rows_where(self.where, dataset, rows, columns, workers)
+            rows = rows_where(self.where, dataset, rows, columns, workers, reader or Reader())
         if self.shuffle is not None:
             # NumPy promises that RandomState's sequences never change, and does not for Generator's.
             rows = as_array(rows)[np.random.RandomState(self.shuffle).permutation(len(rows))]

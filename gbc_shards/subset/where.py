@@ -21,7 +21,9 @@ from gbc_shards.sandbox import POSITION, check_expression, enclosed, mentions, n
 _TASK_ROWS = 25_000
 
 
-def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: Workers) -> Rows:
+def rows_where(
+    condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: Workers, reader: Reader
+) -> Rows:
     """Those of the rows that pass the condition."""
     usable = columns.select(
         [name for name, kind in columns.types.items() if name == "meta" or not pa.types.is_nested(kind)]
@@ -37,13 +39,15 @@ def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, w
         if kind != "BOOLEAN":
             raise GbcError(f"`where` {condition!r} is a {kind}, not a condition. Compare it with something.")
     parts = [rows[at : at + _TASK_ROWS] for at in range(0, len(rows), _TASK_ROWS)]
-    tasks = [Task(partial(_passing, condition, dataset, part, needed), dataset.folder, len(part)) for part in parts]
+    tasks = [
+        Task(partial(_passing, condition, dataset, part, needed, reader), dataset.folder, len(part)) for part in parts
+    ]
     return np.concatenate([np.zeros(0, np.int64), *run_tasks(tasks, workers if needed.parts else 1)])
 
 
-def _passing(condition: str, dataset: Dataset, rows: Rows, columns: Columns) -> np.ndarray:
+def _passing(condition: str, dataset: Dataset, rows: Rows, columns: Columns, reader: Reader) -> np.ndarray:
     table = pa.concat_tables(
-        Batch(samples, columns).table() for samples in Reader().batches(dataset, rows, columns.parts)
+        Batch(samples, columns).table() for samples in reader.batches(dataset, rows, columns.parts)
     )
     with _reporting_sql_errors(condition, columns), sandboxed_duckdb() as db:
         numbered = db.from_arrow(table.append_column(POSITION, pa.array(as_array(rows))))
