@@ -155,12 +155,13 @@ def test_predictions_have_the_scores_of_score(release, tmp_path):
 
 
 def test_missing_predictions_do_not_fill_the_page(release, tmp_path):
+    stray = {"key": "unknown", "graph": data.simple_graph()}
     file = write_lines(
-        tmp_path / "p.jsonl", [{"key": r["key"], "graph": r["graph"]} for r in data.expected("train")[:9]]
+        tmp_path / "p.jsonl", [{"key": r["key"], "graph": r["graph"]} for r in data.expected("train")[:9] + [stray]]
     )
     shown = show(release, predictions=file, limit=8)
     assert [sample["prediction"]["status"] for sample in samples_on(shown.html)] == ["missing"] * 2 + ["scored"] * 6
-    assert shown.notes[1] == "Samples without a prediction: 15, with 2 on the page."
+    assert shown.notes[1] == "Samples without a prediction: 15, with 2 on the page." and shown.notes[2].endswith(": 1.")
     assert len({tuple(show(release, predictions=file, limit=4, shuffle=seed).keys) for seed in range(3)}) == 3
 
 

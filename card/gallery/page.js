@@ -137,8 +137,9 @@ function openSample(index) {
   content.style.setProperty("--aspect", sample.width / sample.height);
   content.replaceChildren(...current.elements);
   showCaptions();
+  const isOnButton = dialog.contains(document.activeElement);
   if (!dialog.open) dialog.showModal();
-  if (!dialog.contains(document.activeElement)) content.focus();
+  if (!isOnButton) content.focus();
   content.scrollTop = 0;
   layOut();
 }

@@ -43,11 +43,12 @@ def worst_predictions(
 
     true: dict[str, ReducedGraph] = {}
     picks: dict[str, Pick] = {}
-    missing = 0
+    missing, unused = 0, len(answered)
     for dataset, is_answered in _scored_splits(datasets, answered, file, only):
         rows = np.array([only.row]) if only else choice.passing(dataset, choice.ordered(dataset))
         with_answer, without = rows[is_answered[rows]], rows[~is_answered[rows]]
         missing += len(without)
+        unused -= int(is_answered.sum())
         rows = np.sort(np.append(with_answer[: None if choice.subset.shuffle is None else limit], without[:limit]))
         for row, (key, graph) in zip(rows.tolist(), read_rows(dataset, rows, with_text=False).items(), strict=True):
             if isinstance(graph, ReducedGraph):
@@ -63,7 +64,10 @@ def worst_predictions(
         replace(picks[key], prediction=_prediction_view(results[key], given.get(key), lines.get(key), salvage))
         for key in chosen
     ]
-    return shown, [] if only else _notes(results, scores, chosen, missing)
+    notes = _notes(results, scores, chosen, missing)
+    if unused:
+        notes.append(f"Left out, since their keys are unknown, held out or of another split: {unused:,}.")
+    return shown, [] if only else notes
 
 
 def _scored_splits(
