@@ -157,7 +157,7 @@ def test_predictions_have_the_scores_of_score(release, tmp_path):
 def test_missing_predictions_do_not_fill_the_page(release, tmp_path):
     stray = {"key": "unknown", "graph": data.simple_graph()}
     file = write_lines(
-        tmp_path / "p.jsonl", [{"key": r["key"], "graph": r["graph"]} for r in data.expected("train")[:9] + [stray]]
+        tmp_path / "p.jsonl", [{"key": r["key"], "graph": r["graph"]} for r in [*data.expected("train")[:9], stray]]
     )
     shown = show(release, predictions=file, limit=8)
     assert [sample["prediction"]["status"] for sample in samples_on(shown.html)] == ["missing"] * 2 + ["scored"] * 6
