@@ -9,9 +9,10 @@ from PIL import Image
 
 import gbc_webmix
 from tests.support import data
+from tests.support.browser import samples_on
 from tests.support.data import LARGE, SMALL, keys
 from tests.support.reference_prompt import reference_prompt
-from tests.support.run import cli, hashes, refusal, samples_on, stock_rows, succeeds
+from tests.support.run import cli, hashes, refusal, stock_rows, succeeds
 
 
 def test_info(release):

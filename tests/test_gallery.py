@@ -13,9 +13,10 @@ import gbc_webmix
 from gbc_webmix import GbcError, show
 from tests.support import data
 from tests.support import reference_writer as native
+from tests.support.browser import samples_on
 from tests.support.data import LARGE, keys
 from tests.support.reference_prompt import reference_prompt
-from tests.support.run import refusal, samples_on, succeeds
+from tests.support.run import refusal, succeeds
 
 
 def write_lines(file, lines):

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import select
 import subprocess
 
@@ -14,6 +15,11 @@ _FLAGS = [
 ]
 _KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40}
 _SECONDS = 60
+
+
+def samples_on(page):
+    """What a gallery's text holds for its script, read without a browser."""
+    return json.loads(re.search(r'"application/json">(.*?)</script>', page)[1])["samples"]
 
 
 class Browser:

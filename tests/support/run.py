@@ -1,8 +1,6 @@
 """Run the product as its users do."""
 
 import hashlib
-import json
-import re
 import subprocess
 import sys
 import tarfile
@@ -82,11 +80,6 @@ def exported(folder):
 def members(file):
     with tarfile.open(file) as archive:
         return {member.name: archive.extractfile(member).read() for member in archive}
-
-
-def samples_on(page):
-    """What a gallery's text holds for its script."""
-    return json.loads(re.search(r'"application/json">(.*?)</script>', page)[1])["samples"]
 
 
 def run_snippet(code):
