@@ -44,6 +44,7 @@ from gbc_shards.verify import verify
 
 if TYPE_CHECKING:
     from gbc_shards.scoring import score
+    from publish.building.edit import edit
     from publish.building.pack import pack
     from publish.building.variant import variant
     from publish.demo import demo
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "card": "publish.readme",
     "demo": "publish.demo",
+    "edit": "publish.building.edit",
     "pack": "publish.building.pack",
     "publish": "publish.upload.run",
     "read_selection": "publish.selection",
@@ -80,6 +82,7 @@ __all__ = [
     "crop_to_bucket",
     "decode_image",
     "demo",
+    "edit",
     "graph_of",
     "info",
     "load",
@@ -127,7 +130,7 @@ class GbcWebmix(adapter.Builder):
         builder_options: Passed on to `datasets.DatasetBuilder`, such as `cache_dir`.
     """
 
-    VERSION = datasets.Version("2.1.0")  # part of the cache's path: raise it when rows change
+    VERSION = datasets.Version("2.2.0")  # part of the cache's path: raise it when rows change
 
     def __init__(
         self,

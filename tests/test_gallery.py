@@ -37,6 +37,12 @@ def test_choosing(release):
     assert show(release, shuffle=1, where="set = 'coyo'", split="train").keys == passing
 
 
+def test_finding_an_object(tmp_path):
+    cat = data.graph([data.vertex("", "image"), data.vertex("cat")], [("", "cat", "cat")])
+    source = data.write_graphs(tmp_path, [cat, data.simple_graph(), None, data.simple_graph()])
+    assert show(source, where="list_contains(objects.category, 'dog')").keys == ["k1", "k3"]
+
+
 def test_a_search_goes_on_until_it_has_enough(large):
     assert show(large, where="key LIKE '%99'", limit=50).keys == [f"k{n}" for n in range(99, 5000, 100)]
 

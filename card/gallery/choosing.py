@@ -54,7 +54,7 @@ class Choice:
         # Each worker would fetch ahead on its own, past the end of its share.
         is_short_and_remote = len(among) < _REMOTE_ALONE and not dataset.folder.tree.is_local
         workers = 1 if is_short_and_remote else self.workers
-        passed = Subset(self.subset.where).rows(dataset, self.columns(dataset), workers, np.sort(among), reader)
+        passed = Subset(self.subset.where).among(np.sort(among), dataset, self.columns(dataset), workers, reader)
         return among[np.isin(among, passed)]
 
     def ordered(self, dataset: Dataset) -> np.ndarray:

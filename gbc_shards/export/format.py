@@ -14,7 +14,7 @@ import msgspec
 import pyarrow as pa
 
 from gbc_shards.errors import GbcError
-from gbc_shards.export.manifest import MANIFEST, FileEntry, Manifest, Settings
+from gbc_shards.export.manifest import MANIFEST, SCREENED_SINCE, FileEntry, Manifest, Settings
 from gbc_shards.front_matter import Entry
 from gbc_shards.native.reader import BATCH_ROWS
 from gbc_shards.native.samples import Rows
@@ -26,6 +26,7 @@ from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Sink
 
 GRAPHS_ONLY = "graphs"  # the name of an export without images
+SUBSET = "-subset"  # after the variant, in a repo's name for an export of only some rows
 JSON_BATCH_ROWS = 32  # so few that their graphs' text stays in the processor's cache
 ABSENT: Any = object()  # a part of a sample that this kind of file does not hold
 # What reading a damaged file back can raise.
@@ -57,6 +58,7 @@ class ReadBack:
     caption: Any = ABSENT
     json_captions: Any = ABSENT  # by name, those in a tar's `.json`
     counts: Any = ABSENT
+    objects: Any = ABSENT
     columns: Any = ABSENT  # those copied from the manifest
     added: tuple[str, ...] = ()  # the fields of `meta` that an export may have added
 
@@ -71,13 +73,13 @@ class Format(ABC):
 
     name: ClassVar[str]
     suffix: ClassVar[str]
-    version: ClassVar[int] = 1  # the export version that last changed its files; a rerun remakes older ones
     default_image: ClassVar[str] = "keep"
     options: ClassVar[tuple[str, ...]] = ("shard_size",)  # those of the settings that not every format has
     in_card: ClassVar[bool] = True  # whether `load_dataset` reads it, from `<name>/<variant>/`
     data_folder: ClassVar[str] = ""  # where its files lie, if the manifest's folder may hold others too
     one_split: ClassVar[bool] = False  # whether an output holds a single variant and split
     drops_rows: ClassVar[bool] = False  # whether it can leave out other rows in each variant
+    takes_objects: ClassVar[bool] = False  # whether its files can hold the `objects` column
     keeps_nan: ClassVar[bool] = False  # JSON has null in its place
     batch_rows: ClassVar[int] = BATCH_ROWS
     # Measured: what a row takes uncompressed, for each byte of its stored graph and apart from that and its image.
@@ -101,6 +103,10 @@ class Format(ABC):
         """Where the manifest goes, relative to the output."""
         return f"{self.name}/{self.config_name}"
 
+    def is_subset_name(self, name: str) -> bool:
+        """Whether that is what this export may be called in a repo, if it is a subset."""
+        return self.in_card and self.settings.is_subset and name.startswith(self.config_name + SUBSET)
+
     @property
     def own_folder(self) -> str:
         """The folder in which every file is the export's."""
@@ -112,7 +118,16 @@ class Format(ABC):
 
     @cached_property
     def columns(self) -> Columns:
-        return self.all_columns.without("image") if self.settings.image == "none" else self.all_columns
+        columns = self.all_columns if self.takes_objects else self.all_columns.before_objects()
+        return columns.without("image") if self.settings.image == "none" else columns
+
+    @property
+    def version(self) -> int:
+        """The export version that last changed its files. A rerun remakes older ones."""
+        return 1
+
+    def split_version(self, held_out: bool) -> int:
+        return max(self.version, SCREENED_SINCE) if held_out else self.version
 
     def files(self, split: SplitSurvey, rows: Rows) -> dict[str, Rows]:
         """The rows of each file, by its name."""
@@ -139,6 +154,14 @@ class Format(ABC):
 
     @abstractmethod
     def file_name(self, split: str, number: int, count: int) -> str: ...
+
+    def group(self, name: str) -> int:
+        """Files whose rows may not be mixed are in different groups, which are listed in the order of this number."""
+        return 0
+
+    def renumbered(self, split: str, names: list[str]) -> list[str]:
+        """The names that a split's files need once some have come or gone."""
+        return [self.file_name(split, number, len(names)) for number in range(len(names))]
 
     def why_left_out(self) -> str:
         """The cause, for a format whose `files` can leave rows out."""

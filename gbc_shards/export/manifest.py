@@ -12,11 +12,13 @@ from gbc_shards.storage.location import Location
 from gbc_shards.versions import Versioned, decode_versioned
 
 MANIFEST = "manifest.json"
-FORMAT, VERSION = "gbc-webmix-export", 2
+FORMAT, VERSION = "gbc-webmix-export", 3
 _PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 CAPTIONS = {"short": "short_caption", "detail": "detail_caption", "prompt": "prompt"}  # and their columns
 JSON_CAPTIONS = {"short_caption": "short", "detail_caption": "detail"}  # the fields of a tar's `.json`, and their kinds
 JSON_CAPTIONS_SINCE = 2  # the export version from which tars have them
+SCREENED_SINCE = 2  # the export version from which held-out metadata has no trace of a graph
+OBJECTS_SINCE = 3  # the export version from which tables have the `objects` column, and `where` can name it
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -35,6 +37,10 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def encoding(self) -> Encoding | None:
         return None if self.image in ("keep", "none") else Encoding.parse(self.image, "`image`")
+
+    @property
+    def is_subset(self) -> bool:
+        return bool(self.where or self.keys or self.limit)
 
     def difference(self, asked: "Settings") -> str:
         """Such as "`limit` 10, not unset"."""
@@ -123,7 +129,7 @@ class Manifest(Versioned, omit_defaults=True):
 
     @property
     def is_subset(self) -> bool:
-        return bool(self.settings.where or self.settings.keys or self.settings.limit)
+        return self.settings.is_subset
 
     @property
     def content_sha256(self) -> str:

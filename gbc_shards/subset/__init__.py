@@ -29,21 +29,13 @@ class Subset:
             raise GbcError('`where` takes SQL text, such as "n_relations >= 5". For a function, use .filter().')
         checked_seed(self.shuffle)
 
-    def rows(
-        self,
-        dataset: Dataset,
-        columns: Columns,
-        workers: Workers = None,
-        among: Rows | None = None,
-        reader: Reader | None = None,
-    ) -> Rows:
-        """The chosen rows of the whole split, or of the ascending rows `among`.
+    def rows(self, dataset: Dataset, columns: Columns, workers: Workers = None) -> Rows:
+        return self.among(self.keys.rows(dataset) if self.keys else range(dataset.samples), dataset, columns, workers)
 
-        A search that goes on part by part gives the same `reader` each time, to keep what that has fetched ahead.
-        """
-        rows: Rows = range(dataset.samples) if among is None else among
-        if self.keys:
-            rows = self.keys.rows(dataset) if among is None else np.intersect1d(among, self.keys.rows(dataset))
+    def among(
+        self, rows: Rows, dataset: Dataset, columns: Columns, workers: Workers = None, reader: Reader | None = None
+    ) -> Rows:
+        """As if `keys` had chosen these rows. A search in steps keeps one `reader`, with what it has fetched ahead."""
         if self.where is not None:
             from gbc_shards.subset.where import rows_where  # DuckDB is slow to import
 
