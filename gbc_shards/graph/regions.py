@@ -122,18 +122,6 @@ def relations_in(graph: Graph) -> list[Relation]:
     return found
 
 
-def named_boxes(graph: Graph) -> list[tuple[str, Sides]]:
-    """Each region's box, clamped to the image, with its name as the graph spells it (`Tree 2`)."""
-    edges = _naming_edges(graph)
-    boxes = []
-    for position, vertex in enumerate(graph.vertices):
-        sides = vertex.box.clamped() if vertex.box and is_region(vertex) else None
-        if sides:
-            text, _ = edges.get(position, _NO_EDGE)
-            boxes.append((tidy(text) or tidy(vertex.id), sides))
-    return boxes
-
-
 def box_with_area(vertex: Vertex) -> Sides | None:
     sides = vertex.box.clamped() if vertex.box else None
     return sides if sides and sides[0] < sides[2] and sides[1] < sides[3] else None

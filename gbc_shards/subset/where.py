@@ -23,7 +23,9 @@ from gbc_shards.sandbox import POSITION, check_expression, enclosed, mentions, n
 _FEW_ROWS, _MOST_TASK_ROWS = 2000, 25_000
 
 
-def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: Workers) -> Rows:
+def rows_where(
+    condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: Workers, reader: Reader
+) -> Rows:
     """Those of the rows that pass the condition."""
     nested = [name for name, kind in columns.types.items() if pa.types.is_nested(kind)]
     usable = columns.without(*(name for name in nested if name not in ("objects", "meta")))
@@ -40,7 +42,9 @@ def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, w
         return rows
     workers = workers if needed.parts else 1  # the manifests alone are read faster than workers start
     parts = cut(rows, _task_count(len(rows), capacity(workers)))
-    tasks = [Task(partial(_passing, condition, dataset, part, needed), dataset.folder, len(part)) for part in parts]
+    tasks = [
+        Task(partial(_passing, condition, dataset, part, needed, reader), dataset.folder, len(part)) for part in parts
+    ]
     return np.concatenate(run_tasks(tasks, workers))
 
 
@@ -59,9 +63,9 @@ def _task_count(rows: int, cores: int) -> int:
     return min(rounds * cores, math.ceil(rows / _FEW_ROWS))
 
 
-def _passing(condition: str, dataset: Dataset, rows: Rows, columns: Columns) -> np.ndarray:
+def _passing(condition: str, dataset: Dataset, rows: Rows, columns: Columns, reader: Reader) -> np.ndarray:
     table = pa.concat_tables(
-        Batch(samples, columns).table() for samples in Reader().batches(dataset, rows, columns.parts)
+        Batch(samples, columns).table() for samples in reader.batches(dataset, rows, columns.parts)
     )
     with _reporting_sql_errors(condition, columns), sandboxed_duckdb() as db:
         numbered = db.from_arrow(table.append_column(POSITION, pa.array(as_array(rows))))
