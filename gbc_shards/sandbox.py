@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -22,9 +23,12 @@ _OF_THE_MOMENT = re.compile(r"current_(date|time.*|local.*|setting)|get_current_
 def sandboxed_duckdb(allowances: str = "", **config: Any) -> duckdb.DuckDBPyConnection:
     """A database that can open no file or host. `allowances` is SQL that names the paths which stay open."""
     db = duckdb.connect(config={"threads": 1, "temp_directory": "", **config})
+    # In Jupyter without ipywidgets the bar is off already, and DuckDB refuses any change to it.
+    with suppress(duckdb.InvalidInputException):
+        db.execute("SET enable_progress_bar = false")
     db.execute(
         f"{allowances} SET autoinstall_known_extensions = false; SET autoload_known_extensions = false;"
-        "SET python_enable_replacements = false; SET enable_progress_bar = false;"
+        "SET python_enable_replacements = false;"
         "SET ieee_floating_point_ops = false; SET error_on_division_by_zero = false;"  # 0 / 0 is null, not NaN
         "SET enable_external_file_cache = false; SET enable_external_access = false; SET lock_configuration = true"
     )

@@ -5,7 +5,7 @@ import pytest
 from gbc_webmix import GbcError, convert, verify
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
-from tests.support.run import hashes, members, refusal, run_snippet, stock_rows, succeeds
+from tests.support.run import hashes, members, python, refusal, run_snippet, stock_rows, succeeds
 
 TRAIN = data.expected("train")
 
@@ -44,6 +44,7 @@ def test_where_decides_before_any_image_is_read(release, out, where, wanted):
         ("n_relation > 1", "n_relations, n_compositions"),
         ("meta.selection.esthetic > 1", "meta.selection.aesthetic"),
         ("len(vertices) > 1", "The columns are"),
+        ("objects.category LIKE '%dog%'", "such as .*list_contains"),
         ("n_edges", "not a condition"),
         ("n_edges > 1 stray", "Parser Error"),
         ("random() < 0.5", "uses random"),
@@ -57,6 +58,20 @@ def test_a_wrong_condition(release, out, where, says):
     with pytest.raises(GbcError, match=says):
         convert(release, out, where=where)
     assert not out.exists()
+
+
+IN_A_NOTEBOOK = """
+import sys, types
+shell = types.SimpleNamespace(config={"IPKernelApp": {}})  # by which DuckDB knows Jupyter
+sys.modules["IPython"] = types.SimpleNamespace(get_ipython=lambda: shell)
+sys.modules["ipywidgets"] = None
+import gbc_webmix
+print(*gbc_webmix.show(sys.argv[1], where="set = 'coyo'", limit=2).keys)
+"""
+
+
+def test_where_works_in_a_notebook_without_ipywidgets(release):
+    assert python(IN_A_NOTEBOOK, release).split() == [row["key"] for row in TRAIN if row["meta"]["set"] == "coyo"][:2]
 
 
 @pytest.mark.parametrize("reader", ["read_csv('{}')", "read_text('{}')", "'{}'", "glob('{}')"])

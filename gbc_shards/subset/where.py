@@ -82,9 +82,10 @@ def _reporting_sql_errors(condition: str, columns: Columns) -> Iterator[None]:
     except duckdb.Error as error:
         cause = str(error).splitlines()[0].rstrip(".!")
         names = ", ".join(name for field in columns.schema for name in _dotted(field))
+        is_wrong_name = isinstance(error, duckdb.BinderException) and "argument types" not in cause
         remedy = (
             f"The columns are: {names}."
-            if isinstance(error, duckdb.BinderException)
+            if is_wrong_name
             else "Write a SQL condition such as \"n_relations >= 5 AND list_contains(objects.category, 'dog')\"."
         )
         raise GbcError(f"`where` {condition!r} failed ({cause}). {remedy}") from None
