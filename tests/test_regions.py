@@ -265,6 +265,16 @@ def test_a_changed_row_is_the_row_of_its_graph(tmp_path, tags):
         assert ("tags: wide brim" in ours["prompt"]) == bool(tags)
 
 
+def test_the_tags_of_a_dropped_region_go_with_it(tmp_path):
+    scores = {"dog": {"fur": 0.5}, "woman_hat": {"straw": 0.5}, "no vertex": {"sky": 0.5}}
+    made = park() | {"tags": {"image": {"park": 0.5}, "categories": {}, "regions": scores, "crops": scores}}
+    left = {name: scores[name] for name in ("woman_hat", "no vertex")}
+    wanted = made["tags"] | {"regions": left, "crops": left}
+    row = GbcDataset(write_graphs(tmp_path, [made]))[0]
+    assert prune(made, ["woman_hat"])["tags"] == graph_of(prune(row, ["woman_hat"]))["tags"] == wanted
+    assert "dog" in made["tags"]["regions"]
+
+
 def test_collate_crops_to_a_size(release):
     rows = [GbcDataset(release, split=split)[0] for split in ("train", "test")]
     rows[0] |= {"vertices": park()["vertices"], "graph_json": None}

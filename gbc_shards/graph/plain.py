@@ -135,7 +135,20 @@ def rewritten(plain: Plain, before: Graph, after: Graph, positions: list[int]) -
             "super_masks": list(map(_text, _list(given.get("super_masks")))),
         }
         vertices.append(changed | {name: deepcopy(value) for name, value in given.items() if name not in changed})
-    return plain | {"vertices": vertices}
+    result = plain | {"vertices": vertices}
+    if "tags" in plain:
+        lost = {vertex.id for vertex in before.vertices} - {vertex.id for vertex in after.vertices}
+        result["tags"] = _tags_without(plain["tags"], lost)
+    return result
+
+
+def _tags_without(tags: Any, lost: set[str]) -> Any:
+    """A copy of a graph's `tags`, without the scores that it has under the ids of lost vertices."""
+    tags = deepcopy(tags)
+    for part in ("regions", "crops"):
+        if _map(_map(tags).get(part)):
+            tags[part] = {name: scores for name, scores in tags[part].items() if name not in lost}
+    return tags
 
 
 def _desc(plain: Any, vertex_label: str) -> Desc:

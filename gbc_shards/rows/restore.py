@@ -241,7 +241,7 @@ def _columns_of(graph: Plain, row: Row) -> Plain:
     """The new values of the row's columns that hold a graph or count it."""
     if _MEMBER in row:
         return {_MEMBER: graph}
-    columns: Plain = {"vertices": graph["vertices"]}
+    columns: Plain = {name: graph[name] for name in ("vertices", "tags") if name in graph}
     if row.get("graph_json") is not None:
         columns = {"vertices": vertices_list(link(graph)), "graph_json": exact_json(graph)}
     if not COUNT_COLUMNS.keys().isdisjoint(row):
