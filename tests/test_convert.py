@@ -150,6 +150,26 @@ def test_a_failed_rewrite_takes_its_split_out_of_the_manifest(release, out):
     assert list(manifest_of(out / "parquet" / SMALL)["splits"]) == ["train", "test"]
 
 
+@pytest.mark.parametrize("cause", ["a stopped run", "a deleted file"])
+def test_no_run_ends_with_part_of_another_split_beside_its_own(release, out, cause):
+    options = {"variant": SMALL, "shard_size": "20kB", "workers": 1}
+    if cause == "a stopped run":
+        data.store_value(max((release / SMALL / "train").rglob("graphs.db")), keys("train")[-1], b"junk")
+        with pytest.raises(GbcError):
+            convert(release, out, **options)
+    else:
+        convert(release, out, **options)
+        min(out.glob("parquet/*/train-*")).unlink()
+    before = hashes(out)
+    with pytest.raises(GbcError, match="split train is unfinished"):
+        convert(release, out, split="val", **options)
+    assert hashes(out) == before
+    for file in out.glob("parquet/*/train-*"):
+        file.unlink()
+    convert(release, out, split="val", **options)
+    assert gbc_webmix.verify(out).ok
+
+
 @pytest.mark.parametrize("finished", [True, False])
 @pytest.mark.parametrize("other", [["--limit", "5"], ["--shard-size", "10kB"], ["--split", "val", "--limit", "2"]])
 def test_other_settings_are_refused(release, out, other, finished):

@@ -55,6 +55,17 @@ class ExportFolder:
             if receipt:
                 self._check_same(receipt.origin)
                 self._ours[path] = receipt.origin
+        self._check_no_split_stays_partial(present)
+
+    def _check_no_split_stays_partial(self, present: set[str]) -> None:
+        """Its files would lie unlisted among the finished ones, where a reader's glob finds them."""
+        whole = {*self.finished, *(plan.origin.split for plan in self.plans)}
+        for path, origin in self._ours.items():
+            if path in present and origin.split not in whole:
+                raise GbcError(
+                    f"{self.output.root / path}: split {origin.split} is unfinished, and this run leaves it out. "
+                    "Add it to `split`, or delete its files first."
+                )
 
     def _take_over(self, manifest: Manifest, present: set[str], notes: list[str]) -> None:
         asked = {plan.origin.split for plan in self.plans}
@@ -63,7 +74,7 @@ class ExportFolder:
             if name in asked or present.issuperset(paths):
                 self.finished[name] = split
             else:
-                notes.append(f"Split {name} of {self.journal.folder} is no longer listed: some of its files are gone.")
+                notes.append(f"Split {name} of {self.journal.folder} is no longer listed: its files are gone.")
             shared = (split.version, manifest.variant, manifest.settings, manifest.columns)
             origin = Origin(*shared, name, split.source_sha256)
             self._check_same(origin)
