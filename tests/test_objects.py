@@ -292,8 +292,9 @@ def test_an_upgrade_that_stops_leaves_no_old_file_beside_the_new(release, out):
         convert(release, out, variant=SMALL, workers=1)
     assert ["objects" in pq.read_schema(file).names for file in out.rglob("*.parquet")] == [True]
     store.write_bytes(whole)
-    convert(release, out, variant=SMALL, split="test")
-    assert convert(release, out, variant=SMALL).files_kept == 2
+    with pytest.raises(GbcError, match="split train is unfinished"):
+        convert(release, out, variant=SMALL, split="test")
+    assert convert(release, out, variant=SMALL).files_kept == 1
     assert has_objects(out) == {True} and not found(out, against=release)
 
 
