@@ -138,6 +138,15 @@ def test_a_change_that_no_manifest_shows_is_noticed(hub, repo, tmp_path):
     assert [row["short_caption"] for row in datasets.load_dataset(repo, streaming=True)["train"]] == ["rat", "same"]
 
 
+def test_a_staged_file_is_not_mistaken_for_an_older_one_of_its_size(hub, repo, tmp_path):
+    old, new = (data.write_graphs(tmp_path / t, [data.simple_graph() | {"short_caption": t}]) for t in ("tar", "rat"))
+    publish(old, repo, to="jsonl", workers=1)  # a file in git has no sha256 in the listing, like one in Xet
+    with pytest.raises(GbcError, match=r"add `replace=True`.* wait on gbc-webmix-upload-"):
+        publish(new, repo, to="jsonl", workers=1)
+    publish(new, repo, to="jsonl", replace=True, workers=1)
+    assert b'"rat"' in hub.files(repo)["jsonl/train.jsonl"] and verify(repo, workers=1).faults == []
+
+
 def test_an_export_that_is_there_is_not_sent_again(hub, repo, release, out):
     convert(release, out, **A_FILE_A_ROW)
     publish(out, repo, workers=1)
@@ -232,6 +241,22 @@ def test_a_request_follows_other_settings_and_the_owners_edits(hub, owned):
     assert hub.files(owned)["README.md"].endswith(b"Added meanwhile.\n") and stock_keys(owned, split="val") == keys(
         "val"
     )
+
+
+def test_a_rerun_undoes_what_the_request_no_longer_proposes(hub, repo, tmp_path):
+    for captions in ("aa", "bb", "ac"):
+        graphs = [data.simple_graph() | {"short_caption": letter} for letter in captions]
+        source, options = data.write_graphs(tmp_path / captions, graphs), {"pull_request": captions != "aa"}
+        publish(source, repo, to="parquet", shard_size="1B", replace=True, workers=1, **options)
+    hub.r_merge(None, repo, 1)
+    assert [row["short_caption"] for row in datasets.load_dataset(repo, streaming=True)["train"]] == ["a", "c"]
+
+
+@pytest.mark.parametrize("route", ["new_pull", "pull_status"])
+def test_a_call_that_never_works_is_given_up_though_others_do(hub, owned, route):
+    hub.faults[route] = [(500, NOW)] * 9
+    with pytest.raises(GbcError, match="Gave up after 8 tries"):
+        publish(owned, owned, to="jsonl", split="val", pull_request=True, workers=1)
 
 
 @pytest.mark.parametrize("only_xet_hashes", [False, True])

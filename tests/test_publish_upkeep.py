@@ -14,7 +14,7 @@ import gbc_webmix
 from gbc_webmix import GbcError, card, convert, publish, report, retire, verify
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
-from tests.support.publishing import OWNERS_CARD, stock_keys, visible
+from tests.support.publishing import OWNERS_CARD, packed_twice, stock_keys, visible
 from tests.support.run import COMMAND, cli, refusal, succeeds
 
 
@@ -236,10 +236,7 @@ def test_what_verify_finds_without_reading_everything(hub, full):
 
 
 def test_a_takedown_from_a_download_of_a_repo_that_was_converted_on_the_way_up(hub, repo, tmp_path):
-    (tmp_path / "a.png").write_bytes(data.picture())
-    lines = [json.dumps(data.simple_graph() | {"key": f"k{n}", "img_path": "a.png"}) for n in range(12)]
-    (tmp_path / "graphs.jsonl").write_text("\n".join(lines))
-    gbc_webmix.pack(tmp_path / "graphs.jsonl", tmp_path / "old", tmp_path, shard_samples=4, workers=1)
+    packed_twice(tmp_path)
     publish(tmp_path / "old", repo, workers=1)
     whole, trial = {"to": "parquet", "shard_size": "10kB", "workers": 1}, {"to": "parquet", "limit": 3, "workers": 1}
     for options in (whole, trial):
@@ -260,3 +257,63 @@ def test_a_takedown_from_a_download_of_a_repo_that_was_converted_on_the_way_up(h
     assert visible(hub, repo) == after
     with pytest.raises(GbcError, match="'k1', which was taken down"):
         publish(tmp_path / "old", repo, replace=True, workers=1)
+
+
+def test_a_takedown_without_downloading_the_export(hub, repo, tmp_path):
+    old, new = packed_twice(tmp_path)
+    publish(old, repo, workers=1)
+    publish(repo, repo, to="parquet", workers=1)
+    with pytest.raises(GbcError, match="first bring that export up to date"):
+        publish(new, repo, replace=True, workers=1)
+    assert "may still be in original/train" in str(publish(new, repo, to="parquet", replace=True, workers=1).notes)
+    publish(new, repo, replace=True, workers=1)
+    assert stock_keys(repo) == [f"k{n}" for n in range(1, 12)] and verify(repo, workers=1).faults == []
+
+    (new / "examples.json").write_text('{"key": "k0", "vertices": []}')
+    with pytest.raises(GbcError, match="names the removed sample 'k0'"):
+        publish(new, repo, include="examples.json", workers=1)
+    picture = hub.files(repo)["figures/gbc-webmix-samples.png"]
+    convert(old, tmp_path / "part", keys=["k5"], workers=1)
+    shutil.copytree(old / "figures", tmp_path / "part/figures")
+    publish(tmp_path / "part", repo, workers=1)
+    assert hub.files(repo)["figures/gbc-webmix-samples.png"] == picture
+
+
+def test_a_mirror_learns_of_a_takedown(hub, repo, tmp_path):
+    old, new = packed_twice(tmp_path)
+    for to in ("parquet", "jsonl"):
+        publish(old, repo, to=to, workers=1)
+    assert "may still be in jsonl" in str(publish(new, repo, to="parquet", replace=True, workers=1).notes)
+    with pytest.raises(GbcError, match="'k0', which was taken down"):
+        publish(old, repo, to="parquet", replace=True, workers=1)
+
+
+def test_retiring_the_cards_last_config(hub, repo, release):
+    publish(release / SMALL, repo, workers=1)
+    for to in ("parquet", "webdataset"):
+        publish(repo, repo, to=to, split="val", workers=1)
+    retire(repo, f"parquet/{SMALL}", yes=True)
+    assert stock_keys(repo, split="val") == keys("val")
+    retire(repo, f"webdataset/{SMALL}", yes=True)
+    assert b"configs" not in hub.files(repo)["README.md"] and verify(repo, workers=1).faults == []
+
+
+def test_included_files_leave_the_repos_configs_and_report_alone(hub, repo, release):
+    own = b"---\nconfigs:\n- config_name: mine\n  data_files: mine/*.parquet\n  default: true\n---\nOld.\n"
+    hub.put(repo, {"README.md": own})
+    (release / "README.md").write_text("New.\n")
+    (release / "eval").mkdir()
+    with pytest.raises(GbcError, match="names eval, which has no files"):
+        publish(release, repo, include="eval", workers=1)
+    (release / "eval/export_report.json").write_text("{}")
+    publish(release, repo, include=["README.md", "eval"], workers=1)
+    assert hub.files(repo)["README.md"] == own.replace(b"Old", b"New") and "eval/export_report.json" in hub.files(repo)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "says"),
+    [("owner/a--b", {}, "Mend that"), ("owner/a", {"limit": 1, "subset_name": "dogs"}, "names a config")],
+)
+def test_a_name_that_cannot_be_used(hub, release, name, options, says):
+    with pytest.raises(GbcError, match=says):
+        publish(release, name, to="jsonl", workers=1, **options)

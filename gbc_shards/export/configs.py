@@ -108,7 +108,8 @@ def with_config(card: Card, name: str, config: Entry, info: Entry) -> Card:
         if export_folder(listed[only]):
             card = card.with_entry("configs", only, {k: v for k, v in listed[only].items() if k != "default"})
     for key, entry in (("configs", config), ("dataset_info", info)):
-        card = card.with_entry(key, name, {"config_name": name} | card.entries(key).get(name, {}) | entry)
+        if entry:
+            card = card.with_entry(key, name, {"config_name": name} | card.entries(key).get(name, {}) | entry)
     return card
 
 

@@ -27,6 +27,7 @@ from gbc_shards.native.release import (
     dataset_folders,
     open_release,
     release_root,
+    removed_keys,
     split_list_names,
 )
 from gbc_shards.storage.location import Location
@@ -81,9 +82,10 @@ class Bundle:
         if lists and self.release:
             for path in (*lists, ALL_GRAPHS, GRAPH_TABLE):
                 self.add(self.in_release(path), inner / path, Role.LAST_DATA)
-        for path in FIGURES.values():
-            figure = self.card_folder / path
-            if figure.exists() and figure.head(4) == b"\x89PNG":
+        predates_takedown = not self.removed.issuperset(removed_keys(head / self.release_folder))
+        for name, path in FIGURES.items():
+            figure, is_outdated = self.card_folder / path, name == "samples" and predates_takedown
+            if not is_outdated and figure.exists() and figure.head(4) == b"\x89PNG":
                 self.add(path, figure, Role.INDEX)
 
     def add(self, path: str, file: Location, role: Role, sha256: str | None = None) -> None:
@@ -97,6 +99,16 @@ class Bundle:
     @property
     def report_file(self) -> Location:
         return self.included.get(REPORT) or (self.release.root if self.release else self.root) / REPORT
+
+    @property
+    def removed(self) -> set[str]:
+        """The keys of the samples that were taken out of its release."""
+        return set(removed_keys(self.converted_from.root if self.converted_from else self.report_file.parent))
+
+    @property
+    def extras(self) -> list[Location]:
+        """The included files that are sent as they are."""
+        return [file for path, file in self.included.items() if path not in (README, REPORT)]
 
     @property
     def card_folder(self) -> Location:

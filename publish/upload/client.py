@@ -3,9 +3,10 @@
 import copy
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self, TypeVar
 from urllib.parse import quote
@@ -20,12 +21,13 @@ from huggingface_hub import (
     get_session,
     get_token,
 )
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from card.report import REPORT
 from gbc_shards.errors import GbcError
 from gbc_shards.front_matter import README
+from gbc_shards.jobs.threads import stop_if_unwanted
 from gbc_shards.storage.hub import HubTree, NotOnHub, Token
 from gbc_shards.storage.hub_requests import HTTP_LOGGERS
 from gbc_shards.storage.patience import one_line
@@ -52,7 +54,7 @@ class Client:
     repo_id: str
     token: Token
     timeout: float
-    failures: int = 0  # since the last success
+    failures: Counter[str] = field(default_factory=Counter)  # of each action, since it last worked
     has_answered: bool = False
 
     def __post_init__(self) -> None:
@@ -128,11 +130,10 @@ class Client:
 
     def check_not_ignored(self, paths: list[str], revision: str) -> None:
         """Refuse files that the repo's `.gitignore` drops, which the Hub's client would do without a word."""
+        route = f"datasets/{self.repo_id}/preupload/{quote(revision, safe='')}"
         for start in range(0, len(paths), _FILES_PER_QUESTION):
             files = [{"path": path, "size": 0, "sample": ""} for path in paths[start : start + _FILES_PER_QUESTION]]
-            reply = self._ask(
-                "upload to", f"datasets/{self.repo_id}/preupload/{quote(revision, safe='')}", {"files": files}
-            )
+            reply = self._ask("check the .gitignore of", route, {"files": files})
             for file in reply.json().get("files", []):
                 if file["shouldIgnore"]:
                     raise GbcError(f"{self.repo_id}: .gitignore drops {file['path']}. Mend it.")
@@ -146,7 +147,7 @@ class Client:
             is_small_text = bool(operation.path_or_fileobj)  # which travels in the commit itself
             return CommitOperationAdd(path, file.path.read_bytes()) if is_small_text else operation
 
-        return self._repeat("upload to", send)
+        return self._repeat(f"upload {path} to", send)
 
     def commit(
         self, commit: Commit, parent: str | None, revision: str | None = None, request_title: str | None = None
@@ -232,15 +233,16 @@ class Client:
     @contextmanager
     def _attempt(self, action: str) -> Iterator[HfApi]:
         """Swallows a passing failure after a wait. The caller then looks again, since the call may have landed."""
+        stop_if_unwanted()  # an upload's thread must not outlive the run
         get_session().timeout = self.timeout  # the client makes a new session after a broken connection
         try:
             yield HfApi(token=self.token)
-            self.failures = 0
+            del self.failures[action]
         except _FAILURES as error:
-            self.failures += 1
-            time.sleep(self._wait_or_raise(error, f"Cannot {action} {self.repo_id}"))
+            self.failures[action] += 1
+            time.sleep(self._wait_or_raise(error, f"Cannot {action} {self.repo_id}", self.failures[action]))
 
-    def _wait_or_raise(self, error: BaseException, failure: str) -> float:
+    def _wait_or_raise(self, error: BaseException, failure: str, tries: int) -> float:
         chain = [error]
         while chain[-1].__cause__:
             chain.append(chain[-1].__cause__)
@@ -251,12 +253,12 @@ class Client:
         said = str(getattr(error, "server_message", None) or (error if type(error) is ValueError else chain[-1]))
         said = one_line(said.replace(self.token if isinstance(self.token, str) else get_token() or "\0", "***"))
         cause = f"{failure} (HTTP {status}: {said})." if status else f"{failure} ({said})."
-        if remedy := self._remedy(error, status, said):
+        if remedy := self._remedy(error, status, said, tries):
             raise (NotAllowed if status in (403, 404, 405) else GbcError)(f"{cause} {remedy}") from None
         asked = response.headers.get("Retry-After", "") if response is not None else ""
-        return min(int(asked), _LONGEST_WAIT) if asked.isdigit() else 0.25 * 2**self.failures
+        return min(int(asked), _LONGEST_WAIT) if asked.isdigit() else 0.25 * 2**tries
 
-    def _remedy(self, error: BaseException, status: int | None, said: str) -> str | None:
+    def _remedy(self, error: BaseException, status: int | None, said: str, tries: int) -> str | None:
         """None if another try may help."""
         names_quota = "quota" in said.lower() or "storage limit" in said.lower()
         if status in (402, 413, 507) or (names_quota and status != 429):
@@ -268,10 +270,10 @@ class Client:
         if "preupload_info is improperly formatted" in said:  # as 1.31 says of a repo that has only Xet hashes
             return "The repo stores files in a way that this huggingface-hub does not know. Upgrade it to 2.9 or newer."
         is_refused = status and status < 500 and status not in (408, 409, 412, 429)
-        is_bad_call = not status and type(error) is ValueError
+        is_bad_call = not status and type(error) in (ValueError, HFValidationError)
         if is_refused or is_bad_call:
             return "Mend that, and run this again."
-        if self.failures >= _TRIES:
+        if tries >= _TRIES:
             return f"Gave up after {_TRIES} tries; run this again later, and it goes on from here."
         return None
 

@@ -18,7 +18,7 @@ from gbc_shards.front_matter import README, Card
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.storage.location import Location
 from publish.report import counted_exports, variant_figures
-from publish.upload.bundle import Bundle
+from publish.upload.bundle import Bundle, Export
 
 
 def export_documents(bundle: Bundle, exports: dict[str, Manifest]) -> dict[str, bytes]:
@@ -42,7 +42,7 @@ def merged_card(
     elif README in bundle.included:
         card = configs.without_exports(local, lambda _: True)
         for name, config in remote.entries("configs").items():
-            if configs.export_folder(config):
+            if configs.export_folder(config) or name not in card.entries("configs"):
                 card = configs.with_config(card, name, config, remote.entries("dataset_info").get(name, {}))
     else:
         card = remote
@@ -51,7 +51,10 @@ def merged_card(
     # A config whose files are gone would stop `datasets` from loading any other.
     filled = {"/".join(path.split("/")[:2]) for path in paths}
     card = configs.without_exports(card, lambda folder: folder in bundle.retired or folder not in filled)
-    for folder, export in bundle.exports.items():
+    to_list = bundle.exports
+    if bundle.retired and remote.entries("configs") and not card.entries("configs"):  # another format can have its turn
+        to_list = {folder: Export.at(head / folder, manifest) for folder, manifest in exports.items()}
+    for folder, export in to_list.items():
         manifest, name = exports[folder], folder.rpartition("/")[2]
         format = format_of(manifest)
         if not format.in_card:
@@ -59,9 +62,8 @@ def merged_card(
         features = format.features(manifest) if isinstance(format, TarFiles) else export.info.get("features")
         obstacle = configs.obstacle(card, head, name, folder, format.suffix)
         if obstacle or not features:
-            notes.append(
-                f"The card does not list {folder}: {obstacle or f'the card of {export.place} does not either'}."
-            )
+            cause = obstacle or "its features are unknown. Publish the whole folder that `convert` made, with its card"
+            notes.append(f"The card does not list {folder}: {cause}.")
         else:
             card = configs.with_export(card, format, manifest, folder, features)
     return card
@@ -107,6 +109,9 @@ def merged_report(
         if ours and report:
             report.facts = ours.facts
     if report:
+        of_source = ReportFile(bundle.converted_from.root / REPORT).report if bundle.converted_from else ours
+        if of_source:
+            report.removed = list({gone.key: gone for gone in (*report.removed, *of_source.removed)}.values())
         report.forget_removed()
     if report and report != theirs:
         report.check(f"{REPORT}, merged with the one in {holdings.repo_id}")
@@ -147,7 +152,6 @@ def _joined_reports(bundle: Bundle, ours: Report | None, theirs: Report | None) 
         report.selection = ours.selection or report.selection
         report.skipped = ours.skipped or report.skipped
         report.appended = max(ours.appended, report.appended)
-        report.removed = list({gone.key: gone for gone in (*report.removed, *ours.removed)}.values())
         stated = {name: fact for name, fact in asdict(ours.facts).items() if fact}
         report.facts = replace(report.facts, **stated)
         if ours.variants or not report.variants:  # samples of native data say more than those of an export

@@ -15,7 +15,7 @@ from gbc_shards.export.manifest import MANIFEST
 from gbc_shards.front_matter import README
 from gbc_shards.keys import among, key_list
 from gbc_shards.native.dataset import INFO, SHARD_FILES
-from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS
+from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, release_root
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.source import Source
 from publish.upload.bundle import Bundle
@@ -30,9 +30,13 @@ def include(bundle: Bundle, folder: Location, names: Iterable[Source]) -> None:
     """Add these files and folders, which lie in `folder`. They keep their paths below it."""
     for name in names:
         path = _path_in(folder, os.fspath(name))
-        for inner in [path] if (folder / path).exists() else [f"{path}/{file}" for file in (folder / path).files()]:
+        paths = [path] if (folder / path).exists() else [f"{path}/{file}" for file in (folder / path).files()]
+        if not paths:
+            raise GbcError(f"`include` names {name}, which has no files.")
+        merged = (folder / README, folder / REPORT, release_root(folder) / REPORT)  # with the repo's own
+        for inner in paths:
             file = folder / inner
-            if inner == README or file.name == REPORT:  # merged with the repo's, and not sent as they are
+            if file in merged:
                 bundle.included[file.name] = file
             elif inner not in bundle.files:
                 _check_is_no_data(bundle, inner)
@@ -63,20 +67,22 @@ def _check_is_no_data(bundle: Bundle, path: str) -> None:
         raise GbcError(f"`include` takes in {path}, which readers would take for part of the dataset. Move it away.")
 
 
-def check_no_held_out_graph(file: Location, held_out: pa.ChunkedArray) -> None:
-    """Refuse a file that has both graphs and a held-out sample's key, and one that cannot be searched for them."""
-    if file.head(4).startswith(_PICTURES):
-        return
-    content = file.head(limits.VALUE_BYTES)
-    if b"\0" in content or file.stat().size > limits.VALUE_BYTES:
+def check_searchable(file: Location) -> None:
+    """Refuse a file in which a held-out graph would go unnoticed."""
+    is_text = file.stat().size <= limits.VALUE_BYTES and b"\0" not in file.head(limits.VALUE_BYTES)
+    if not is_text and not file.head(4).startswith(_PICTURES):
         problem = "it is not a picture or a text of up to 64 MiB, so it cannot be searched for held-out graphs"
         raise GbcError(f"{file}: {problem}. Leave it out, or send it yourself with `hf upload`.")
-    text = content.decode(errors="replace")
+
+
+def check_no_graph_of(file: Location, keys: pa.ChunkedArray, kind: str) -> None:
+    """Refuse a file that has both graphs and one of these keys. `kind` says in the message what they are."""
+    text = "" if file.head(4).startswith(_PICTURES) else file.head(limits.VALUE_BYTES).decode(errors="replace")
     if _GRAPH.search(text):
         words = {file.name, *_QUOTED.findall(text), *re.split(r"""[\s,;"'\\]+""", text)}
         stems = {os.path.splitext(word)[0] for word in words}  # a graph names its image, as in test/123.jpg
         names = words | stems | {stem.rpartition("/")[2] for stem in stems}
-        found = among(held_out, key_list(names))
+        found = among(keys, key_list(names))
         if len(found):
-            problem = f"it has graphs, and names the held-out sample {found[0].as_py()!r}"
+            problem = f"it has graphs, and names the {kind} sample {found[0].as_py()!r}"
             raise GbcError(f"{file}: {problem}. Take that out of it, or leave the file out.")

@@ -88,6 +88,7 @@ class UploadPlan:
         self.remote = tree.listing if tree else {}
         self.notes: list[str] = []
         self.old_card = Card.read(self.head)
+        self.removed_before = set(removed_keys(self.head / bundle.release_folder))
         self._pending = self._read_pending()
 
         present = self._remote_datasets()
@@ -199,10 +200,11 @@ class UploadPlan:
         self.notes += default_notes(old, RepoState(card, native, self.exports))
         card = with_sections(card, bundle, report, holdings, self.notes)
 
-        documents = {bundle.in_release(REPORT): report_text}
-        if card.text != self.old_card.text:
-            documents[README] = (card.text if card.front else card.body).encode()
-        return card, {path: content for path, content in documents.items() if content}
+        documents = {bundle.in_release(REPORT): report_text} if report_text else {}
+        text = card.text if card.front else card.body
+        if card.text != self.old_card.text and (text or README in self.remote):
+            documents[README] = text.encode()
+        return card, documents
 
     def _unseen_uploads(self) -> Additions:
         live = configs.data_patterns(self.old_card.entries("configs").values())
@@ -272,11 +274,7 @@ class UploadPlan:
 
     def _outdated_picture(self) -> set[str]:
         """The card's picture may show a sample that the bundle takes down. One of the bundle's own replaces it."""
-        ours, theirs = (
-            removed_keys(self.bundle.report_file.parent),
-            removed_keys(self.head / self.bundle.release_folder),
-        )
-        return {FIGURES["samples"]} if set(ours) - set(theirs) else set()
+        return {FIGURES["samples"]} if self.bundle.removed - self.removed_before else set()
 
     def _vanished(self) -> set[str]:
         """The repo's splits and lists that a whole release no longer has."""

@@ -55,10 +55,14 @@ class Publication:
         if staging and staging.missing:
             if not proposal:
                 client.create_branch(staging.branch, head)
-            staging.stage(client, proposal.revision() if proposal else staging.branch, head, workers, progress)
+            revision = proposal.revision() if proposal else staging.branch
+            staging.stage(client, revision, head, workers, progress)
             head = client.pinned()
             staging.fill(self.bundle, head)
-            self._plan = self._checked_plan(head)
+            try:
+                self._plan = self._checked_plan(head)
+            except GbcError as error:
+                raise GbcError(f"{error} The converted files wait on {revision}; delete it if you give up.") from None
             result = self._with_real_figures(preview)
         if not proposal:
             head, result.commits = send(client, self._plan, head, self.replace)

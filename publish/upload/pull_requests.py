@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gbc_shards.errors import LOG, GbcError
 from gbc_shards.storage.hub import HubTree
 from publish.upload.client import Client, NotAllowed
+from publish.upload.files import Listing, RepoFile
 from publish.upload.plan import MOST_FILES, Commit, UploadPlan
 
 _STAGING_TITLE = "Publish with gbc-webmix, staged until it is whole"
@@ -26,8 +27,9 @@ class Proposal:
     number: int | None = None
 
     def __post_init__(self) -> None:
-        self.title = f"Add or update {self.subject}"[:_LONGEST_TITLE]
-        self.number = max(self.client.open_requests(self.title), default=None)
+        self.title = f"Add or update {self.subject}"[:_LONGEST_TITLE].strip()
+        self._earlier = set(self.client.open_requests(self.title))
+        self.number = max(self._earlier, default=None)
 
     @property
     def head(self) -> HubTree | None:
@@ -40,30 +42,38 @@ class Proposal:
 
     def complete(self, plan: UploadPlan, replan: Callable[[], UploadPlan]) -> tuple[HubTree, int]:
         """Bring the request up to a plan, and offer it for review. Returns its head, and the commits made."""
-        commits, outdated = 0, list[int]()
+        commits, has_moved = 0, False
         while True:
-            change, revision = plan.last_commit(), self.revision()
+            revision = self.revision()
             staged = self.client.pinned(revision).listing
-            # An earlier run may have proposed other files, as with another `shard_size`.
-            change.deletions += sorted(
-                filter(plan.bundle.owns, staged.keys() - plan.remote.keys() - change.additions.keys())
-            )
+            change = _change_to_request(plan, staged)
             if ".gitignore" in staged:
                 self.client.check_not_ignored(list(change.additions), revision)
             head, made = _build_up(self.client, change, revision)
             commits += made
             change.check()
             assert self.number
-            if outdated or not self.client.has_conflicts(self.number):
+            if has_moved or not self.client.has_conflicts(self.number):
                 break
             # The main branch has moved on, and a request cannot be rebased through the API. No file is sent again.
-            outdated.append(self.number)
+            self._earlier.add(self.number)
             self.number = self.client.open_draft(self.title, _DESCRIPTION, other_than=self.number)
-            plan = replan()
+            plan, has_moved = replan(), True
         self.client.set_status(self.number, "open")
-        for number in outdated:
+        for number in sorted(self._earlier - {self.number}):
             self.client.set_status(number, "closed")
         return head, commits
+
+
+def _change_to_request(plan: UploadPlan, staged: Listing) -> Commit:
+    """The plan's change, and the undoing of what an earlier run proposed for the same data, as with other settings."""
+    assert plan.tree
+    change, bundle = plan.last_commit(), plan.bundle
+    for path in sorted(plan.remote.keys() - set(change.paths)):
+        if bundle.owns(path) or path in bundle.files:
+            change.additions[path] = RepoFile(plan.tree.commit, plan.remote[path])
+    change.deletions += sorted(filter(bundle.owns, staged.keys() - plan.remote.keys() - change.additions.keys()))
+    return change
 
 
 def commit_in_parts(client: Client, change: Commit, head: HubTree) -> int:

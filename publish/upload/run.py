@@ -8,6 +8,7 @@ from typing import Any
 
 from gbc_shards.errors import GbcError, redacted
 from gbc_shards.export.convert import Options
+from gbc_shards.export.format import SUBSET
 from gbc_shards.native.release import open_release
 from gbc_shards.storage.hub import Token, trimmed
 from gbc_shards.storage.location import Location
@@ -106,8 +107,8 @@ def publish(
         else:
             bundle = Bundle(place, release_folder(place, head), default)
             bundle.gather(repo, subset_name)
-        if subset_name and not any(export.manifest.is_subset for export in bundle.exports.values()):
-            raise GbcError("`subset_name` names an export made with `where`, `keys` or `limit`, and there is none.")
+        if subset_name and not any(folder.endswith(f"{SUBSET}-{subset_name}") for folder in bundle.exports):
+            raise GbcError("`subset_name` names a config made with `where`, `keys` or `limit`, and there is none.")
         extras.include(bundle, place, [include] if isinstance(include, str | os.PathLike) else include)
 
         proposal = Proposal(client, bundle.subject) if pull_request else None

@@ -11,19 +11,20 @@ from card.report import KEY, REPORT
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.export import configs
 from gbc_shards.export.manifest import FileEntry, Manifest, SplitEntry
-from gbc_shards.front_matter import README
-from gbc_shards.keys import joined, key_list
+from gbc_shards.export.plan import EDITED
+from gbc_shards.keys import among, joined, key_list
 from gbc_shards.native.dataset import GRAPHS, INFO, SHARD_FILES, Dataset
 from gbc_shards.native.held_out import is_held_out, keys_by_graph
 from gbc_shards.native.manifest import read_keys
-from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, removed_keys
+from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE
+from gbc_shards.rows.survey import survey_split
 from gbc_shards.storage.hub import HubTree
 from gbc_shards.storage.location import Location
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.keys import disagreement, first_shared
 from gbc_shards.verify.release import split_lists
 from publish.upload.bundle import Export
-from publish.upload.extras import check_no_held_out_graph
+from publish.upload.extras import check_no_graph_of, check_searchable
 from publish.upload.plan import UploadPlan
 
 _MOST_DOWNLOADED = 2e9  # bytes of a split, for its keys. Of Parquet files only that column is fetched
@@ -50,16 +51,19 @@ def check_plan(plan: UploadPlan, may_replace: bool) -> None:
     if problem := _stale_export(plan) or _native_conflict(plan):
         raise GbcError(
             f"{plan.repo_id} would contradict itself: {problem}. "
-            "Publish the whole release with all its variants and exports, or first take down the one that would be "
-            "out of date, with `gbc-webmix retire`."
+            "Publish the whole release with all its variants and exports. Or first bring that export up to date, with "
+            "`to` and `replace=True`, or take down what would be out of date, with `gbc-webmix retire`."
         )
     _check_joined_splits(plan)
     _check_source_unchanged(plan)
+    _note_unfinished_takedown(plan)
 
 
 def _check_removed(plan: UploadPlan) -> None:
     """A copy from before a takedown must not bring its samples back."""
-    removed = key_list(removed_keys(plan.head / plan.bundle.release_folder))
+    for file in plan.bundle.extras:
+        check_no_graph_of(file, key_list(plan.removed_before | plan.bundle.removed), "removed")
+    removed = key_list(plan.removed_before)
     if not len(removed):
         return
     lists = [(dataset.folder, read_keys(dataset)) for dataset in plan.bundle.datasets.values()]
@@ -72,6 +76,23 @@ def _check_removed(plan: UploadPlan) -> None:
                 f"{place} has the sample {key!r}, which was taken down from {plan.repo_id}. Remove it with "
                 f"`gbc-webmix edit`; or, to restore it, delete it from {KEY}.removed in the repo's {REPORT}."
             )
+
+
+def _note_unfinished_takedown(plan: UploadPlan) -> None:
+    """It is not refused, since each format that is converted on the way up needs a run of its own."""
+    removed = key_list(plan.bundle.removed - plan.removed_before)
+    if not len(removed):
+        return
+    places = [d.folder for d in filter(plan.keeps, plan.remote_datasets) if len(among(read_keys(d), removed))]
+    for folder in plan.remote_exports:
+        export = _remote_export(plan, folder)
+        for split in plan.kept_splits(folder).values():
+            keys = map(export.keys, split.files)
+            if not _keys_are_cheap(export.manifest, split) or len(among(joined(keys), removed)):
+                places.append(export.place)
+    if places:
+        listed = ", ".join(dict.fromkeys(place.path or "buckets" for place in places))
+        plan.notes.append(f"The removed samples may still be in {listed}. Publish that anew too, or retire it.")
 
 
 def _check_joined_splits(plan: UploadPlan) -> None:
@@ -117,9 +138,16 @@ def _stale_export(plan: UploadPlan) -> str | None:
         shards = f"{(dataset.folder / 'shards').path}/"
         if any(path.startswith(shards) for path in replaced):
             for folder, manifest in plan.remote_exports.items():
-                if manifest.variant == dataset.variant and dataset.split in plan.kept_splits(folder):
+                split = plan.kept_splits(folder).get(dataset.split) if manifest.variant == dataset.variant else None
+                if split and not _went_ahead(split, dataset, plan.bundle.datasets.get(dataset.folder.path)):
                     return f"its export {folder or 'buckets'} was made from data that this replaces"
     return None
+
+
+def _went_ahead(split: SplitEntry, old: Dataset, new: Dataset | None) -> bool:
+    """Whether an export's split was converted on the way up from the new data, before that is published itself."""
+    source = split.source_sha256.removeprefix(EDITED)
+    return new is not None and source == survey_split(new).sha256 and source != survey_split(old).sha256
 
 
 def _native_conflict(plan: UploadPlan) -> str | None:
@@ -153,11 +181,11 @@ def _check_leaks(plan: UploadPlan) -> None:
     """Afterwards, the repo must not hold a sample out in one place and give its graph in another."""
     sent, present = _sent_splits(plan), _remote_splits(plan)
     root, repo_id = (plan.bundle.converted_from or plan.bundle).root, plan.repo_id
-    extras = [file for path, file in plan.bundle.included.items() if path not in (README, REPORT)]
-    if extras and any(split.held_out for split in (*sent, *present)):
+    if plan.bundle.extras and any(split.held_out for split in (*sent, *present)):
         held_out = joined(split.keys() for split in (*sent, *present) if split.held_out)
-        for file in extras:
-            check_no_held_out_graph(file, held_out)
+        for file in plan.bundle.extras:
+            check_searchable(file)
+            check_no_graph_of(file, held_out, "held-out")
 
     # `verify` has compared the bundle's own splits with each other.
     sent_contents = [split.content for split in sent if split.content]

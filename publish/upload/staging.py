@@ -53,7 +53,7 @@ class _Receipt(msgspec.Struct, omit_defaults=True):
     split: str
     made_from: str  # a hash of the settings and of the source's files
     file: FileEntry
-    oid: str | None = None  # git's, for a repo that lists no sha256
+    oid: str | None = None  # git's, for a file whose sha256 is not listed. Unknown in the commit that adds the file
 
 
 class _Receipts(msgspec.Struct):
@@ -130,7 +130,9 @@ class Staging:
         for tree, (folder, export) in product(trees, self.folders.items()):
             planned_splits = {plan.origin.split for plan in export.plans}
             for path, receipt in _read_receipts(Location(tree) / receipts_path(folder)).items():
-                holder = next((tree for tree in trees if _holds(tree, path, receipt)), None)
+                # Without an oid, it speaks only of the file beside it: another of that size may be an older one.
+                candidates = trees if receipt.oid else [tree]
+                holder = next((other for other in candidates if _holds(other, path, receipt)), None)
                 if receipt.split not in planned_splits and holder is head:
                     self.receipts[path] = receipt
                 is_wanted = path in self.files and path not in self.held
@@ -208,7 +210,8 @@ class Staging:
         if not files:
             return
         for made in files:
-            self.receipts[made.path] = _receipt(self.files[made.path], made.entry)
+            oid = None if made.uploaded else head.listing[made.path].oid
+            self.receipts[made.path] = _receipt(self.files[made.path], made.entry, oid)
         change = Commit(dict(self._records()), uploaded=[made.uploaded for made in files if made.uploaded])
         while not (landed := client.commit(change, parent=None, revision=revision)):
             pass  # the same files again do no harm, and the client gives up in the end
@@ -218,7 +221,7 @@ class Staging:
 
     def _hold(self, path: str, entry: FileEntry, tree: HubTree) -> None:
         listed = tree.listing[path]
-        self.receipts[path] = _receipt(self.files[path], entry, None if listed.sha256 else listed.oid)
+        self.receipts[path] = _receipt(self.files[path], entry, listed.oid)
         self.held[path] = RepoFile(tree.commit, listed)
 
     def _records(self) -> dict[str, bytes]:
@@ -234,7 +237,7 @@ class Staging:
         return records
 
 
-def _receipt(file: PlannedFile, entry: FileEntry, oid: str | None = None) -> _Receipt:
+def _receipt(file: PlannedFile, entry: FileEntry, oid: str | None) -> _Receipt:
     return _Receipt(file.origin.split, _made_from(file), entry, oid)
 
 

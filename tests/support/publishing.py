@@ -1,6 +1,12 @@
 """What the tests of `publish` and `retire` share."""
 
+import json
+import shutil
+
 import datasets
+
+import gbc_webmix
+from tests.support import data
 
 OWNERS_CARD = b"---\n# mine\nlicense: mit\nlanguage: [no]\n---\n# The owner's card\n"
 NOW = {"Retry-After": "0"}
@@ -23,6 +29,18 @@ def sent(hub):
 
 def visible(hub, repo, revision=None):
     return {path: content for path, content in hub.files(repo, revision).items() if not path.startswith(".")}
+
+
+def packed_twice(folder):
+    """A release of k0 to k11 with its card, and a copy without k0."""
+    (folder / "a.png").write_bytes(data.picture())
+    lines = [json.dumps(data.simple_graph() | {"key": f"k{n}", "img_path": "a.png"}) for n in range(12)]
+    (folder / "graphs.jsonl").write_text("\n".join(lines))
+    gbc_webmix.pack(folder / "graphs.jsonl", folder / "old", folder, shard_samples=4, workers=1)
+    gbc_webmix.report(folder / "old")
+    gbc_webmix.card(folder / "old")
+    gbc_webmix.edit(shutil.copytree(folder / "old", folder / "new"), remove=["k0"], workers=1)
+    return folder / "old", folder / "new"
 
 
 def fail_at(hub, step, fault):
