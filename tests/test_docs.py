@@ -78,6 +78,6 @@ def test_links():
             assert target.exists(), (page, path)
             if anchor:
                 assert anchor in [
-                    title.lower().replace(" ", "-")
+                    re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
                     for title in re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
                 ]
