@@ -218,9 +218,12 @@ def test_a_guest_proposes_and_the_owner_merges(hub, owned, release, out, convert
     before = hub.files(owned)
     done = publish(source, owned, token="hf_guest", pull_request=True, workers=1, **options)
     assert done.pull_request.endswith(f"/datasets/{owned}/discussions/1") and hub.files(owned) == before
-    assert publish(source, owned, token="hf_guest", pull_request=True, workers=1, **options).commits == 0
+    again = publish(source, owned, token="hf_guest", pull_request=True, workers=1, **options)
+    assert (again.commits, again.uploads) == (0, {})
     assert publish(source, owned, token="hf_other", pull_request=True, workers=1, **options).pull_request.endswith("/2")
 
+    page = f"https://huggingface.co/datasets/{owned}/discussions/1"
+    assert any("parquet" in folder for folder in verify(page, workers=1).checked)
     hub.r_merge(None, owned, 1)
     assert stock_keys(owned) == keys("train") and verify(owned, deep=True, workers=1).faults == []
     assert publish(source, owned, token="hf_guest", pull_request=True, workers=1, **options).pull_request is None

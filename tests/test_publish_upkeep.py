@@ -307,7 +307,9 @@ def test_included_files_leave_the_repos_configs_and_report_alone(hub, repo, rele
         publish(release, repo, include="eval", workers=1)
     (release / "eval/export_report.json").write_text("{}")
     publish(release, repo, include=["README.md", "eval"], workers=1)
-    assert hub.files(repo)["README.md"] == own.replace(b"Old", b"New") and "eval/export_report.json" in hub.files(repo)
+    text = hub.files(repo)["README.md"]
+    assert text.startswith(own.removesuffix(b"---\nOld.\n")) and text.endswith(b"---\nNew.\n")
+    assert "eval/export_report.json" in hub.files(repo)
 
 
 @pytest.mark.parametrize(

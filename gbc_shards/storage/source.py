@@ -16,7 +16,8 @@ _HUB_URL = re.compile(rf"hf://datasets/{REPO_ID}(?:@(?P<revision>refs/pr/\d+|[^/
 _NEARLY_HUB = re.compile(rf"hf://(?!buckets/|models/|spaces/){REPO_ID}/?$")
 _HUB_PAGE = re.compile(
     rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/datasets/{REPO_ID}"
-    r"(?:/tree/(?P<revision>refs/pr/\d+|[^/?#]+)(?P<folder>/[^?#]*)?|/(?:viewer|discussions|settings)\b[^?#]*|/)?(?:[?#].*)?",
+    r"(?:/tree/(?P<revision>refs/pr/\d+|[^/?#]+)(?P<folder>/[^?#]*)?|/discussions/(?P<request>\d+)\b[^?#]*"
+    r"|/(?:viewer|discussions|settings)\b[^?#]*|/)?(?:[?#].*)?",
     re.IGNORECASE,
 )
 
@@ -77,7 +78,8 @@ def _as_hub_path(text: str) -> str:
     page = _HUB_PAGE.fullmatch(text.strip())
     if not page:
         return text
-    revision = f"@{page['revision']}" if page["revision"] not in (None, "main") else ""
+    named = f"refs/pr/{page['request']}" if page["request"] else page["revision"]
+    revision = f"@{named}" if named not in (None, "main") else ""
     return f"hf://datasets/{page['repo'].removesuffix('.git')}{revision}{unquote(page['folder'] or '')}"
 
 

@@ -1,5 +1,6 @@
 """What a command has for a repo: only the files that a manifest, the release layout or the user names."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,12 +26,15 @@ from gbc_shards.native.release import (
     SPLITS,
     Release,
     dataset_folders,
+    inner_releases,
     open_release,
     release_root,
     removed_keys,
     split_list_names,
 )
+from gbc_shards.storage.hub import HubTree
 from gbc_shards.storage.location import Location
+from gbc_shards.storage.output import Output
 from publish.report import compute_report
 from publish.upload.files import File, LocalFile, Role
 
@@ -184,6 +188,24 @@ class Bundle:
                 self.add(f"{folder}/{entry.path}", place / entry.path, role, entry.sha256)
 
 
+def release_folder(root: Location, head: HubTree | None) -> str:
+    """Where the repo has its release, so that no second copy is made; else where the local folder has it."""
+    local = release_root(root)
+    if not head:
+        return local.path
+    top = Location(head)
+    if dataset_folders(top):
+        return ""
+    present = [folder.name for folder in inner_releases(top)]
+    if len(present) == 1:
+        return present[0]
+    if not present or not dataset_folders(local):
+        return local.path
+    if local.name not in present:
+        raise GbcError(f"{top} holds several releases ({', '.join(present)}). Name {local} like the one that it joins.")
+    return local.name
+
+
 def repo_folder(format: Format, head: Location, subset_name: str | None, local_name: str = "") -> str:
     """Where an export goes in a repo. A subset says in its name that it is one."""
     if not format.in_card or not format.settings.is_subset:
@@ -194,3 +216,9 @@ def repo_folder(format: Format, head: Location, subset_name: str | None, local_n
         return f"{format.name}/{local_name}"
     published = Manifest.read(head / format.folder / MANIFEST)
     return format.folder if published and published.is_subset else format.folder + SUBSET
+
+
+def absent_folder() -> Location:
+    """It reads like a repo with nothing in it."""
+    with tempfile.TemporaryDirectory() as folder:
+        return Output.at(folder).root

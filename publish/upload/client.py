@@ -31,8 +31,7 @@ from gbc_shards.jobs.threads import stop_if_unwanted
 from gbc_shards.storage.hub import HubTree, NotOnHub, Token
 from gbc_shards.storage.hub_requests import HTTP_LOGGERS
 from gbc_shards.storage.patience import one_line
-from publish.upload.files import File, LocalFile, RepoFile
-from publish.upload.plan import Commit
+from publish.upload.files import Commit, File, LocalFile, RepoFile
 
 Uploaded = CommitOperationAdd  # a file whose bytes the Hub has, and that no commit names yet
 _T = TypeVar("_T")

@@ -1,15 +1,18 @@
-"""The files that a commit can add, and whether a repo has them already."""
+"""A commit, the files that it can add, and whether a repo has them already."""
 
 import enum
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from gbc_shards.storage.hub import HubFile
 from gbc_shards.storage.location import Location, Stat
 
+MOST_FILES = 100  # in one commit, as the Hub advises
 Listing = dict[str, HubFile]  # the files of one commit, by path
 
 
@@ -90,6 +93,27 @@ class UnmadeFile:
 
 File = LocalFile | RepoFile | UnmadeFile
 Additions = dict[str, File | bytes]  # by path in the repo
+
+
+@dataclass
+class Commit:
+    """Files to add and to delete."""
+
+    additions: Additions
+    deletions: list[str] = field(default_factory=list)
+    message: str = "Upload files for a coming publish"
+    check: Callable[[], object] = bool  # raises if it may no longer land, now that its files are uploaded
+    uploaded: list[Any] = field(default_factory=list)  # more additions, whose bytes went ahead
+
+    @property
+    def paths(self) -> list[str]:
+        return [*self.additions, *self.deletions]
+
+    def next_part(self, listing: Listing) -> "Commit":
+        """As much as fits one commit of what a branch with this listing still lacks."""
+        additions = dict(islice(not_yet_in(listing, self.additions).items(), MOST_FILES))
+        deletions = [path for path in self.deletions if path in listing]
+        return Commit(additions, deletions[: MOST_FILES - len(additions)])
 
 
 def not_yet_in(listing: Listing, additions: Mapping[str, File | bytes]) -> Additions:

@@ -4,12 +4,7 @@ They are ordered so that readers see the old dataset or the new one.
 """
 
 import json
-import tempfile
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any
 
 import msgspec
 
@@ -27,23 +22,19 @@ from gbc_shards.native.release import (
     GRAPH_TABLE,
     SPLITS,
     Release,
-    dataset_folders,
     dataset_or_fault,
-    inner_releases,
-    release_root,
     removed_keys,
     split_order,
 )
 from gbc_shards.storage.hub import HubTree
 from gbc_shards.storage.location import Location
-from gbc_shards.storage.output import STATE, Output
+from gbc_shards.storage.output import STATE
 from gbc_shards.versions import check_version
-from publish.upload.bundle import Bundle
+from publish.upload.bundle import Bundle, absent_folder
 from publish.upload.defaults import RepoState, default_notes, with_defaults
 from publish.upload.documents import export_documents, merged_card, merged_report, with_sections
-from publish.upload.files import Additions, Listing, Role, not_yet_in
+from publish.upload.files import MOST_FILES, Additions, Commit, Role, not_yet_in
 
-MOST_FILES = 100  # in one commit, as the Hub advises
 _PENDING = f"{STATE}/pending.json"  # the paths that an unfinished publish has committed, or is about to
 _ATTRIBUTES = ".gitattributes"
 # Without configs, `datasets` would guess at the files and load a half-sent dataset. This makes it fail instead.
@@ -56,27 +47,6 @@ _GUARD_TEXT = (
 class _PendingFile(msgspec.Struct):
     version: int
     paths: list[str]
-
-
-@dataclass
-class Commit:
-    """Files to add and to delete."""
-
-    additions: Additions
-    deletions: list[str] = field(default_factory=list)
-    message: str = "Upload files for a coming publish"
-    check: Callable[[], object] = bool  # raises if it may no longer land, now that its files are uploaded
-    uploaded: list[Any] = field(default_factory=list)  # more additions, whose bytes went ahead
-
-    @property
-    def paths(self) -> list[str]:
-        return [*self.additions, *self.deletions]
-
-    def next_part(self, listing: Listing) -> "Commit":
-        """As much as fits one commit of what a branch with this listing still lacks."""
-        additions = dict(islice(not_yet_in(listing, self.additions).items(), MOST_FILES))
-        deletions = [path for path in self.deletions if path in listing]
-        return Commit(additions, deletions[: MOST_FILES - len(additions)])
 
 
 class UploadPlan:
@@ -292,24 +262,6 @@ class UploadPlan:
         return gone
 
 
-def release_folder(root: Location, head: HubTree | None) -> str:
-    """Where the repo has its release, so that no second copy is made; else where the local folder has it."""
-    local = release_root(root)
-    if not head:
-        return local.path
-    top = Location(head)
-    if dataset_folders(top):
-        return ""
-    present = [folder.name for folder in inner_releases(top)]
-    if len(present) == 1:
-        return present[0]
-    if not present or not dataset_folders(local):
-        return local.path
-    if local.name not in present:
-        raise GbcError(f"{top} holds several releases ({', '.join(present)}). Name {local} like the one that it joins.")
-    return local.name
-
-
 def receipts_path(folder: str) -> str:
     """Where a repo says what an export's files were made from, if they were converted on the way up."""
     return f"{STATE}/made-from/{folder or 'buckets'}.json"
@@ -332,9 +284,3 @@ def _why_they_differ(theirs: Manifest, ours: Manifest) -> str | None:
 
 def _pending_text(paths: set[str]) -> bytes:
     return json.dumps({"version": 1, "paths": sorted(paths)}, indent=0).encode()
-
-
-def absent_folder() -> Location:
-    """It reads like a repo with nothing in it."""
-    with tempfile.TemporaryDirectory() as folder:
-        return Output.at(folder).root

@@ -34,11 +34,12 @@ class Publication:
     def preview(self, dry_run: bool) -> Published:
         """What is still to be done. Raises if it must not be done."""
         client, staging = self.client, self.staging
+        proposed = self.proposal.head if self.proposal else None
         if staging and self.head:
-            staging.find_in(self.head, self.proposal.head if self.proposal else client.head(staging.branch))
+            staging.find_in(self.head, proposed if self.proposal else client.head(staging.branch))
             staging.fill(self.bundle, self.head)
         self._plan = self._checked_plan(self.head)
-        result = summary(self._plan, self.tag)
+        result = summary(self._plan, self.tag, proposed.listing if proposed else None)
         result.to_read = staging.bytes_to_read() if staging else 0
         if self.public and self.head:
             result.notes.append("The repo exists, so `public=True` leaves its visibility as it is.")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from gbc_shards.errors import LOG, GbcError
 from gbc_shards.storage.hub import HubTree
 from publish.upload.client import Client, NotAllowed
-from publish.upload.files import Listing, RepoFile
-from publish.upload.plan import MOST_FILES, Commit, UploadPlan
+from publish.upload.files import MOST_FILES, Commit, Listing, RepoFile
+from publish.upload.plan import UploadPlan
 
 _STAGING_TITLE = "Publish with gbc-webmix, staged until it is whole"
 _DESCRIPTION = (

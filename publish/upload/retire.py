@@ -9,9 +9,9 @@ from gbc_shards.front_matter import README
 from gbc_shards.native.release import DEFAULT_VARIANT
 from gbc_shards.storage.hub import Token, trimmed
 from gbc_shards.storage.source import repo_named
-from publish.upload.bundle import Bundle
+from publish.upload.bundle import Bundle, absent_folder, release_folder
 from publish.upload.client import Client
-from publish.upload.plan import UploadPlan, absent_folder, release_folder
+from publish.upload.plan import UploadPlan
 from publish.upload.safety import check_plan
 from publish.upload.sending import send
 from publish.upload.summary import Published, summary

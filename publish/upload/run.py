@@ -16,9 +16,8 @@ from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate, repo_named
 from gbc_shards.verify import verify
 from publish.upload import extras
-from publish.upload.bundle import Bundle
+from publish.upload.bundle import Bundle, absent_folder, release_folder
 from publish.upload.client import Client
-from publish.upload.plan import absent_folder, release_folder
 from publish.upload.publication import Publication
 from publish.upload.pull_requests import Proposal
 from publish.upload.staging import Staging, scratch_folder

@@ -7,7 +7,8 @@ after a crash all take the same path.
 from gbc_shards.errors import GbcError
 from gbc_shards.storage.hub import HubTree
 from publish.upload.client import Client
-from publish.upload.plan import MOST_FILES, UploadPlan
+from publish.upload.files import MOST_FILES
+from publish.upload.plan import UploadPlan
 from publish.upload.pull_requests import commit_in_parts
 from publish.upload.safety import check_plan
 

@@ -42,8 +42,8 @@ from gbc_shards.verify.keys import SplitKeys, check_keys
 from gbc_shards.versions import check_version
 from publish.upload.bundle import Bundle, Export, repo_folder
 from publish.upload.client import Client, Uploaded
-from publish.upload.files import LocalFile, RepoFile, Role, UnmadeFile, not_yet_in
-from publish.upload.plan import MOST_FILES, Commit, receipts_path
+from publish.upload.files import MOST_FILES, Commit, LocalFile, RepoFile, Role, UnmadeFile, not_yet_in
+from publish.upload.plan import receipts_path
 
 # A kill loses what was uploaded since the last commit, and the Hub allows about 100 commits an hour.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 120

@@ -7,7 +7,7 @@ from gbc_shards.export.configs import export_folder
 from gbc_shards.front_matter import README
 from gbc_shards.storage.output import STATE
 from publish.upload.client import Client
-from publish.upload.files import RepoFile
+from publish.upload.files import Listing, RepoFile, not_yet_in
 from publish.upload.plan import UploadPlan
 
 _FREE_PRIVATE_BYTES = 100e9
@@ -61,11 +61,12 @@ class Published:
     pull_request: str | None = None
 
 
-def summary(plan: UploadPlan, tag: str | None = None) -> Published:
-    """Files that the Hub has on another branch are not among the uploads, since it copies them."""
+def summary(plan: UploadPlan, tag: str | None = None, proposed: Listing | None = None) -> Published:
+    """The uploads leave out what the Hub copies from another branch, and what a pull request has `proposed` already."""
     files, notes = plan.bundle.files, plan.notes.copy()
     sizes = {path: files[path].size for path in plan.uploads if not isinstance(files[path], RepoFile)}
     sizes |= {path: len(content) for path, content in plan.documents.items() if not path.startswith(STATE)}
+    unsent = not_yet_in(proposed or {}, plan.uploads | plan.documents)
     for folder, export in plan.bundle.exports.items():
         if export.manifest.is_subset:
             chosen = [f"`{name}`" for name in ("where", "keys", "limit") if getattr(export.manifest.settings, name)]
@@ -75,7 +76,7 @@ def summary(plan: UploadPlan, tag: str | None = None) -> Published:
         tag_again = f'api.create_tag(tag="{tag}", **repo)\n' if tag else ""
         notes.append(_HISTORY_NOTE.format(repo=plan.repo_id) + tag_again)
     return Published(
-        uploads=sizes,
+        uploads={path: size for path, size in sizes.items() if path in unsent},
         deletions=plan.deletions,
         replaced=plan.replaced,
         left_behind=plan.bundle.left_behind(),
