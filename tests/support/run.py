@@ -1,6 +1,7 @@
 """Run the product as its users do."""
 
 import hashlib
+import itertools
 import subprocess
 import sys
 import tarfile
@@ -9,12 +10,18 @@ from pathlib import Path
 import datasets
 
 import gbc_webmix
+from tests.support.fork_server import ForkServer
 
 COMMAND = str(Path(sys.executable).with_name("gbc-webmix"))
+_servers = itertools.cycle([ForkServer(), ForkServer()])  # so that two runs in a row differ in their hash seeds
 
 
-def cli(*arguments, **options):
-    return subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+def cli(*arguments, cwd=".", fresh=False, **options):
+    """Run the command in a process of its own. `fresh`, or an option such as `env`, gives it a new interpreter too."""
+    command, server = [COMMAND, *map(str, arguments)], next(_servers)
+    if server.is_free and not fresh and not options:
+        return server.run(command, cwd, timeout=120)
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=cwd, **options)
 
 
 def succeeds(*arguments, **options):
