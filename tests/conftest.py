@@ -1,14 +1,20 @@
 import atexit
+import gc
 import os
 import shutil
+import signal
 import tempfile
+import time
 import uuid
 from pathlib import Path
 
 import pytest
 
+from tests.support.clock import Clock
 from tests.support.hub import LoopbackHub
 
+gc.disable()  # until the libraries and the tests are imported
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, as would our children
 _hub = LoopbackHub().start()
 # Set before the clients are imported, and inherited by subprocesses: the suite never leaves loopback.
 _home = tempfile.mkdtemp(prefix="gbc-webmix-tests-")
@@ -31,6 +37,11 @@ import huggingface_hub  # noqa: E402
 from tests.support import data  # noqa: E402
 
 datasets.config.USE_PARQUET_EXPORT = False
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection, here and in every fork, would walk through all of torch
+    gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -56,6 +67,15 @@ def hub():
     """The Hub that `HF_ENDPOINT` names."""
     yield _hub
     _hub.reset()
+
+
+@pytest.fixture
+def clock(monkeypatch) -> Clock:
+    """Sleeps in this process and its forks return at once."""
+    clock = Clock()
+    monkeypatch.setattr(time, "sleep", clock.sleep)
+    monkeypatch.setattr(time, "monotonic", clock.monotonic)
+    return clock
 
 
 @pytest.fixture

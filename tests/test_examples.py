@@ -5,6 +5,7 @@ import runpy
 import sys
 
 import pytest
+import torch
 
 import gbc_webmix
 from tests.support.data import ROOT
@@ -27,7 +28,10 @@ def run(demo, capsys, monkeypatch):
         assert losses[-1] < 0.6 * losses[0]
         return printed
 
-    return printed_by
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on models this small, more would only spin
+    yield printed_by
+    torch.set_num_threads(threads)
 
 
 def test_region_clip(run):

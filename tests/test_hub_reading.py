@@ -79,7 +79,7 @@ def test_a_private_repo_needs_its_token(hub, repo, release):
 
 
 @pytest.mark.parametrize("fault", [(503, {"Retry-After": "0"}), (429, {"Retry-After": "0"}), "short", "drop"])
-def test_passing_faults_are_retried(hub, repo, release, fault):
+def test_passing_faults_are_retried(hub, repo, release, clock, fault):
     hub.put_folder(repo, release)
     hub.faults = {"cdn": [None] * 11 + [fault, None, None, fault], "tree": [fault] * (fault != "short")}
     assert native_rows(repo) == native_rows(release) and not any(hub.faults.values())
@@ -87,7 +87,7 @@ def test_passing_faults_are_retried(hub, repo, release, fault):
 
 @pytest.mark.parametrize("name", ["graphs.db", "images.zip", "meta.db"])
 @pytest.mark.parametrize("fault", ["short", "gone"])
-def test_a_lasting_fault_is_never_the_end_of_the_data(hub, repo, release, name, fault):
+def test_a_lasting_fault_is_never_the_end_of_the_data(hub, repo, release, clock, name, fault):
     hub.put_folder(repo, release)
     path = f"{SMALL}/train/shards/shard_00002/{name}"
     if fault == "gone":
@@ -313,7 +313,7 @@ class RangeHandler(http.server.SimpleHTTPRequestHandler):
         return down
 
 
-def test_a_plain_web_server_that_is_briefly_down(release):
+def test_a_plain_web_server_that_is_briefly_down(release, clock):
     with http.server.ThreadingHTTPServer(
         ("127.0.0.1", 0), functools.partial(RangeHandler, directory=release)
     ) as server:

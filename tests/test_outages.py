@@ -10,7 +10,6 @@ import signal
 import socket
 import subprocess
 import threading
-import time
 
 import pytest
 
@@ -21,30 +20,6 @@ from tests.support.run import COMMAND, hashes, native_rows, python, refusal
 from tests.test_hub_reading import RangeHandler
 
 QUARTER_HOUR = 15 * 60 - 30  # less what the tries themselves take
-
-
-class Clock:
-    def __init__(self):
-        self.slept, self.alarm, self.ring = 0, math.inf, None
-        self._monotonic, self._sleep = time.monotonic, time.sleep
-
-    def monotonic(self):
-        return self._monotonic() + self.slept
-
-    def sleep(self, seconds):
-        if seconds < 0.1:  # someone polls
-            return self._sleep(seconds)
-        if self.slept + seconds >= self.alarm:
-            self.ring()
-        self.slept += seconds
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    clock = Clock()
-    monkeypatch.setattr(time, "sleep", clock.sleep)
-    monkeypatch.setattr(time, "monotonic", clock.monotonic)
-    return clock
 
 
 @pytest.fixture
