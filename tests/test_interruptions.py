@@ -14,12 +14,12 @@ from gbc_webmix import convert
 from tests.support.run import COMMAND, hashes, one_message, refusal, succeeds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses process groups and resource limits")
-OPTIONS = ("--shard-size", "1MB", "--workers", "2")
+OPTIONS = ("--shard-size", "1MB", "--limit", "2700", "--workers", "2")  # some fifty files, from two shards
 
 
 @pytest.fixture(scope="module")
 def unbroken(large, tmp_path_factory):
-    convert(large, out := tmp_path_factory.mktemp("unbroken"), shard_size="1MB")
+    convert(large, out := tmp_path_factory.mktemp("unbroken"), shard_size="1MB", limit=2700)
     return hashes(out)
 
 
@@ -106,6 +106,7 @@ def test_a_full_disk(large, out, to):
     def no_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
-    message = refusal("convert", large, out, "--to", to, *OPTIONS, preexec_fn=no_room)
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}  # or Python 3.11 may keep half a compiled module
+    message = refusal("convert", large, out, "--to", to, *OPTIONS, preexec_fn=no_room, env=env)
     assert f".{to}: cannot write" in message and "Free some space" in message
     assert hashes(out) == {}
