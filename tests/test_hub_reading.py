@@ -19,7 +19,7 @@ import gbc_webmix
 from gbc_webmix import GbcError
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
-from tests.support.run import hashes, native_rows, python, refusal, succeeds
+from tests.support.run import exported, native_rows, python, refusal, succeeds
 
 
 def traffic(hub):
@@ -51,7 +51,7 @@ def test_the_commands_take_a_hub_id(hub, repo, release, tmp_path):
         succeeds(
             "convert", source, tmp_path / name, "--to", "webdataset", "--image", "keep", "--where", "meta.wd.logo < 0.7"
         )
-    assert hashes(tmp_path / "a") == hashes(tmp_path / "b")
+    assert exported(tmp_path / "a") == exported(tmp_path / "b")
     assert "no faults" in succeeds("verify", repo, "--deep")
     assert re.search("no such folder here.*hf auth login", refusal("info", "owner/absent"))
 
@@ -284,10 +284,16 @@ def test_no_message_shows_the_password_or_the_query_of_a_url():
         server.shutdown()
 
 
-@pytest.mark.parametrize("source", ["hf://owner/name", "https://huggingface.co/datasets/owner/name/tree/main"])
-def test_a_near_miss_of_a_hub_id_is_explained_without_a_request(source):
+def test_a_near_miss_of_a_hub_id_is_explained_without_a_request():
     with pytest.raises(GbcError, match="as owner/name, or hf://datasets/owner/name"):
-        gbc_webmix.load(source)
+        gbc_webmix.load("hf://owner/name")
+
+
+def test_the_address_of_a_page_is_a_source(hub, repo, release):
+    hub.put_folder(repo, release)
+    hub.repos[repo]["tags"]["v1"] = hub.commits(repo)[-1]
+    for end, count in (("", 2), ("/viewer/a/train?row=3", 2), (f"/tree/v1/{SMALL}", 1)):
+        assert len(gbc_webmix.info(f"https://huggingface.co/datasets/{repo}{end}").variants) == count
 
 
 class RangeHandler(http.server.SimpleHTTPRequestHandler):

@@ -16,10 +16,12 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 LFS_EXT = (".parquet", ".tar", ".zip", ".zst", ".arrow", ".bin")
 LICENCES = ("mit", "apache-2.0", "cc0-1.0", "cc-by-4.0", "cc-by-sa-4.0", "cc-by-nc-4.0", "other", "unknown")
 DATE = "2027-01-01T00:00:00.000Z"
+PACKET = 1 << 19
 R = r"(?P<repo>[^/]+/[^/]+)"
 API = "/api/datasets/" + R
 ROUTES = [
     ("POST", "/api/repos/create", "create"),
+    ("GET", "/api/whoami-v2", "whoami"),
     ("POST", "/api/validate-yaml", "validate"),
     ("POST", API + "/preupload/(?P<rev>[^/]+)", "preupload"),
     ("POST", "/datasets/" + R + r"\.git/info/lfs/objects/batch", "batch"),
@@ -75,6 +77,19 @@ def advance(r, ref, files, parent):
     return sha
 
 
+class Link:
+    """One direction of a line that all connections share."""
+
+    def __init__(self, bytes_per_second):
+        self.rate, self.free_at, self.lock = bytes_per_second, 0, threading.Lock()
+
+    def carry(self, size):
+        with self.lock:
+            # A thread that wakes a moment late finds its bytes in a buffer, as it would on a real line.
+            self.free_at = done = max(self.free_at, time.monotonic() - 0.02) + size / self.rate
+        time.sleep(max(0, done - time.monotonic()))
+
+
 class LoopbackHub:
     def __init__(self, port=0):
         self.reset()
@@ -89,10 +104,13 @@ class LoopbackHub:
         self.log = []  # (route, method, url, status, range header, bytes in, bytes out)
         # route -> [None | (status, headers[, reason]) | "drop" (apply, then hang up) | "hang" | "short"]
         self.faults = {}
+        self.choose_fault = lambda route: None  # for the requests that `faults` has none for
         self.hooks = {}  # route -> what to call after it
         self.latency = 0
+        self.up = self.down = None  # a `Link` for each direction
         self.down_until = 0  # a time.time() before which every reply is 503
         self.token = None  # guards writes, and private and gated repos
+        self.guests = {}  # by token, the names of users who may write to their own pull requests only
         self.signature = "secret0"  # changing it expires every signed URL
         self.allowance_spent = False  # downloads get 402
         self.quota = None  # the bytes that uploads may bring all blobs to
@@ -140,7 +158,10 @@ class LoopbackHub:
     def check_token(self, q, route, repo):
         writes = q.command in ("POST", "DELETE") and route not in ("paths_info", "verify", "complete")
         r, given = self.repos.get(repo, {}), q.headers.get("Authorization")
-        if self.token and given != f"Bearer {self.token}":
+        if self.user(q) != "local":
+            if writes and not self.guest_may(q, route, r):
+                raise Refusal(403, "Forbidden: pass `create_pr=1` as a query parameter to create a Pull Request")
+        elif self.token and given != f"Bearer {self.token}":
             if writes or r.get("private"):
                 raise Refusal(401, f"Invalid credentials: {given}")
             if r.get("gated") and route == "resolve":  # a gated repo's listing is open to all
@@ -148,6 +169,18 @@ class LoopbackHub:
                 raise Refusal(403 if given else 401, f"Access to dataset {repo} is restricted and {why}.", "GatedRepo")
         if route == "cdn" and q.headers.get("Host", "").startswith("localhost") and q.headers.get("Authorization"):
             raise Refusal(400, "a token reached the CDN")
+
+    def user(self, q):
+        return self.guests.get(q.headers.get("Authorization", "").removeprefix("Bearer "), "local")
+
+    def guest_may(self, q, route, r):
+        place = unquote(q.json().get("ref", {}).get("name", "") if route == "batch" else q.path)
+        named = re.search(r"(?:refs/pr|discussions)/(\d+)", place)
+        is_own_request = named and route != "merge" and r["pulls"][int(named[1]) - 1]["author"]["name"] == self.user(q)
+        return is_own_request or route in ("validate", "new_pull") or q.query.get("create_pr") == ["1"]
+
+    def r_whoami(self, q):
+        return 200, {"name": self.user(q)}, {}
 
     def at(self, repo, rev=None):
         r = self.repos.get(repo)
@@ -268,7 +301,7 @@ class LoopbackHub:
                 oid = v["oid"]
                 if oid not in self.blobs and not self.cas:  # with a CAS the bytes are out of our sight
                     raise Refusal(400, "LFS pointer pointed to a file that does not exist")
-                size = v["size"] if "size" in v else len(self.blobs[oid])  # copies carry no size
+                size = v["size"] if "size" in v else self.large_files(repo)[oid]["size"]  # copies carry no size
                 ptr = f"version https://git-lfs.github.com/spec/v1\noid sha256:{oid}\nsize {size}\n".encode()
                 big = (
                     {"xetHash": oid}
@@ -288,18 +321,18 @@ class LoopbackHub:
                     del files[p]
         reply, page = {}, f"{self.url}/datasets/{repo}"
         if q.query.get("create_pr") == ["1"]:
-            num = self.open_pull(repo, json.loads(q.body.splitlines()[0])["value"]["summary"])
+            num = self.open_pull(q, repo, json.loads(q.body.splitlines()[0])["value"]["summary"])
             rev, reply["pullRequestUrl"] = f"refs/pr/{num}", f"{page}/discussions/{num}"
         elif rev.startswith("refs/pr/"):
             self.pull_still_open(repo, rev.removeprefix("refs/pr/"))
         sha = advance(r, rev, files, head)
         return 200, {**reply, "commitOid": sha, "commitUrl": f"{page}/commit/{sha}"}, {}
 
-    def open_pull(self, repo, title):
+    def open_pull(self, q, repo, title):
         r, sha, _ = self.at(repo)
         num = len(r["pulls"]) + 1
         pull = {"num": num, "title": title, "status": "open", "isPullRequest": True, "createdAt": DATE, "events": []}
-        pull |= {"author": {"name": "local"}, "repo": {"name": repo, "type": "dataset"}}
+        pull |= {"author": {"name": self.user(q)}, "repo": {"name": repo, "type": "dataset"}}
         r["pulls"].append(pull | {"changes": {"base": "refs/heads/main"}, "from": sha})
         r["branches"][f"refs/pr/{num}"] = sha
         return num
@@ -318,7 +351,7 @@ class LoopbackHub:
         return {p: file for p, file in (main | changes).items() if file}, conflicts
 
     def r_new_pull(self, q, repo):
-        num = self.open_pull(repo, q.json()["title"])
+        num = self.open_pull(q, repo, q.json()["title"])
         self.repos[repo]["pulls"][-1]["status"] = "draft"  # as `create_pull_request` documents
         return 200, {"num": num}, {}
 
@@ -480,12 +513,29 @@ class Handler(BaseHTTPRequestHandler):
     def json(self):
         return json.loads(self.body)
 
+    def receive(self, size):
+        if not self.server.hub.up:
+            return self.rfile.read(size)
+        parts = []
+        for start in range(0, size, PACKET):
+            parts.append(self.rfile.read(min(PACKET, size - start)))
+            self.server.hub.up.carry(len(parts[-1]))
+        return b"".join(parts)
+
+    def transmit(self, body):
+        link = self.server.hub.down
+        for start in range(0, len(body), PACKET):
+            part = memoryview(body)[start : start + PACKET]
+            if link:
+                link.carry(len(part))
+            self.wfile.write(part)
+
     def read_body(self):
         if self.headers.get("Transfer-Encoding") != "chunked":
-            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            return self.receive(int(self.headers.get("Content-Length", 0)))
         out = []
         while n := int(self.rfile.readline(), 16):
-            out.append(self.rfile.read(n))
+            out.append(self.receive(n))
             self.rfile.readline()
         self.rfile.readline()
         return b"".join(out)
@@ -499,7 +549,7 @@ class Handler(BaseHTTPRequestHandler):
             if m == method and (hit := re.fullmatch(pat, u.path)):
                 name = route
                 with hub.lock:
-                    fault = hub.faults[name].pop(0) if hub.faults.get(name) else None
+                    fault = hub.faults[name].pop(0) if hub.faults.get(name) else hub.choose_fault(name)
                     try:
                         if time.time() < hub.down_until:
                             raise Refusal(503, "Service unavailable")
@@ -529,6 +579,6 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(k, str(v))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(body)
+            self.transmit(body)
 
     do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = serve
