@@ -54,7 +54,7 @@ def test_a_killed_worker_changes_no_byte(cluster, large, tmp_path):
 
     seen = []
     (killer := threading.Thread(target=kill_in_mid_run)).start()
-    succeeds("variant", large, "8-webp-q80", "--out", out, "--scheduler", cluster.scheduler_address)
+    succeeds("variant", large, "8-webp-q80", "--out", out, "--scheduler", cluster.scheduler_address, fresh=True)
     killer.join()
     variant(large, "8-webp-q80", out=tmp_path / "local")
     assert seen == [True] and hashes(out) == hashes(tmp_path / "local")

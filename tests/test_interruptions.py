@@ -61,7 +61,7 @@ def alive(process):
 def assert_resumes(source, out, unbroken):
     assert not list(out.rglob("manifest.json")) and not (out / "README.md").exists()
     finished = {path: path.stat().st_mtime_ns for path in out.rglob("*.parquet")}
-    assert f"kept {len(finished)} " in succeeds("convert", source, out, *OPTIONS)
+    assert f"kept {len(finished)} " in succeeds("convert", source, out, *OPTIONS, fresh=True)
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
     assert hashes(out) == unbroken
 
@@ -94,7 +94,7 @@ def test_a_dead_worker(large, out, unbroken):
 
 def test_a_second_run_on_one_output_is_refused(large, out, unbroken):
     run = Run(large, out)
-    assert "another run is writing" in refusal("convert", large, out, *OPTIONS)
+    assert "another run is writing" in refusal("convert", large, out, *OPTIONS, fresh=True)
     assert run.end().returncode == 0
     assert hashes(out) == unbroken
 

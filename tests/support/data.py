@@ -213,6 +213,7 @@ def shard(dataset, number=0):
 
 def sql(store, statement, *values):
     with closing(sqlite3.connect(store)) as connection, connection:
+        connection.execute("PRAGMA synchronous = OFF")
         return connection.execute(statement, values).fetchall()
 
 
