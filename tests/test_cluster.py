@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 
+import dask
 import fsspec
 import pytest
 from distributed import LocalCluster
@@ -22,13 +23,17 @@ from tests.support.run import hashes, native_rows, refusal, succeeds
 def cluster():
     # Its other defaults probe an outside address.
     options = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        silence_logs=logging.CRITICAL,
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-        **options,
-    ) as running:
+    no_profiler = dask.config.set({"distributed.worker.profile.enabled": False})  # it wakes 100 times a second
+    with (
+        no_profiler,
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            silence_logs=logging.CRITICAL,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            **options,
+        ) as running,
+    ):
         yield running
 
 

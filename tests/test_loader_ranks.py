@@ -14,7 +14,8 @@ from tests.support import data
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device")
 SCRIPT = """
-import json, os, signal, sys
+import gc, json, os, signal, sys
+gc.disable()  # collections take a quarter of the time that the libraries need to start and to end
 from pathlib import Path
 import torch, torch.distributed as dist
 import gbc_webmix
@@ -37,6 +38,8 @@ else:
     model = torch.nn.parallel.DistributedDataParallel(model)
     save = lambda file: dist.get_rank() or file.write_text(json.dumps(batches.state_dict()))
     load = lambda file: batches.load_state_dict(json.loads(file.read_text()))
+gc.freeze()
+gc.enable()
 
 if (folder / "saved").exists():
     load(folder / "saved")

@@ -22,6 +22,7 @@ LIBRARIES = (
     *("numpy.random", "pandas", "PIL.AvifImagePlugin", "pyarrow.compute", "pyarrow.parquet"),
     *("pydantic.type_adapter", "tqdm", "typer", "yaml"),
 )
+SET_IN_PASSING = {"PYTEST_CURRENT_TEST", "KMP_DUPLICATE_LIB_OK", "TORCHINDUCTOR_CACHE_DIR"}  # by pytest and libraries
 
 
 class ForkServer:
@@ -34,7 +35,7 @@ class ForkServer:
     def run(self, command, cwd, timeout):
         """As `subprocess.run` with `capture_output` and `text`."""
         self.is_free = False  # for good, if the answer is never read
-        environment = os.environ | {"PYTEST_CURRENT_TEST": ""}
+        environment = {name: value for name, value in os.environ.items() if name not in SET_IN_PASSING}
         if environment != self.environment:  # libraries read their variables as they are imported
             self.stop()
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
