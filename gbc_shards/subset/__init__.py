@@ -7,6 +7,7 @@ import numpy as np
 from gbc_shards.errors import GbcError
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.native.dataset import Dataset
+from gbc_shards.native.reader import Reader
 from gbc_shards.native.samples import Rows, as_array
 from gbc_shards.rows.schema import Columns
 from gbc_shards.subset.keys import KeyList
@@ -31,12 +32,14 @@ class Subset:
     def rows(self, dataset: Dataset, columns: Columns, workers: Workers = None) -> Rows:
         return self.among(self.keys.rows(dataset) if self.keys else range(dataset.samples), dataset, columns, workers)
 
-    def among(self, rows: Rows, dataset: Dataset, columns: Columns, workers: Workers = None) -> Rows:
-        """As if `keys` had chosen these rows."""
+    def among(
+        self, rows: Rows, dataset: Dataset, columns: Columns, workers: Workers = None, reader: Reader | None = None
+    ) -> Rows:
+        """As if `keys` had chosen these rows. A search in steps keeps one `reader`, with what it has fetched ahead."""
         if self.where is not None:
             from gbc_shards.subset.where import rows_where  # DuckDB is slow to import
 
-            rows = rows_where(self.where, dataset, rows, columns, workers)
+            rows = rows_where(self.where, dataset, rows, columns, workers, reader or Reader())
         if self.shuffle is not None:
             # NumPy promises that RandomState's sequences never change, and does not for Generator's.
             rows = as_array(rows)[np.random.RandomState(self.shuffle).permutation(len(rows))]

@@ -23,15 +23,16 @@ from gbc_shards.sandbox import POSITION, check_expression, enclosed, mentions, n
 _FEW_ROWS, _MOST_TASK_ROWS = 2000, 25_000
 
 
-def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: Workers) -> Rows:
+def rows_where(
+    condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: Workers, reader: Reader
+) -> Rows:
     """Those of the rows that pass the condition."""
     nested = [name for name, kind in columns.types.items() if pa.types.is_nested(kind)]
     usable = columns.without(*(name for name in nested if name not in ("objects", "meta")))
-    # A column that the text does not mention is not computed.
-    named = [name for name in usable.names if mentions(condition, name)]
-    needed = usable.select(named or ["key"])
     with _reporting_sql_errors(condition, usable), sandboxed_duckdb() as db:
         check_expression(db, condition)
+        code = _without_strings(condition)
+        needed = usable.select([name for name in usable.names if mentions(code, name)] or ["key"])  # no more is read
         empty, expression = db.from_arrow(needed.schema.empty_table()), duckdb.SQLExpression(enclosed(condition))
         empty.filter(expression).fetchall()
         kind = str(empty.select(expression).types[0])
@@ -41,8 +42,19 @@ def rows_where(condition: str, dataset: Dataset, rows: Rows, columns: Columns, w
         return rows
     workers = workers if needed.parts else 1  # the manifests alone are read faster than workers start
     parts = cut(rows, _task_count(len(rows), capacity(workers)))
-    tasks = [Task(partial(_passing, condition, dataset, part, needed), dataset.folder, len(part)) for part in parts]
+    tasks = [
+        Task(partial(_passing, condition, dataset, part, needed, reader), dataset.folder, len(part)) for part in parts
+    ]
     return np.concatenate(run_tasks(tasks, workers))
+
+
+def _without_strings(condition: str) -> str:
+    """So that a search of the captions for '%objects%' does not compute that column."""
+    tokens, sql = duckdb.tokenize(condition), condition.encode()
+    spans = zip(tokens, [start for start, _ in tokens[1:]] + [len(sql)], strict=True)
+    return b" ".join(
+        sql[start:stop] for (start, kind), stop in spans if kind != duckdb.token_type.string_const
+    ).decode()
 
 
 def _task_count(rows: int, cores: int) -> int:
@@ -51,9 +63,9 @@ def _task_count(rows: int, cores: int) -> int:
     return min(rounds * cores, math.ceil(rows / _FEW_ROWS))
 
 
-def _passing(condition: str, dataset: Dataset, rows: Rows, columns: Columns) -> np.ndarray:
+def _passing(condition: str, dataset: Dataset, rows: Rows, columns: Columns, reader: Reader) -> np.ndarray:
     table = pa.concat_tables(
-        Batch(samples, columns).table() for samples in Reader().batches(dataset, rows, columns.parts)
+        Batch(samples, columns).table() for samples in reader.batches(dataset, rows, columns.parts)
     )
     with _reporting_sql_errors(condition, columns), sandboxed_duckdb() as db:
         numbered = db.from_arrow(table.append_column(POSITION, pa.array(as_array(rows))))
