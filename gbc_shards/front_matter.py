@@ -1,9 +1,10 @@
 """The YAML at the top of a dataset card, edited in place: what we do not change keeps its bytes."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import yaml
@@ -80,7 +81,7 @@ class Card:
 
     @cached_property
     def _root(self) -> Any:
-        return self._composed()
+        return _once(Card._composed, replace(self, rest=""))
 
     def _composed(self) -> Any:
         if len(self.front) > _YAML_BYTES:
@@ -109,7 +110,10 @@ class Card:
 
     @cached_property
     def data(self) -> dict[str, Any]:
-        """The YAML as Python values."""
+        """The YAML as Python values, which cards with the same YAML share. Do not change them."""
+        return _once(Card._constructed, replace(self, rest=""))
+
+    def _constructed(self) -> dict[str, Any]:
         root = self._composed()  # its own, since constructing changes the nodes
         try:
             return yaml.constructor.SafeConstructor().construct_document(root) if root else {}
@@ -195,6 +199,12 @@ class Card:
 
     def _fault(self, problem: str) -> GbcError:
         return GbcError(f"{self.file}: the YAML at the top of the card {problem}. Mend it and try again.")
+
+
+@lru_cache(maxsize=32)
+def _once(parse: Callable[[Card], Any], card: Card) -> Any:
+    """A command reads a card many times, and each edit of its prose gives a new one."""
+    return parse(card)
 
 
 def _expanded_size(node: yaml.Node, sizes: dict[int, int]) -> int:

@@ -131,7 +131,7 @@ def test_native_readers_never_see_half_a_variant(hub, owned, release):
 
 @pytest.mark.parametrize("fault", [(503, NOW), (429, NOW), "drop"])
 @pytest.mark.parametrize("route", ["create", "info", "tree", "validate", "preupload", "batch", "put", "commit", "tag"])
-def test_a_fault_at_each_step(hub, repo, release, out, route, fault):
+def test_a_fault_at_each_step(hub, repo, release, out, clock, route, fault):
     convert(release, out, variant=SMALL, split="train")
     hub.faults = {route: [fault]}
     publish(out, repo, tag="v1", workers=1)

@@ -100,7 +100,7 @@ def test_no_commit_grows_with_the_dataset(hub, repo, replaced):
 @pytest.mark.parametrize(
     "faults", [{"commit": ["drop", None, "drop", (503, NOW)]}, {"merge": [(503, NOW), "drop"]}], ids=["commit", "merge"]
 )
-def test_lost_replies_while_staging(hub, repo, replaced, faults):
+def test_lost_replies_while_staging(hub, repo, replaced, clock, faults):
     hub.faults = faults
     publish(replaced, repo, replace=True)
     assert not any(faults.values())

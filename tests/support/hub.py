@@ -90,11 +90,15 @@ class Link:
         time.sleep(max(0, done - time.monotonic()))
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128  # a connection that finds the queue full is tried again only after a second
+
+
 class LoopbackHub:
     def __init__(self, port=0):
         self.reset()
         self.lock = threading.RLock()
-        self.srv = ThreadingHTTPServer(("127.0.0.1", port), Handler)
+        self.srv = Server(("127.0.0.1", port), Handler)
         self.srv.hub = self
         self.srv.handle_error = lambda *_: None  # clients are killed on purpose
         self.url = f"http://127.0.0.1:{self.srv.server_port}"
