@@ -14,12 +14,12 @@ from gbc_webmix import convert
 from tests.support.run import COMMAND, hashes, one_message, refusal, succeeds
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses process groups and resource limits")
-OPTIONS = ("--shard-size", "1MB", "--workers", "2")
+OPTIONS = ("--shard-size", "1MB", "--limit", "2700", "--workers", "2")  # some fifty files, from two shards
 
 
 @pytest.fixture(scope="module")
 def unbroken(large, tmp_path_factory):
-    convert(large, out := tmp_path_factory.mktemp("unbroken"), shard_size="1MB")
+    convert(large, out := tmp_path_factory.mktemp("unbroken"), shard_size="1MB", limit=2700)
     return hashes(out)
 
 
@@ -61,7 +61,7 @@ def alive(process):
 def assert_resumes(source, out, unbroken):
     assert not list(out.rglob("manifest.json")) and not (out / "README.md").exists()
     finished = {path: path.stat().st_mtime_ns for path in out.rglob("*.parquet")}
-    assert f"kept {len(finished)} " in succeeds("convert", source, out, *OPTIONS)
+    assert f"kept {len(finished)} " in succeeds("convert", source, out, *OPTIONS, fresh=True)
     assert {path: path.stat().st_mtime_ns for path in finished} == finished
     assert hashes(out) == unbroken
 
@@ -94,7 +94,7 @@ def test_a_dead_worker(large, out, unbroken):
 
 def test_a_second_run_on_one_output_is_refused(large, out, unbroken):
     run = Run(large, out)
-    assert "another run is writing" in refusal("convert", large, out, *OPTIONS)
+    assert "another run is writing" in refusal("convert", large, out, *OPTIONS, fresh=True)
     assert run.end().returncode == 0
     assert hashes(out) == unbroken
 
@@ -106,6 +106,7 @@ def test_a_full_disk(large, out, to):
     def no_room():
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 
-    message = refusal("convert", large, out, "--to", to, *OPTIONS, preexec_fn=no_room)
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}  # or Python 3.11 may keep half a compiled module
+    message = refusal("convert", large, out, "--to", to, *OPTIONS, preexec_fn=no_room, env=env)
     assert f".{to}: cannot write" in message and "Free some space" in message
     assert hashes(out) == {}
