@@ -99,10 +99,6 @@ def _start_worker(lifeline: Connection, held: Connection, _first_task: object) -
     threading.Thread(target=exit_with_parent, daemon=True).start()
     pa.set_cpu_count(1)
     tune_own_process()
-    if "pandas" not in sys.modules:  # Arrow's first array looks for it, once, and the import would take 0.2 s
-        sys.modules["pandas"] = None  # type: ignore[assignment]
-        pa.array([0])
-        del sys.modules["pandas"]
 
 
 def _run_in_pool(work: Callable[[], Any]) -> Any:

@@ -117,8 +117,9 @@ class Staging:
 
     @property
     def branch(self) -> str:
-        """Named after the exports, so that a rerun finds it and other uploads have their own."""
-        return f"gbc-webmix-upload-{fingerprint(sorted(self.folders))[:8]}"
+        """Named after the exports and their splits, so that a rerun finds it and other uploads have their own."""
+        splits = [(folder, plan.origin.split) for folder, export in self.folders.items() for plan in export.plans]
+        return f"gbc-webmix-upload-{fingerprint(sorted(splits))[:8]}"
 
     @property
     def missing(self) -> dict[str, PlannedFile]:
@@ -193,7 +194,7 @@ class Staging:
                         self._commit(client, revision, head, waiting)
                         waiting = []
                         next_commit = now + min(max((now - started) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-            except DataError:  # the source is at fault, so what is up can still be kept
+            except GbcError:  # what is up can still be kept
                 with suppress(GbcError):
                     self._commit(client, revision, head, waiting)
                 raise
