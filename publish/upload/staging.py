@@ -42,8 +42,8 @@ from gbc_shards.verify.keys import SplitKeys, check_keys
 from gbc_shards.versions import check_version
 from publish.upload.bundle import Bundle, Export, repo_folder
 from publish.upload.client import Client, Uploaded
-from publish.upload.files import LocalFile, RepoFile, Role, UnmadeFile, not_yet_in
-from publish.upload.plan import MOST_FILES, Commit, receipts_path
+from publish.upload.files import MOST_FILES, Commit, LocalFile, RepoFile, Role, UnmadeFile, not_yet_in
+from publish.upload.plan import receipts_path
 
 # A kill loses what was uploaded since the last commit, and the Hub allows about 100 commits an hour.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 120
@@ -53,7 +53,7 @@ class _Receipt(msgspec.Struct, omit_defaults=True):
     split: str
     made_from: str  # a hash of the settings and of the source's files
     file: FileEntry
-    oid: str | None = None  # git's, for a repo that lists no sha256
+    oid: str | None = None  # git's, for a file whose sha256 is not listed. Unknown in the commit that adds the file
 
 
 class _Receipts(msgspec.Struct):
@@ -117,8 +117,9 @@ class Staging:
 
     @property
     def branch(self) -> str:
-        """Named after the exports, so that a rerun finds it and other uploads have their own."""
-        return f"gbc-webmix-upload-{fingerprint(sorted(self.folders))[:8]}"
+        """Named after the exports and their splits, so that a rerun finds it and other uploads have their own."""
+        splits = [(folder, plan.origin.split) for folder, export in self.folders.items() for plan in export.plans]
+        return f"gbc-webmix-upload-{fingerprint(sorted(splits))[:8]}"
 
     @property
     def missing(self) -> dict[str, PlannedFile]:
@@ -130,7 +131,9 @@ class Staging:
         for tree, (folder, export) in product(trees, self.folders.items()):
             planned_splits = {plan.origin.split for plan in export.plans}
             for path, receipt in _read_receipts(Location(tree) / receipts_path(folder)).items():
-                holder = next((tree for tree in trees if _holds(tree, path, receipt)), None)
+                # Without an oid, it speaks only of the file beside it: another of that size may be an older one.
+                candidates = trees if receipt.oid else [tree]
+                holder = next((other for other in candidates if _holds(other, path, receipt)), None)
                 if receipt.split not in planned_splits and holder is head:
                     self.receipts[path] = receipt
                 is_wanted = path in self.files and path not in self.held
@@ -191,7 +194,7 @@ class Staging:
                         self._commit(client, revision, head, waiting)
                         waiting = []
                         next_commit = now + min(max((now - started) / 4, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-            except DataError:  # the source is at fault, so what is up can still be kept
+            except GbcError:  # what is up can still be kept
                 with suppress(GbcError):
                     self._commit(client, revision, head, waiting)
                 raise
@@ -208,7 +211,8 @@ class Staging:
         if not files:
             return
         for made in files:
-            self.receipts[made.path] = _receipt(self.files[made.path], made.entry)
+            oid = None if made.uploaded else head.listing[made.path].oid
+            self.receipts[made.path] = _receipt(self.files[made.path], made.entry, oid)
         change = Commit(dict(self._records()), uploaded=[made.uploaded for made in files if made.uploaded])
         while not (landed := client.commit(change, parent=None, revision=revision)):
             pass  # the same files again do no harm, and the client gives up in the end
@@ -218,7 +222,7 @@ class Staging:
 
     def _hold(self, path: str, entry: FileEntry, tree: HubTree) -> None:
         listed = tree.listing[path]
-        self.receipts[path] = _receipt(self.files[path], entry, None if listed.sha256 else listed.oid)
+        self.receipts[path] = _receipt(self.files[path], entry, listed.oid)
         self.held[path] = RepoFile(tree.commit, listed)
 
     def _records(self) -> dict[str, bytes]:
@@ -234,7 +238,7 @@ class Staging:
         return records
 
 
-def _receipt(file: PlannedFile, entry: FileEntry, oid: str | None = None) -> _Receipt:
+def _receipt(file: PlannedFile, entry: FileEntry, oid: str | None) -> _Receipt:
     return _Receipt(file.origin.split, _made_from(file), entry, oid)
 
 
