@@ -63,8 +63,9 @@ class SourceSplit:
         batch = Batch(reader.read(self.dataset, rows[rows >= 0], parts), self.columns)
         copied = {name: list(batch.values(name)) for name in self.columns.copied}
         counts = {name: list(batch.values(column)) for column, name in COUNT_COLUMNS.items()}
-        # Version 1 took the graph's own field, even an empty one.
-        captions = list(batch.values(CAPTIONS[self.caption])) if self.version == 1 else batch.captions(self.caption)
+        # Version 1 took the graph's own field, even an empty one. A tar that `edit` wrote again has today's form.
+        is_old = self.version == 1 and samples[0].json_captions in (ABSENT, {})
+        captions = list(batch.values(CAPTIONS[self.caption])) if is_old else batch.captions(self.caption)
         json_captions = {name: batch.captions(kind) for name, kind in JSON_CAPTIONS.items()}
         for position, (sample, source) in enumerate(zip(samples, read_back(batch), strict=True)):
             # The prompt and the objects follow the new canvas, so they are checked against the sample's own graph.

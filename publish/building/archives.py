@@ -8,6 +8,7 @@ import struct
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, groupby
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import unquote
@@ -37,6 +38,8 @@ _HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s12x")  # name, size, check
 _PAX_PATH = re.compile(rb"(?:^|\n)\d+ path=([^\n]*)\n")
 _REQUEST_BYTES, _SMALL_REQUEST_BYTES = 8 * limits.MIB, 32 * 1024
 _BATCH_ROWS = 32
+_TEXT_BYTES = limits.MIB  # of a caption or a `.json`, since those of a whole stretch are in memory
+_NO_IMAGE = "no image stands beside it, and a sample's files must follow each other, as `tar --sort=name` puts them"
 _REPLACE = "Download or write it again, or give a pattern that leaves it out."
 
 
@@ -149,10 +152,15 @@ def _reporting_damage(file: Location) -> Iterator[None]:
         raise DataError(f"it is cut short, or cannot be read ({cause})", _REPLACE, file) from None
 
 
-class _Member(NamedTuple):
-    start: int  # of its first header
-    path: str
-    span: Span
+class _Member:
+    """A file in a tar. Those that follow each other with one folder and stem are a sample."""
+
+    def __init__(self, path: str, start: int, at: int, size: int, is_link: bool) -> None:
+        self.path, self.size, self.is_link = path, size, is_link
+        self.start, self.at = start, at  # of its first header, and of its content
+        self.folder, _, name = path.rpartition("/")
+        self.stem, _, self.ending = name.partition(".")
+        self.key = unquote(self.stem)
 
 
 class _TarReader:
@@ -166,25 +174,27 @@ class _TarReader:
 
     def read(self, start: int, collector: Collector) -> int | None:
         """One stretch, from the byte `start`. Returns where the next begins, if there is one."""
-        sample, images, texts = None, list[ArchivedImage](), dict[str, bytes]()
-        for member in self._members(start):
-            folder, _, name = member.path.rpartition("/")
-            stem, _, ending = name.partition(".")
-            if not stem:  # hidden, as are the files that macOS adds
-                continue
-            if (folder, stem) != sample:
-                _add_fields(images, texts)
-                if member.start - start >= STRETCH_BYTES and not self._is_compressed:
-                    return member.start
-                sample, images, texts = (folder, stem), [], {}
-            key, size = unquote(stem), member.span[1] - member.span[0]
-            if self._is_image(ending.lower()):
-                if collector.wants(key, member.path):
-                    images.append(self._image(key, member, collector))
-            elif collector.wants_fields and self._is_text(ending.lower()) and size <= limits.VALUE_BYTES:
-                texts[ending] = self._stream.read(size)
-        _add_fields(images, texts)
+        visible = (member for member in self._members(start) if member.stem)  # macOS adds hidden files
+        for _, members in groupby(visible, lambda member: (member.folder, member.stem)):
+            first = next(members)
+            if first.start - start >= STRETCH_BYTES and not self._is_compressed:
+                return first.start
+            self._read_sample(chain([first], members), collector)  # noqa: B031
         return None
+
+    def _read_sample(self, members: Iterator[_Member], collector: Collector) -> None:
+        """Its images go to the collector. So does a caption without one, as a bad sample."""
+        images, texts, has_image = [], {}, False
+        for member in members:
+            if self._is_image(member.ending.lower()):
+                has_image = True
+                if collector.wants(member.key, member.path):
+                    images.append(self._image(member, collector))
+            elif collector.wants_fields and self._is_text(member.ending.lower()):
+                texts[member.ending] = self._stream.read(min(member.size, _TEXT_BYTES + 1))
+        if texts and not has_image and collector.wants(member.key, member.path):
+            collector.add(ArchivedImage(member.key, member.path, self._name, _NO_IMAGE))
+        _add_fields(images, texts)
 
     def _is_image(self, ending: str) -> bool:
         chosen = self._columns.image
@@ -193,17 +203,19 @@ class _TarReader:
     def _is_text(self, ending: str) -> bool:
         return ending in ("json", "txt", (self._columns.caption or "txt").lower())
 
-    def _image(self, key: str, member: _Member, collector: Collector) -> ArchivedImage:
-        image, size = ArchivedImage(key, member.path, self._name), member.span[1] - member.span[0]
-        if size > limits.IMAGE_BYTES:
+    def _image(self, member: _Member, collector: Collector) -> ArchivedImage:
+        image = ArchivedImage(member.key, member.path, self._name)
+        if member.is_link:
+            image.problem = "it is a link, which `tar --dereference --hard-dereference` would replace with its file"
+        elif member.size > limits.IMAGE_BYTES:
             image.problem = limits.too_large("the image", limits.IMAGE_BYTES).problem
         elif self._path:
-            image.file, image.span = self._path, member.span
-        collector.add(image, None if image.problem or image.file else self._stream.read(size))
+            image.file, image.span = self._path, (member.at, member.at + member.size)
+        collector.add(image, None if image.problem or image.file else self._stream.read(member.size))
         return image
 
     def _members(self, at: int) -> Iterator[_Member]:
-        """The regular files. The stream stands at each one's content as it is given."""
+        """The files and links. The stream stands at each one's content as it is given."""
         start, long_name, has_ended = at, b"", False
         while True:
             self._stream.seek(at)
@@ -219,8 +231,8 @@ class _TarReader:
             if kind in b"xL":  # these describe the next member
                 content = self._stream.read(min(size, limits.MIB))
                 long_name = content.rstrip(b"\0") if kind == b"L" else b"".join(_PAX_PATH.findall(content)[-1:])
-            elif kind in b"0\0":
-                yield _Member(start, (long_name or name).decode(errors="replace"), (at, at + size))
+            elif kind in b"012\0":
+                yield _Member((long_name or name).decode(errors="replace"), start, at, size, is_link=kind in b"12")
             at += size + -size % _BLOCK
             if kind not in b"xLK":
                 start, long_name = at, b""
@@ -253,6 +265,8 @@ def _add_fields(images: list[ArchivedImage], texts: dict[str, bytes]) -> None:
     problem = None
     for ending, content in texts.items():
         try:
+            if len(content) > _TEXT_BYTES:
+                raise limits.too_large("it", _TEXT_BYTES)
             text = content.decode("utf-8-sig")
             fields |= decode_json(text, dict[str, Any]) if ending.lower() == "json" else {ending: text}
             check_nesting(fields)
@@ -271,6 +285,8 @@ class _ParquetReader:
         self._schema = self._parquet.schema_arrow
         image = self._image_column(columns.image)
         flat = pa.schema([part for field in self._schema for part in field.flatten()]).names
+        if len(set(flat)) < len(flat):
+            raise GbcError(f"{file}: two of its columns have one name ({_listed(flat)}). Rename one.")
         self._bytes = f"{image}.bytes" if f"{image}.bytes" in flat else image
         self._key = first_among(flat, [columns.key] if columns.key else KEY_COLUMNS)
         if columns.key and not self._key:
@@ -303,18 +319,19 @@ class _ParquetReader:
         return None
 
     def _read_group(self, number: int, rows: range, collector: Collector) -> None:
-        columns = dict.fromkeys(self._names + self._fields if collector.wants_fields else self._names)
-        table = self._parquet.read_row_group(number, list(columns), use_threads=False).flatten()
-        names = {name: table[name].to_pylist() for name in self._names}
+        table = self._parquet.read_row_group(number, list(dict.fromkeys(self._names)), use_threads=False).flatten()
+        names = {name: table[name].cast(pa.string()).to_pylist() for name in self._names}
         wanted = {}
         for position, row in enumerate(rows):
-            known = {name: str(cells[position]) for name, cells in names.items() if cells[position] not in (None, "")}
+            known = {name: cells[position] for name, cells in names.items() if cells[position]}
             path = next(iter(known.values()), f"{PurePosixPath(self._name).stem}-{row}")
             key = known[self._key].rpartition("/")[2] if self._key in known else name_of(path)
             if collector.wants(key, path):
-                wanted[position] = image = ArchivedImage(key, path, f"row {row + 1} of {self._name}")
-                if collector.wants_fields:
-                    image.fields = msgspec.json.encode({name: table[name][position].as_py() for name in self._fields})
+                wanted[position] = ArchivedImage(key, path, f"row {row + 1} of {self._name}")
+        if wanted and self._fields and collector.wants_fields:
+            table = self._parquet.read_row_group(number, self._fields, use_threads=False)
+            for position, image in wanted.items():
+                image.fields = _as_fields(table.slice(position, 1).to_pylist()[0])
         contents = self._contents(number)
         for position, content in zip(range(max(wanted, default=-1) + 1), contents, strict=False):
             if position not in wanted:
@@ -328,6 +345,12 @@ class _ParquetReader:
     def _contents(self, group: int) -> Iterator[Any]:
         for batch in self._parquet.iter_batches(_BATCH_ROWS, [group], [self._bytes], use_threads=False):
             yield from pa.Table.from_batches([batch]).flatten()[self._bytes]
+
+
+def _as_fields(row: dict[str, Any]) -> bytes:
+    """A struct named `json` is a tar's `.json`, as the Hub converts it, so its fields stand beside the others."""
+    inner = row.pop("json") if isinstance(row.get("json"), dict) else {}
+    return msgspec.json.encode(inner | row)
 
 
 def image_columns(schema: pa.Schema) -> list[str]:
@@ -348,10 +371,13 @@ def _is_binary(kind: pa.DataType) -> bool:
 
 
 def _is_plain(kind: pa.DataType) -> bool:
-    """Text, a number or a truth value."""
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    """Text, a number or a truth value, or lists and structs of those."""
+    if pa.types.is_struct(kind):
+        return all(_is_plain(field.type) for field in kind)
+    if pa.types.is_dictionary(kind) or pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return _is_plain(kind.value_type)
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-    return is_number or kind in (pa.string(), pa.large_string(), pa.string_view(), pa.bool_())
+    return is_number or kind in (pa.string(), pa.large_string(), pa.string_view(), pa.bool_(), pa.null())
 
 
 def _listed(names: list[str]) -> str:

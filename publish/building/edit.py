@@ -17,7 +17,7 @@ from gbc_shards.export.formats import FORMATS, export_folders, exports_in, files
 from gbc_shards.export.manifest import MANIFEST, Manifest
 from gbc_shards.front_matter import README, Card
 from gbc_shards.jobs.journal import Journal
-from gbc_shards.keys import among, key_list
+from gbc_shards.keys import among, joined, key_list
 from gbc_shards.native.dataset import GRAPHS, HEADER_KEY, IMAGES, INFO, META, SHARD_FILES, Dataset
 from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
 from gbc_shards.native.manifest import read_keys, summarize_manifest
@@ -35,7 +35,7 @@ from gbc_shards.native.release import (
     split_name,
 )
 from gbc_shards.rows.survey import survey
-from gbc_shards.storage.location import Location
+from gbc_shards.storage.location import Location, is_in_hub_cache
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from gbc_shards.subset.keys import KeyList
@@ -118,6 +118,9 @@ def _read_keys(given: Source | Sequence[str], datasets: list[Dataset], gone: lis
 def editing(release: Source, workers: int | None, progress: bool) -> Iterator["Editor"]:
     """Lock a release, and finish an edit that was stopped."""
     draft = Draft(Output.existing(release))
+    if is_in_hub_cache(draft.folder.root):
+        remedy = "Download the release to a folder of your own, with `hf download --local-dir`, and edit that."
+        raise GbcError(f"{draft.folder.root}: this is in the Hub's cache, which must stay as the repo was. {remedy}")
     if not draft.is_committed:
         _check_not_a_part(open_release(draft.folder.root))
     with draft.folder.locked():
@@ -185,8 +188,7 @@ class Editor:
             for export in self._exports:
                 export.plan(new, changes, self.workers, self.progress)
             receipts = [export.write(draft, self.workers, self.progress) for export in self._exports]
-            added = sum(dataset.samples for dataset in changes.added_to(release.variants[0]))
-            report = self._write_report(new, removed, added, skipped)
+            report = self._write_report(new, removed, changes.added_to(release.variants[0]), skipped)
             self._redraw_cards(report)
             swap = draft.changes(self._paths)
             written = {path: draft.path(path).stat().st_size for path in swap.written}
@@ -222,14 +224,18 @@ class Editor:
                     info["header"][HEADER_KEY]["input_sha256"] = after
                     write_description(self.draft.output, dataset.folder, info)
 
-    def _write_report(self, new: Release, removed: list[Removed], added: int, skipped: Sequence[Skipped]) -> Report:
+    def _write_report(
+        self, new: Release, removed: list[Removed], added: list[Dataset], skipped: Sequence[Skipped]
+    ) -> Report:
         output, file = Output(new.root), ReportFile(new.root / REPORT)
         old = file.report or Report(VERSION, 0, {}, {})
         absent = sorted(old.variants.keys() - set(new.variants))
         self.notes += [f"The report listed variant {name}, which is not here: edit its copy too." for name in absent]
         old.removed += removed
-        old.appended += added
-        old.skipped += [bad for bad in skipped if bad not in old.skipped]
+        old.appended += sum(dataset.samples for dataset in added)
+        joining = set(joined(map(read_keys, added)).to_pylist())
+        still_bad = [bad for bad in old.skipped if bad.key not in joining]
+        old.skipped = list({msgspec.structs.astuple(bad): bad for bad in (*still_bad, *skipped)}.values())
         figures = compute_report(new).variants
         for name in old.variants.keys() & figures.keys():  # the images are the same, so what was measured stays
             old.variants[name] = msgspec.structs.replace(old.variants[name], image_bytes=figures[name].image_bytes)

@@ -16,7 +16,6 @@ from gbc_shards.export.format import Format
 from gbc_shards.export.formats import FORMATS, fetch_keys
 from gbc_shards.export.manifest import MANIFEST, OBJECTS_SINCE, FileEntry, Manifest, SplitEntry
 from gbc_shards.export.plan import EDITED, file_stamp
-from gbc_shards.export.tar import TarFiles
 from gbc_shards.front_matter import README, Card
 from gbc_shards.jobs.journal import Journal
 from gbc_shards.jobs.tasks import Task, run_tasks
@@ -240,8 +239,6 @@ class ExportEdit:
         for file, name in zip(files, self.format.renumbered(dataset.split, [f.name for f in files]), strict=True):
             file.name = name
         origin = self._origin(dataset.split, split.held_out, EDITED + split.sha256)
-        if isinstance(self.format, TarFiles) and origin.version < self.format.version:
-            raise GbcError(f"{self.place}: an earlier version wrote these tars. Repeat their `convert` command first.")
         return _Split(split, origin, files, left_out + len(joining) - sum(map(len, parts.values())))
 
     def _join(self, files: list[_File], name: str, rows: np.ndarray) -> None:

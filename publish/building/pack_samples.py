@@ -216,7 +216,8 @@ def _take_caption(meta: dict[str, Any], names: tuple[str, ...], is_in_line: bool
     found = (place.get(first_among(place, [name]) or name) for place in places for name in names)
     caption = next((text.strip() for text in found if isinstance(text, str) and text.strip()), None)
     if caption is None:
-        raise ValueError(f"it has no graph, and {no_caption(names)}")
+        in_a_tar = "" if is_in_line else " (in a tar, it must stand next to its image, as `tar --sort=name` puts it)"
+        raise ValueError(f"it has no graph, and {no_caption(names)}{in_a_tar}")
     for place in (meta, scores):
         copies = [name for name, value in place.items() if isinstance(value, str) and value.strip() == caption]
         for name in set(copies).difference(META.names):
