@@ -23,7 +23,7 @@ _HEADING = re.compile(
 )
 _BOLD_LEVEL = 7
 _NO_CONTENT = re.compile(
-    r"<!--.*?-->|\[More Information Needed\]|^#+ [^\n]*|\*\*[^*\n]+:\*\*|\W", re.DOTALL | re.MULTILINE
+    r"<!--.*?(?:-->|\Z)|\[More Information Needed\]|^#+ [^\n]*|\*\*[^*\n]+:\*\*|\W", re.DOTALL | re.MULTILINE
 )
 _FILLER = re.compile(r"\(.*?\)|<.*?>|\b(?:dataset|data|the|this|information|info|details|\d+)\b|[^\w,&/]")
 # What people call each section, once `_FILLER` is taken out. The names are those of our blocks.
@@ -66,7 +66,7 @@ class Section:
     @property
     def topics(self) -> set[str]:
         """The names of our blocks that it takes the place of. A template's unfilled section has none."""
-        words = " ".join(_FILLER.sub(" ", self.title.lower()).split())
+        words = " ".join(_FILLER.sub(" ", self.title[:200].lower()).split())
         parts = [part.strip() for part in re.split(r"[,&/]|\band\b", words)]
         named = {name for name, titles in _TITLES.items() if any(re.fullmatch(titles, part) for part in parts)}
         return named if has_content(self.text) else set()

@@ -24,6 +24,7 @@ from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from publish.selection import SELECTED, read_selection
 
+_NO_SET = "unstated"  # what the samples without a `set` are counted under, where others have one
 _REPAIR_WORDS = ("remov", "cycle", "dangling", "drop", "repair")  # the published file's names are not known
 
 
@@ -147,8 +148,10 @@ def compute_report(release: Release) -> Report:
                 problem = f"the split has {splits[dataset.split].samples:,} samples in another variant"
                 raise GbcError(f"{dataset.folder}: {problem}. Run `gbc-webmix verify`.")
         variants[name] = variant_figures(datasets)
-    for split in splits.values():
-        split.by_set = dict(sorted(split.by_set.items())) if sum(split.by_set.values()) == split.samples else {}
+    if any(split.by_set for split in splits.values()):
+        for split in splits.values():
+            unstated = Counter({_NO_SET: split.samples - sum(split.by_set.values())})
+            split.by_set = dict(sorted((Counter(split.by_set) + unstated).items()))
     columns = {name: type_name(str(kind)) for name, kind in Columns.of_manifests(schemas).types.items()}
     computed = Report(VERSION, sum(split.samples for split in splits.values()), splits, variants, columns)
     computed.graphs = _graphs(histograms, computed.graph_count)
@@ -161,7 +164,7 @@ def _add_shard(manifest: pa.Table, split: Split, histograms: dict[str, Counter[i
     has_graph = manifest["graph_bytes"].to_numpy() > 0
     split.graphs += int(has_graph.sum())
     if "set" in manifest.column_names:
-        sets = {str(item["values"]): item["counts"] for item in manifest["set"].value_counts().to_pylist()}
+        sets = {str(item["values"]): item["counts"] for item in manifest["set"].drop_null().value_counts().to_pylist()}
         split.by_set = dict(Counter(split.by_set) + Counter(sets))
     for name in count_columns(manifest.schema):
         counted = pc.value_counts(manifest[name].filter(has_graph).drop_null())

@@ -59,7 +59,9 @@ def with_credit(card: Card, source: Release) -> Card:
     def absolute(url: str) -> str | None:
         if not page or url.startswith("#"):
             return page and page + url
-        return urljoin(f"{page}/blob/main/" if repo_id else f"{page}/", url)
+        with suppress(ValueError):
+            return urljoin(f"{page}/blob/main/" if repo_id else f"{page}/", url)
+        return page
 
     carried = _RELATIVE_LINK.sub(
         lambda found: f"[{found['label']}]({absolute(found['target'])})" if page else found["label"],

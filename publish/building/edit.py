@@ -10,7 +10,7 @@ import msgspec
 
 from card.render import FIGURES
 from card.report import KEY, REPORT, VERSION, Removed, Report, ReportFile, Skipped
-from gbc_shards.card_blocks import ORIGIN, block_spans, with_blocks
+from gbc_shards.card_blocks import ORIGIN, block_spans, own_prose, with_blocks
 from gbc_shards.errors import UPGRADE, DataError, GbcError
 from gbc_shards.export import configs
 from gbc_shards.export.formats import FORMATS, export_folders, exports_in, files_in, has_manifest
@@ -124,15 +124,21 @@ def editing(release: Source, workers: int | None, progress: bool) -> Iterator["E
     if not draft.is_committed:
         _check_not_a_part(open_release(draft.folder.root))
     with draft.folder.locked():
-        if draft.is_committed:
+        was_stopped = draft.is_committed
+        if was_stopped:
             _carry_out(draft)
         editor = Editor(draft, open_release(draft.folder.root), workers, progress)
+        if was_stopped:
+            editor.notes.append("The edit that was stopped is finished now.")
         draft.begin()
         try:
             yield editor
-        except BaseException:
-            if not draft.is_committed:
-                draft.discard()
+        except BaseException as error:
+            if draft.is_committed:
+                raise
+            draft.discard()
+            if isinstance(error, GbcError) and str(draft.output.root) in str(error):  # name the file to be mended
+                raise GbcError(str(error).replace(str(draft.output.root), str(draft.folder.root))) from None
             raise
         finally:
             shared_reader.cache_clear()  # it holds the old files open, and so their bytes on the disk
@@ -193,7 +199,7 @@ class Editor:
             swap = draft.changes(self._paths)
             written = {path: draft.path(path).stat().st_size for path in swap.written}
             if removed or len(changes.corrected):
-                self.notes += self._other_copies(swap)
+                self.notes += [*self._other_copies(swap), *self._mentions(removed)]
             for folder in self._folders:
                 for journal in Journal.unfinished_in(Output(folder)):
                     journal.finish()  # the pieces of a variant that was given up hold images too
@@ -286,6 +292,16 @@ class Editor:
             yield f"These were links, and the files that they shared keep the old content: {_some(linked)}."
         if os.path.exists(str(top / ".git")):
             yield "The folder is a Git clone, whose history keeps the old files."
+
+    def _mentions(self, removed: list[Removed]) -> Iterator[str]:
+        """Removed keys in what the owner wrote, which an edit leaves alone."""
+        report = ReportFile(self.release.root / REPORT)
+        texts = {folder / README: own_prose(Card.read(folder)) for folder in self._folders}
+        texts[report.file] = str([value for name, value in report.data.items() if name != KEY])
+        for file, text in texts.items():
+            key = next((sample.key for sample in removed if sample.key in text), None)
+            if key:
+                yield f"Your own part of {file} names {key!r}, so check what it says of that sample."
 
 
 def _was_deleted(folder: Location, export: str) -> bool:
