@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -231,13 +232,40 @@ def test_publish_sends_only_the_files_that_changed(hub, repo, release):
     assert len(json.loads(hub.files(repo)["export_report.json"])["gbc_webmix"]["removed"]) == 3
 
 
-def test_older_exports_keep_their_columns(tmp_path):
-    shutil.unpack_archive(data.ROOT / "tests" / "stored" / "v2.tar.gz", tmp_path, filter="data")
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_older_exports_take_an_edit_and_keep_their_columns(tmp_path, version):
+    shutil.unpack_archive(data.ROOT / "tests" / "stored" / f"{version}.tar.gz", tmp_path, filter="data")
     release = tmp_path / "release"
     columns = pq.read_schema(next(release.glob("parquet/*/train-*"))).names
-    edit(release, remove=(release / "splits" / "train.txt").read_text().split()[:1], workers=1)
+    gone, kept = (release / "splits" / "train.txt").read_text().split()
+    edit(release, remove=[gone], workers=1)
     assert [list(row) for row in stock_rows(release)] == [columns] and "objects" not in columns
+    for tar in release.rglob("*.tar"):
+        with tarfile.open(tar) as archive:
+            assert {name.partition(".")[0] for name in archive.getnames()} == {kept}
     assert verify(release, deep=True, against=release, workers=1).faults == []
+
+
+def test_a_mended_line_is_no_longer_skipped_and_one_without_a_set_is_counted(tmp_path):
+    graphs, images = inputs(tmp_path, ["train-0", "train-1", "val-0"])
+    (images / "train-1.png").rename(tmp_path / "lost.png")
+    assert len(pack(graphs, tmp_path / "release", images, skip_bad=True, workers=1).report.skipped) == 1
+    (tmp_path / "lost.png").rename(images / "train-1.png")
+    write_graphs(graphs, [line("train-1", meta={})])
+    report = pack(graphs, tmp_path / "release", images, append=True, workers=1).report
+    assert report.skipped == [] and report.by_set == {"unstated": 1, "web": 2}
+
+
+def test_the_owners_card_is_named_where_it_needs_them(release):
+    gone = keys("train")[0]
+    (release / "export_report.json").write_text(json.dumps({"best": gone, "gbc_webmix": {"facts": {"license": "mit"}}}))
+    block = "<!-- gbc-webmix:begin splits -->\n<!-- gbc-webmix:end splits -->\n"
+    (release / "README.md").write_text(f"---\nlicense: other\n---\n{block}")
+    with pytest.raises(GbcError, match=re.escape(f"{release / 'README.md'}: its license is other")):
+        edit(release, remove=[gone], workers=1)
+    (release / "README.md").write_text(f"Look at {gone}.")
+    in_card, in_report = edit(release, remove=[gone], workers=1).notes
+    assert f"README.md names {gone!r}" in in_card and f"export_report.json names {gone!r}" in in_report
 
 
 def test_another_writers_release_in_a_folder_of_its_repo(release, tmp_path):

@@ -365,3 +365,32 @@ def test_bad_samples_are_listed_with_their_places(tmp_path, out):
     pq.write_table(pa.table({"key": ["a", "b"], "jpg": [None, data.picture()], "txt": ["A", "B"]}), tmp_path / "b.pq")
     (bad,) = pack(tmp_path / "b.pq", tmp_path / "other", skip_bad=True).report.skipped
     assert bad.problem == "row 1 of b.pq: its row holds no image bytes"
+
+
+def test_no_sample_of_a_tar_is_passed_over_unsaid(tmp_path, out):
+    image = PICTURES[KEYS[0]]
+    members = {"good.jpg": image, "good.txt": b"Good.", "link.jpg": None, "link.txt": b"Linked.", "lone.txt": b"Lone."}
+    with tarfile.open(tmp_path / "odd.tar", "w") as tar:
+        for name, content in (members | {"long.jpg": image, "long.txt": b"a" * 2**21}).items():
+            member = tarfile.TarInfo(name)
+            if content:
+                member.size = len(content)
+            else:
+                member.type, member.linkname = tarfile.LNKTYPE, "good.jpg"
+            tar.addfile(member, content and io.BytesIO(content))
+    link, lone, long = pack(tmp_path / "odd.tar", out, skip_bad=True, workers=1).report.skipped
+    assert "is a link" in link.problem and "no image" in lone.problem and "larger than" in long.problem
+    assert captions(out) == {"good": "Good."}
+
+
+def test_nested_and_binary_columns_as_the_hub_converts_a_tar(tmp_path, out):
+    about = {"caption": "A cat.", "url": "https://example.org/a"}
+    table = pa.table({"__key__": [b"a"], "jpg": [{"bytes": PICTURES[KEYS[0]]}], "json": [about], "tags": [["pet"]]})
+    pq.write_table(table.append_column("tags", table["tags"]), tmp_path / "0.parquet")
+    with pytest.raises(GbcError, match="two of its columns have one name"):
+        pack(tmp_path / "0.parquet", out, workers=1)
+    pq.write_table(table, tmp_path / "0.parquet")
+    pack(tmp_path / "0.parquet", out, workers=1)
+    (row,) = native_rows(out)
+    assert (row["key"], row["short_caption"], row["img_url"]) == ("a", *about.values())
+    assert '"tags":["pet"]' in row["meta_json"]
