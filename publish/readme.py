@@ -44,7 +44,7 @@ def card(release: Source, report: Source | None = None, *, add: str | Sequence[s
     output = Output.existing(release)
     root = release_root(output.root)
     file = root / REPORT if report is None else _report_file(report)
-    if not str(file).startswith(str(root)):  # a report from elsewhere need not be about a release in a folder here
+    if not Path(str(file)).is_relative_to(str(root)):  # a report from elsewhere need not be about a release in here
         root = output.root
     data = open_release(output.root) if dataset_folders(root) else None
     exports, stated = exports_in(output.root, root), ReportFile(file).report

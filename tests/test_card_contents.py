@@ -330,3 +330,10 @@ def test_the_credit_goes_to_another_repo_but_not_to_its_source(hub, repo, releas
     itself = Holdings([f"{SMALL}/val/dataset.json"], {}, repo_id=repo)
     assert with_choices_of(theirs, mirror, itself, []) == theirs
     assert repo not in with_choices_of(mirror, mirror, itself, []).text
+
+
+def test_a_broken_link_in_the_sources_card_costs_no_export(release, out):
+    (release / "README.md").write_text("## Licence\n\nSee [the terms](//[broken).\n")
+    (release / "export_report.json").write_text('{"gbc_webmix": {"facts": {"repo_id": "owner/name"}}}')
+    convert(release, out, variant=SMALL, split="val", workers=1)
+    assert set(links(out)) == {"https://huggingface.co/datasets/owner/name"}

@@ -20,7 +20,7 @@ from gbc_shards.native.samples import Part
 from gbc_shards.rows.survey import survey
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
-from publish.building.changes import Additions, Changes, StoredGraphs, is_same_graph
+from publish.building.changes import Additions, Changes, StoredGraphs, is_same_graph, notes_on
 from publish.building.draft import Draft
 from publish.building.edit import Editor, edit, editing
 from publish.building.edit_shards import read_description
@@ -102,12 +102,8 @@ def _drop_known_samples(editor: Editor, workshop: Output) -> bool:
                     )
             known += batch.keys
     removed = among(joined(map(read_keys, new)), key_list(removed_keys(editor.release.root))).to_pylist()
-    for keys, remark in (
-        (known, "In the release already"),
-        (removed, "Left out, since `gbc-webmix edit` removed them"),
-    ):
-        if keys:
-            editor.notes.append(f"{remark}: {len(keys):,} of the samples, such as {keys[0]!r}.")
+    remarks = {"In the release already": known, "Left out, since `gbc-webmix edit` removed them": removed}
+    editor.notes += notes_on(remarks, "samples")
     dropped = sorted({*known, *removed})
     if len(dropped) == sum(dataset.samples for dataset in new):
         return False

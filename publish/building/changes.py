@@ -1,7 +1,7 @@
 """What an edit does to a release's samples, and the corrected graphs that it takes from a file."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -147,7 +147,7 @@ def read_corrections(
                 add(correction.key, msgspec.msgpack.encode(correction))
             tables.append(pa.Table.from_pylist(list(map(_figures, taken)), _FIGURES))
             journal.discard([name])
-    notes += sorter.notes()
+    notes += notes_on(sorter.remarks, "graphs")
     return Corrections(pa.concat_tables(tables).combine_chunks(), scratch.root / _STORE)
 
 
@@ -183,8 +183,7 @@ class _Sorter:
     def __init__(self, file: GraphFile, stored: StoredGraphs, removed: set[str]) -> None:
         self._file, self._stored, self._removed = file, stored, removed
         self._first_lines: dict[str, int] = {}
-        self._counts: Counter[str] = Counter()  # for each remark, the graphs that it is true of
-        self._examples: dict[str, str] = {}
+        self.remarks: dict[str, list[str]] = defaultdict(list)  # each with the keys that it is true of
 
     def takes(self, correction: Correction) -> bool:
         key, number = correction.key, correction.line
@@ -193,25 +192,23 @@ class _Sorter:
         first = self._first_lines.setdefault(key, number)
         if first != number:
             raise _bad_line(self._file, number, f"{self._file.unit} {first} has the key {key[:200]!r} too")
-        if key in self._removed:
-            return self._remark("Left out, since their samples are removed", key)
         found = self._stored.find(key)
-        if not found:
+        if key in self._removed:
+            remark = "Left out, since their samples are removed"
+        elif not found:
             raise _bad_line(self._file, number, f"{key[:200]!r} is no key of the release")
-        _, record, size = found
-        if record is None:
-            return self._remark("Left out, since their samples are held out", key)
-        if is_same_graph(record, correction.record):
-            return self._remark("In the release already", key)
-        if not has_shape(size, correction.stated_size):
-            self._remark("Taken, but check their boxes, since img_size contradicts the picture's shape", key)
-        return True
-
-    def _remark(self, remark: str, key: str) -> bool:
-        self._counts[remark] += 1
-        self._examples.setdefault(remark, key)
+        elif found.record is None:
+            remark = "Left out, since their samples are held out"
+        elif is_same_graph(found.record, correction.record):
+            remark = "In the release already"
+        else:
+            if not has_shape(found.size, correction.stated_size):
+                self.remarks["Taken, but check their boxes, since img_size contradicts the picture's shape"].append(key)
+            return True
+        self.remarks[remark].append(key)
         return False
 
-    def notes(self) -> Iterator[str]:
-        for remark, count in self._counts.items():
-            yield f"{remark}: {count:,} of the graphs, such as that of {self._examples[remark]!r}."
+
+def notes_on(remarks: dict[str, list[str]], noun: str) -> list[str]:
+    """A sentence for each remark that is true of some keys."""
+    return [f"{remark}: {len(keys):,} of the {noun}, such as {keys[0]!r}." for remark, keys in remarks.items() if keys]

@@ -8,9 +8,9 @@ from functools import partial
 
 import msgspec
 
-from card.render import FIGURES
+from card.render import FIGURES, find_blocks
 from card.report import KEY, REPORT, VERSION, Removed, Report, ReportFile, Skipped
-from gbc_shards.card_blocks import ORIGIN, block_spans, own_prose, with_blocks
+from gbc_shards.card_blocks import own_prose, with_blocks
 from gbc_shards.errors import UPGRADE, DataError, GbcError
 from gbc_shards.export import configs
 from gbc_shards.export.formats import FORMATS, export_folders, exports_in, files_in, has_manifest
@@ -249,28 +249,13 @@ class Editor:
         return write_report(new, output)
 
     def _redraw_cards(self, report: Report) -> None:
-        """Their blocks and pictures may show a sample, and so may the report of an export's own folder."""
-        draft = self.draft.output
-        outputs = (export.output.root for export in self._exports if export.output)
-        for folder in (draft.root / own.path for own in dict.fromkeys([*self._folders, *outputs])):
-            old = Card.read(folder)
-            blocks = block_spans(old).keys() - {ORIGIN}
-            is_release = folder.path in (own.path for own in self._folders)
-            if not is_release and not exports_in(folder):  # it has lost its last sample
-                draft.remove((folder / REPORT).path)
-                if blocks:
-                    draft.write((folder / README).path, with_blocks(old, dict.fromkeys(blocks, "")).text.encode())
-                continue
-            own_report = None if is_release else ReportFile(folder / REPORT).report
-            if own_report:
-                own_report.removed, own_report.appended = report.removed, report.appended
-                save_report(report_of_exports(exports_in(folder), own_report), Output(folder))
-            if blocks or any((folder / figure).exists() for figure in FIGURES.values()):
-                from publish.readme import card  # slow to import
-
-                card(str(folder))
-                if not blocks:  # the text is the owner's alone, and gets none
-                    draft.write((folder / README).path, (old.text if old.front else old.body).encode())
+        """Those of the release, and of each folder of exports in it, may show a sample."""
+        draft = self.draft.output.root
+        outputs = {export.output.root for export in self._exports if export.output}
+        for folder in self._folders:
+            _redraw_card(Output(draft / folder.path))
+        for folder in outputs.difference(self._folders):
+            _redraw_card_of_exports(Output(draft / folder.path), report)
 
     def _other_copies(self, swap: Swap) -> Iterator[str]:
         """Where the old samples may live on."""
@@ -302,6 +287,31 @@ class Editor:
             key = next((sample.key for sample in removed if sample.key in text), None)
             if key:
                 yield f"Your own part of {file} names {key!r}, so check what it says of that sample."
+
+
+def _redraw_card(output: Output) -> None:
+    """A card without our blocks is its owner's alone, so only its pictures change."""
+    old = Card.read(output.root)
+    if find_blocks(old) or any((output.root / figure).exists() for figure in FIGURES.values()):
+        from publish.readme import card  # slow to import
+
+        card(str(output.root))
+        if not find_blocks(old):
+            output.write(README, (old.text if old.front else old.body).encode())
+
+
+def _redraw_card_of_exports(output: Output, of_release: Report) -> None:
+    """Such a folder may have a report of its own. One that has lost its last sample loses that, and our blocks."""
+    exports, own, old = exports_in(output.root), ReportFile(output.root / REPORT).report, Card.read(output.root)
+    if not exports:
+        output.remove(REPORT)
+        if find_blocks(old):
+            output.write(README, with_blocks(old, dict.fromkeys(find_blocks(old), "")).text.encode())
+        return
+    if own:
+        own.removed, own.appended = of_release.removed, of_release.appended
+        save_report(report_of_exports(exports, own), output)
+    _redraw_card(output)
 
 
 def _was_deleted(folder: Location, export: str) -> bool:

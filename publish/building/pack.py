@@ -62,7 +62,7 @@ from publish.selection import SELECTED, read_selection
 Members = dict[str, list[SampleInPiece]]  # by split
 _COMMAND = "pack"
 KEPT_VARIANT = "original"
-SHARD_SAMPLES = 50_000
+_DEFAULT_SHARD_SAMPLES = 50_000
 
 
 @dataclass
@@ -92,7 +92,7 @@ def pack(
     key_column: str | None = None,
     caption_column: str | None = None,
     skip_bad: bool = False,
-    shard_samples: int = SHARD_SAMPLES,
+    shard_samples: int = _DEFAULT_SHARD_SAMPLES,
     append: bool = False,
     workers: int | None = None,
     progress: bool = False,
@@ -151,7 +151,7 @@ def _pack(
     progress: bool,
     output: Output,
 ) -> Packed:
-    settings, origin = given.settings, given.origin
+    settings, input_name = given.settings, given.input_name
     journal, job = Journal(output, str(settings.encoding or KEPT_VARIANT)), Job(_COMMAND, settings.stamp)
 
     with output.locked():
@@ -164,19 +164,17 @@ def _pack(
                 raise GbcError(
                     f"{output.root} was packed without its bad lines. To add them, mend them and use `append=True`."
                 )
-            notes = [
-                f"Since then `gbc-webmix edit` has removed {len(report.removed):,} of its samples, which stay out."
-            ]
-            return Packed(journal.folder, report, 0, is_new=False, notes=notes if report.removed else ())
+            note = f"Since then `gbc-webmix edit` has removed {len(report.removed):,} of its samples, which stay out."
+            return Packed(journal.folder, report, 0, is_new=False, notes=[note] if report.removed else ())
         journal.begin(job)
         pieces = given.pieces(journal, skip_bad, workers, progress)
-        members, skipped = _members(pieces, origin.unit)
-        skipped += _missing_keys(settings, members, skipped, origin.unit)
+        members, skipped = _members(pieces, input_name.unit)
+        skipped += _missing_keys(settings, members, skipped, input_name.unit)
         if skipped and not skip_bad:
-            raise bad_line(origin, skipped[0])
+            raise bad_line(input_name, skipped[0])
         if not members:
             cause = f" ({skipped[0].problem})" if skipped else ""
-            raise GbcError(f"{origin.name}: there is no graph to pack{cause}. Check the file.")
+            raise GbcError(f"{input_name.name}: there is no graph to pack{cause}. Check the file.")
         if not members.keys() >= settings.required_splits:
             _abandon(journal)  # it holds graphs that were meant to stay out
             check_hold_out(settings, list(members))

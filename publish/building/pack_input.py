@@ -29,8 +29,8 @@ from publish.building.gathering import Archive, Gathering, Stretch
 from publish.building.graph_file import Chunk, GraphFile, chunked, parse_line
 from publish.building.image_files import IMAGE_ENDINGS, find_image, name_of, path_parts
 from publish.building.pack_samples import (
+    InputName,
     LineName,
-    Origin,
     PackSettings,
     PieceIndex,
     check_hold_out,
@@ -59,7 +59,7 @@ class PackInput:
         self._chunk_lines = _ENCODED_CHUNK_LINES if settings.encoding else _CHUNK_LINES
         self._file = None if images is None else GraphFile(os.fspath(graphs))
         self._hashes: list[str] | None = None
-        self.origin = Origin(redacted(os.fspath(graphs)), self._file.unit if self._file else "sample")
+        self.input_name = InputName(redacted(os.fspath(graphs)), self._file.unit if self._file else "sample")
         self.settings = settings
         source = os.fspath(graphs if images is None else images)
         folder = os.path.realpath(os.path.expanduser(source))
@@ -128,8 +128,8 @@ class PackInput:
 
     def _task(self, function: Callable[..., _R], chunk: Chunk, skip_bad: bool) -> Task[_R]:
         size = sum(len(text) for _, text in chunk.lines) if self._file else len(chunk.lines)
-        work = partial(function, self.origin, chunk, self.settings, skip_bad)
-        return Task(work, self.origin.place(chunk.lines[0][0]), size)
+        work = partial(function, self.input_name, chunk, self.settings, skip_bad)
+        return Task(work, self.input_name.place(chunk.lines[0][0]), size)
 
     def _lines_with_images(self, file: GraphFile, work: _Work) -> Iterator[Chunk]:
         """The file is read twice: first for the names of its images, which also finds bad lines before a download."""

@@ -71,7 +71,7 @@ class PackSettings:
         return fingerprint((_PIECE_VERSION, self, self.encoding and self.encoding.libraries()))
 
 
-class Origin(NamedTuple):
+class InputName(NamedTuple):
     """What messages call the input, and each of its lines."""
 
     name: str
@@ -138,7 +138,9 @@ class _Piece(PieceIndex):
         return PieceIndex(*(getattr(self, name) for name in PieceIndex.__struct_fields__))
 
 
-def names_in(origin: Origin, chunk: Chunk, settings: PackSettings, skip_bad: bool) -> tuple[str, list[LineName | None]]:
+def names_in(
+    input_name: InputName, chunk: Chunk, settings: PackSettings, skip_bad: bool
+) -> tuple[str, list[LineName | None]]:
     """The chunk's hash, and the names in each line. A bad line, or one that is not selected, has none."""
     selected = settings.selection and load_selected(*settings.selection)
     names: list[LineName | None] = []
@@ -148,7 +150,7 @@ def names_in(origin: Origin, chunk: Chunk, settings: PackSettings, skip_bad: boo
             line = parse_line(text, settings.captions)
         except _LINE_FAULTS as error:
             if not skip_bad:
-                raise bad_line(origin, Skipped(number, None, _problem(error))) from None
+                raise bad_line(input_name, Skipped(number, None, _problem(error))) from None
             continue
         split = selected.split(line.key) if selected else line.split or DEFAULT_SPLIT
         if split:
@@ -163,7 +165,9 @@ def check_hold_out(settings: PackSettings, splits: list[str]) -> None:
         raise GbcError(f"`hold_out` names {min(unknown)}, but the splits are {', '.join(splits)}. Choose one of them.")
 
 
-def pack_chunk(journal: Journal, origin: Origin, chunk: Chunk, settings: PackSettings, skip_bad: bool) -> PieceIndex:
+def pack_chunk(
+    journal: Journal, input_name: InputName, chunk: Chunk, settings: PackSettings, skip_bad: bool
+) -> PieceIndex:
     """Check, repair and encode some lines, and save them as a piece."""
     # Named by its input, so that mending one line of the file costs only that line's piece.
     name = fingerprint(([number for number, _ in chunk.lines], chunk.sha256, chunk.images))
@@ -185,7 +189,7 @@ def pack_chunk(journal: Journal, origin: Origin, chunk: Chunk, settings: PackSet
                 problem = f"{archived.where}: {problem}"
             bad = Skipped(number, key, problem)
             if not skip_bad:
-                raise bad_line(origin, bad) from None
+                raise bad_line(input_name, bad) from None
             piece.bad.append(bad)
     journal.save_piece(name, piece)
     return piece.index()
@@ -273,8 +277,8 @@ def _add(
     piece.contents.append(_Content(image.data, file, crc32(data), image.size, image.codec, record, stored_meta))
 
 
-def bad_line(origin: Origin, bad: Skipped) -> GbcError:
-    place = origin.place(bad.line)
+def bad_line(input_name: InputName, bad: Skipped) -> GbcError:
+    place = input_name.place(bad.line)
     key = f"key {bad.key[:200]!r}: " if bad.key else ""
     return GbcError(f"{place}: {key}{bad.problem}. Mend it, or add `skip_bad=True` to go on without it.")
 
