@@ -4,12 +4,7 @@ They are ordered so that readers see the old dataset or the new one.
 """
 
 import json
-import tempfile
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any
 
 import msgspec
 
@@ -27,23 +22,19 @@ from gbc_shards.native.release import (
     GRAPH_TABLE,
     SPLITS,
     Release,
-    dataset_folders,
     dataset_or_fault,
-    inner_releases,
-    release_root,
     removed_keys,
     split_order,
 )
 from gbc_shards.storage.hub import HubTree
 from gbc_shards.storage.location import Location
-from gbc_shards.storage.output import STATE, Output
+from gbc_shards.storage.output import STATE
 from gbc_shards.versions import check_version
-from publish.upload.bundle import Bundle
+from publish.upload.bundle import Bundle, absent_folder
 from publish.upload.defaults import RepoState, default_notes, with_defaults
 from publish.upload.documents import export_documents, merged_card, merged_report, with_sections
-from publish.upload.files import Additions, Listing, Role, not_yet_in
+from publish.upload.files import MOST_FILES, Additions, Commit, Role, not_yet_in
 
-MOST_FILES = 100  # in one commit, as the Hub advises
 _PENDING = f"{STATE}/pending.json"  # the paths that an unfinished publish has committed, or is about to
 _ATTRIBUTES = ".gitattributes"
 # Without configs, `datasets` would guess at the files and load a half-sent dataset. This makes it fail instead.
@@ -58,27 +49,6 @@ class _PendingFile(msgspec.Struct):
     paths: list[str]
 
 
-@dataclass
-class Commit:
-    """Files to add and to delete."""
-
-    additions: Additions
-    deletions: list[str] = field(default_factory=list)
-    message: str = "Upload files for a coming publish"
-    check: Callable[[], object] = bool  # raises if it may no longer land, now that its files are uploaded
-    uploaded: list[Any] = field(default_factory=list)  # more additions, whose bytes went ahead
-
-    @property
-    def paths(self) -> list[str]:
-        return [*self.additions, *self.deletions]
-
-    def next_part(self, listing: Listing) -> "Commit":
-        """As much as fits one commit of what a branch with this listing still lacks."""
-        additions = dict(islice(not_yet_in(listing, self.additions).items(), MOST_FILES))
-        deletions = [path for path in self.deletions if path in listing]
-        return Commit(additions, deletions[: MOST_FILES - len(additions)])
-
-
 class UploadPlan:
     """A bundle compared with one commit of a repo. `tree` is None if there is no such repo yet."""
 
@@ -88,6 +58,7 @@ class UploadPlan:
         self.remote = tree.listing if tree else {}
         self.notes: list[str] = []
         self.old_card = Card.read(self.head)
+        self.removed_before = set(removed_keys(self.head / bundle.release_folder))
         self._pending = self._read_pending()
 
         present = self._remote_datasets()
@@ -199,10 +170,11 @@ class UploadPlan:
         self.notes += default_notes(old, RepoState(card, native, self.exports))
         card = with_sections(card, bundle, report, holdings, self.notes)
 
-        documents = {bundle.in_release(REPORT): report_text}
-        if card.text != self.old_card.text:
-            documents[README] = (card.text if card.front else card.body).encode()
-        return card, {path: content for path, content in documents.items() if content}
+        documents = {bundle.in_release(REPORT): report_text} if report_text else {}
+        text = card.text if card.front else card.body
+        if card.text != self.old_card.text and (text or README in self.remote):
+            documents[README] = text.encode()
+        return card, documents
 
     def _unseen_uploads(self) -> Additions:
         live = configs.data_patterns(self.old_card.entries("configs").values())
@@ -272,11 +244,7 @@ class UploadPlan:
 
     def _outdated_picture(self) -> set[str]:
         """The card's picture may show a sample that the bundle takes down. One of the bundle's own replaces it."""
-        ours, theirs = (
-            removed_keys(self.bundle.report_file.parent),
-            removed_keys(self.head / self.bundle.release_folder),
-        )
-        return {FIGURES["samples"]} if set(ours) - set(theirs) else set()
+        return {FIGURES["samples"]} if self.bundle.removed - self.removed_before else set()
 
     def _vanished(self) -> set[str]:
         """The repo's splits and lists that a whole release no longer has."""
@@ -292,24 +260,6 @@ class UploadPlan:
         if gone or any(path.endswith(GRAPHS) and path in self.remote for path in self.uploads):
             gone |= set(map(self.bundle.in_release, (ALL_GRAPHS, GRAPH_TABLE)))
         return gone
-
-
-def release_folder(root: Location, head: HubTree | None) -> str:
-    """Where the repo has its release, so that no second copy is made; else where the local folder has it."""
-    local = release_root(root)
-    if not head:
-        return local.path
-    top = Location(head)
-    if dataset_folders(top):
-        return ""
-    present = [folder.name for folder in inner_releases(top)]
-    if len(present) == 1:
-        return present[0]
-    if not present or not dataset_folders(local):
-        return local.path
-    if local.name not in present:
-        raise GbcError(f"{top} holds several releases ({', '.join(present)}). Name {local} like the one that it joins.")
-    return local.name
 
 
 def receipts_path(folder: str) -> str:
@@ -334,9 +284,3 @@ def _why_they_differ(theirs: Manifest, ours: Manifest) -> str | None:
 
 def _pending_text(paths: set[str]) -> bytes:
     return json.dumps({"version": 1, "paths": sorted(paths)}, indent=0).encode()
-
-
-def absent_folder() -> Location:
-    """It reads like a repo with nothing in it."""
-    with tempfile.TemporaryDirectory() as folder:
-        return Output.at(folder).root
