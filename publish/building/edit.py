@@ -8,16 +8,16 @@ from functools import partial
 
 import msgspec
 
-from card.render import FIGURES
+from card.render import FIGURES, find_blocks
 from card.report import KEY, REPORT, VERSION, Removed, Report, ReportFile, Skipped
-from gbc_shards.card_blocks import ORIGIN, block_spans, with_blocks
+from gbc_shards.card_blocks import own_prose, with_blocks
 from gbc_shards.errors import UPGRADE, DataError, GbcError
 from gbc_shards.export import configs
 from gbc_shards.export.formats import FORMATS, export_folders, exports_in, files_in, has_manifest
 from gbc_shards.export.manifest import MANIFEST, Manifest
 from gbc_shards.front_matter import README, Card
 from gbc_shards.jobs.journal import Journal
-from gbc_shards.keys import among, key_list
+from gbc_shards.keys import among, joined, key_list
 from gbc_shards.native.dataset import GRAPHS, HEADER_KEY, IMAGES, INFO, META, SHARD_FILES, Dataset
 from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
 from gbc_shards.native.manifest import read_keys, summarize_manifest
@@ -35,7 +35,7 @@ from gbc_shards.native.release import (
     split_name,
 )
 from gbc_shards.rows.survey import survey
-from gbc_shards.storage.location import Location
+from gbc_shards.storage.location import Location, is_in_hub_cache
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from gbc_shards.subset.keys import KeyList
@@ -118,18 +118,27 @@ def _read_keys(given: Source | Sequence[str], datasets: list[Dataset], gone: lis
 def editing(release: Source, workers: int | None, progress: bool) -> Iterator["Editor"]:
     """Lock a release, and finish an edit that was stopped."""
     draft = Draft(Output.existing(release))
+    if is_in_hub_cache(draft.folder.root):
+        remedy = "Download the release to a folder of your own, with `hf download --local-dir`, and edit that."
+        raise GbcError(f"{draft.folder.root}: this is in the Hub's cache, which must stay as the repo was. {remedy}")
     if not draft.is_committed:
         _check_not_a_part(open_release(draft.folder.root))
     with draft.folder.locked():
-        if draft.is_committed:
+        was_stopped = draft.is_committed
+        if was_stopped:
             _carry_out(draft)
         editor = Editor(draft, open_release(draft.folder.root), workers, progress)
+        if was_stopped:
+            editor.notes.append("The edit that was stopped is finished now.")
         draft.begin()
         try:
             yield editor
-        except BaseException:
-            if not draft.is_committed:
-                draft.discard()
+        except BaseException as error:
+            if draft.is_committed:
+                raise
+            draft.discard()
+            if isinstance(error, GbcError) and str(draft.output.root) in str(error):  # name the file to be mended
+                raise GbcError(str(error).replace(str(draft.output.root), str(draft.folder.root))) from None
             raise
         finally:
             shared_reader.cache_clear()  # it holds the old files open, and so their bytes on the disk
@@ -185,13 +194,12 @@ class Editor:
             for export in self._exports:
                 export.plan(new, changes, self.workers, self.progress)
             receipts = [export.write(draft, self.workers, self.progress) for export in self._exports]
-            added = sum(dataset.samples for dataset in changes.added_to(release.variants[0]))
-            report = self._write_report(new, removed, added, skipped)
+            report = self._write_report(new, removed, changes.added_to(release.variants[0]), skipped)
             self._redraw_cards(report)
             swap = draft.changes(self._paths)
             written = {path: draft.path(path).stat().st_size for path in swap.written}
             if removed or len(changes.corrected):
-                self.notes += self._other_copies(swap)
+                self.notes += [*self._other_copies(swap), *self._mentions(removed)]
             for folder in self._folders:
                 for journal in Journal.unfinished_in(Output(folder)):
                     journal.finish()  # the pieces of a variant that was given up hold images too
@@ -222,14 +230,18 @@ class Editor:
                     info["header"][HEADER_KEY]["input_sha256"] = after
                     write_description(self.draft.output, dataset.folder, info)
 
-    def _write_report(self, new: Release, removed: list[Removed], added: int, skipped: Sequence[Skipped]) -> Report:
+    def _write_report(
+        self, new: Release, removed: list[Removed], added: list[Dataset], skipped: Sequence[Skipped]
+    ) -> Report:
         output, file = Output(new.root), ReportFile(new.root / REPORT)
         old = file.report or Report(VERSION, 0, {}, {})
         absent = sorted(old.variants.keys() - set(new.variants))
         self.notes += [f"The report listed variant {name}, which is not here: edit its copy too." for name in absent]
         old.removed += removed
-        old.appended += added
-        old.skipped += [bad for bad in skipped if bad not in old.skipped]
+        old.appended += sum(dataset.samples for dataset in added)
+        joining = set(joined(map(read_keys, added)).to_pylist())
+        still_bad = [bad for bad in old.skipped if bad.key not in joining]
+        old.skipped = list({msgspec.structs.astuple(bad): bad for bad in (*still_bad, *skipped)}.values())
         figures = compute_report(new).variants
         for name in old.variants.keys() & figures.keys():  # the images are the same, so what was measured stays
             old.variants[name] = msgspec.structs.replace(old.variants[name], image_bytes=figures[name].image_bytes)
@@ -237,28 +249,13 @@ class Editor:
         return write_report(new, output)
 
     def _redraw_cards(self, report: Report) -> None:
-        """Their blocks and pictures may show a sample, and so may the report of an export's own folder."""
-        draft = self.draft.output
-        outputs = (export.output.root for export in self._exports if export.output)
-        for folder in (draft.root / own.path for own in dict.fromkeys([*self._folders, *outputs])):
-            old = Card.read(folder)
-            blocks = block_spans(old).keys() - {ORIGIN}
-            is_release = folder.path in (own.path for own in self._folders)
-            if not is_release and not exports_in(folder):  # it has lost its last sample
-                draft.remove((folder / REPORT).path)
-                if blocks:
-                    draft.write((folder / README).path, with_blocks(old, dict.fromkeys(blocks, "")).text.encode())
-                continue
-            own_report = None if is_release else ReportFile(folder / REPORT).report
-            if own_report:
-                own_report.removed, own_report.appended = report.removed, report.appended
-                save_report(report_of_exports(exports_in(folder), own_report), Output(folder))
-            if blocks or any((folder / figure).exists() for figure in FIGURES.values()):
-                from publish.readme import card  # slow to import
-
-                card(str(folder))
-                if not blocks:  # the text is the owner's alone, and gets none
-                    draft.write((folder / README).path, (old.text if old.front else old.body).encode())
+        """Those of the release, and of each folder of exports in it, may show a sample."""
+        draft = self.draft.output.root
+        outputs = {export.output.root for export in self._exports if export.output}
+        for folder in self._folders:
+            _redraw_card(Output(draft / folder.path))
+        for folder in outputs.difference(self._folders):
+            _redraw_card_of_exports(Output(draft / folder.path), report)
 
     def _other_copies(self, swap: Swap) -> Iterator[str]:
         """Where the old samples may live on."""
@@ -280,6 +277,41 @@ class Editor:
             yield f"These were links, and the files that they shared keep the old content: {_some(linked)}."
         if os.path.exists(str(top / ".git")):
             yield "The folder is a Git clone, whose history keeps the old files."
+
+    def _mentions(self, removed: list[Removed]) -> Iterator[str]:
+        """Removed keys in what the owner wrote, which an edit leaves alone."""
+        report = ReportFile(self.release.root / REPORT)
+        texts = {folder / README: own_prose(Card.read(folder)) for folder in self._folders}
+        texts[report.file] = str([value for name, value in report.data.items() if name != KEY])
+        for file, text in texts.items():
+            key = next((sample.key for sample in removed if sample.key in text), None)
+            if key:
+                yield f"Your own part of {file} names {key!r}, so check what it says of that sample."
+
+
+def _redraw_card(output: Output) -> None:
+    """A card without our blocks is its owner's alone, so only its pictures change."""
+    old = Card.read(output.root)
+    if find_blocks(old) or any((output.root / figure).exists() for figure in FIGURES.values()):
+        from publish.readme import card  # slow to import
+
+        card(str(output.root))
+        if not find_blocks(old):
+            output.write(README, (old.text if old.front else old.body).encode())
+
+
+def _redraw_card_of_exports(output: Output, of_release: Report) -> None:
+    """Such a folder may have a report of its own. One that has lost its last sample loses that, and our blocks."""
+    exports, own, old = exports_in(output.root), ReportFile(output.root / REPORT).report, Card.read(output.root)
+    if not exports:
+        output.remove(REPORT)
+        if find_blocks(old):
+            output.write(README, with_blocks(old, dict.fromkeys(find_blocks(old), "")).text.encode())
+        return
+    if own:
+        own.removed, own.appended = of_release.removed, of_release.appended
+        save_report(report_of_exports(exports, own), output)
+    _redraw_card(output)
 
 
 def _was_deleted(folder: Location, export: str) -> bool:
