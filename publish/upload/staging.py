@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 import msgspec
@@ -25,7 +25,7 @@ from gbc_shards.export.folder import ExportFolder
 from gbc_shards.export.format import card_features
 from gbc_shards.export.manifest import MANIFEST, FileEntry, Manifest
 from gbc_shards.jobs.executors import capacity
-from gbc_shards.jobs.tasks import results_in_order
+from gbc_shards.jobs.tasks import Task, results_in_order
 from gbc_shards.jobs.threads import map_ahead
 from gbc_shards.native.dataset import GRAPHS, IMAGES, META, Dataset
 from gbc_shards.native.held_out import is_held_out
@@ -47,6 +47,7 @@ from publish.upload.plan import receipts_path
 
 # A kill loses what was uploaded since the last commit, and the Hub allows about 100 commits an hour.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2, 120
+_USUAL_LINK = 50e6  # bytes a second
 
 
 class _Receipt(msgspec.Struct, omit_defaults=True):
@@ -184,7 +185,7 @@ class Staging:
 
         started = next_commit = time.monotonic()
         waiting: list[_Made] = []
-        with results_in_order([file.task(file.write) for file in missing.values()], workers, progress) as entries:
+        with results_in_order(_staggered(list(missing.values()), capacity(workers)), workers, progress) as entries:
             try:
                 # Two uploads overlap, so that the link is not idle between files.
                 for made in map_ahead(upload, zip(missing, entries, strict=True), threads=2, ahead=1):
@@ -236,6 +237,21 @@ class Staging:
             }
             records[receipts_path(folder)] = msgspec.json.encode(_Receipts(1, own))
         return records
+
+
+def _staggered(files: list[PlannedFile], workers: int) -> list[Task[FileEntry]]:
+    """Workers that began together would all finish their files together, and leave a remote source's link idle."""
+    tasks = [file.task(file.write) for file in files]
+    for number, file in enumerate(files[:workers]):
+        if not file.dataset.folder.tree.is_local:
+            size = len(file.rows) * _stored_row_bytes(file.dataset, file.format.columns.parts)
+            tasks[number] = file.task(partial(_write_after, number / workers * size / _USUAL_LINK, file))
+    return tasks
+
+
+def _write_after(seconds: float, file: PlannedFile) -> FileEntry:
+    time.sleep(seconds)
+    return file.write()
 
 
 def _receipt(file: PlannedFile, entry: FileEntry, oid: str | None) -> _Receipt:
