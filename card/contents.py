@@ -119,10 +119,11 @@ class Contents:
 
     @property
     def columns(self) -> dict[str, str]:
-        """The type of each column of the native shards, or else of the fullest table."""
-        if self.variants:
-            return self._report.columns
+        """The type of each column of the native shards, or else of the fullest table. An older table lacks some."""
         table = self.first("parquet", "arrow")
+        if self.variants:
+            is_older = table and "objects" not in table.manifest.columns
+            return {name: kind for name, kind in self._report.columns.items() if not (is_older and name == "objects")}
         return {name: type_name(kind) for name, kind in table.manifest.columns.items()} if table else {}
 
     @property

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import signal
 
 import msgpack
 import pyarrow as pa
@@ -16,6 +17,7 @@ from PIL import Image
 import gbc_webmix
 from gbc_webmix import GbcError, verify
 from publish.building.pack import pack
+from publish.building.variant import variant
 from tests.support import data
 from tests.support.data import graph, vertex
 from tests.support.reference_repair import reference_repair
@@ -390,3 +392,17 @@ def test_a_release_that_lost_a_split_is_not_called_packed(images, out):
     shutil.rmtree(out / "original" / "val")
     with pytest.raises(GbcError, match=r"val/dataset\.json is missing"):
         pack(file, out, images)
+
+
+def test_a_stopped_variant_of_a_deleted_release_is_in_the_way(images, out, monkeypatch):
+    graphs = write(images, [line(key="a"), line(key="b", split="test")])
+    pack(graphs, out, images, workers=1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            os, "fsync", lambda _: any(out.glob("16-jpeg-q80/test/shards/*/graphs.db")) and signal.raise_signal(2)
+        )
+        variant(out, "16-jpeg-q80", workers=1)
+    for name in ("original", "splits", "graphs"):
+        shutil.rmtree(out / name)
+    with pytest.raises(GbcError, match="16-jpeg-q80 is an unfinished variant"):
+        pack(graphs, out, images, hold_out="test", workers=1)

@@ -61,3 +61,12 @@ def test_tars_without_captions_load_beside_those_with(tmp_path, streaming):
         captions = {name: [bool(row["json"].get("short_caption")) for row in rows] for name, rows in loaded.items()}
         assert captions == {"train": [has_captions] * 2, "test": [False]}
         assert verify(release, against=release).faults == []
+
+
+@pytest.mark.publishes
+def test_version_3_keeps_its_objects_its_edit_and_what_its_repo_was_made_from(hub, repo, tmp_path):
+    shutil.unpack_archive(ROOT / "tests" / "stored" / "v3.tar.gz", tmp_path, filter="data")
+    assert [row["objects"]["category"] for row in stock_rows(tmp_path / "release")] == [["dog"]] * 2
+    assert [gone.key for gone in report(tmp_path / "release").removed] == ["k4"]
+    hub.put_folder(repo, tmp_path / "repo")
+    assert publish(repo, repo, to="jsonl", dry_run=True).to_read == 0

@@ -66,7 +66,7 @@ def _results(
     elif len(first) > 1:
         executor = process_pool(len(first), first[0])
     interval = 0.2 if sys.stderr.isatty() else 2
-    style = {"unit_scale": True, "delay": 0.2, "mininterval": interval, "smoothing": 0.1}
+    style = {"unit_scale": not total or total >= 10_000, "delay": 0.2, "mininterval": interval, "smoothing": 0.1}
     with executor as submit, tqdm(total=total, unit=unit, disable=not progress, **style) as bar:  # type: ignore[call-overload]
         for number, task, result in _completed(submit, chain(first, later), ahead, in_order):
             bar.update(task.size)

@@ -198,7 +198,7 @@ class _Sorter:
         elif not found:
             raise _bad_line(self._file, number, f"{key[:200]!r} is no key of the release")
         elif found.record is None:
-            remark = "Left out, since their samples are held out"
+            remark = "Left out, since their samples are held out or have no graph"
         elif is_same_graph(found.record, correction.record):
             remark = "In the release already"
         else:

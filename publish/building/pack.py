@@ -166,6 +166,9 @@ def _pack(
                 )
             note = f"Since then `gbc-webmix edit` has removed {len(report.removed):,} of its samples, which stay out."
             return Packed(journal.folder, report, 0, is_new=False, notes=[note] if report.removed else ())
+        for other in Journal.unfinished_in(output):
+            if other != journal and other.is_hidden:  # it may hold graphs that are now held out
+                raise GbcError(f"{other.location} is an unfinished variant of another release. Delete it first.")
         journal.begin(job)
         pieces = given.pieces(journal, skip_bad, workers, progress)
         members, skipped = _members(pieces, input_name.unit)

@@ -144,5 +144,5 @@ def _verified(folder: Source, workers: int | None, progress: bool) -> Location:
     root = Output.at(folder).root
     if faults := verify(root.local_path or folder, workers=workers, progress=progress).faults:
         first = next((fault for fault in faults if fault.check == "held-out"), faults[0])
-        raise GbcError(f"Nothing was published: {first}. `gbc-webmix verify` lists all {len(faults):,} faults.")
+        raise GbcError(f"Nothing was published: {first}. `gbc-webmix verify` lists every fault.")
     return root
