@@ -185,7 +185,7 @@ def test_corrected_graphs_are_repaired_and_reach_every_copy_but_a_held_out_one(p
     done = edit(packed, graphs=write_graphs(tmp_path / "new.jsonl", lines), remove="train-11", workers=1)
     assert done.corrected == ["train-4", "train-6"] and [note.split(":")[0] for note in done.notes] == [
         "In the release already",
-        "Left out, since their samples are held out",
+        "Left out, since their samples are held out or have no graph",
         "Left out, since their samples are removed",
     ]
     images = "original/train/shards/shard_00001/images.zip"
