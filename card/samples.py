@@ -87,7 +87,7 @@ def look_at_release(release: Release, report: Report) -> None:
         metas = []
         for dataset in release.of(release.variants[0]):
             if dataset.downloaded and dataset.samples:  # spread out, since each source may have its own fields
-                rows = range(0, dataset.samples, -(-dataset.samples // _CANDIDATES))
+                rows = np.arange(0, dataset.samples, -(-dataset.samples // _CANDIDATES))
                 metas += Batch(Reader(screened=True).read(dataset, rows, Part.META)).metas
         report.metadata = _fields(metas)
 

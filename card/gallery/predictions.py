@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import zstandard
 
 from card.gallery.choosing import Choice, Pick, check_readable, named
 from card.gallery.graphs import graph_view
@@ -37,7 +38,7 @@ def worst_predictions(
     given: Entries = {}
     lines: dict[str, bytes] = {}
     for key, entry, line in keyed_lines(file, with_text=False, is_truth=False, salvage=salvage):
-        given[key], lines[key] = entry, line
+        given[key], lines[key] = entry, zstandard.compress(line, 1)  # few of them will be shown
     limit = choice.subset.limit or 0
     answered = pa.array([key for key, entry in given.items() if entry is not None], pa.string())
 
@@ -118,7 +119,7 @@ def _notes(results: dict[str, ImageResult], scores: dict[str, float], chosen: li
 
 def _prediction_view(result: ImageResult, entry: Entry, line: bytes | None, salvage: bool) -> dict[str, Any]:
     """`pairs` counts the regions of each graph in the order of their positions."""
-    graph, text = as_written(line, salvage) if line else (None, None)
+    graph, text = as_written(zstandard.decompress(line), salvage) if line else (None, None)
     scores = mean_scores(result.tallies)
     is_drawn = graph and isinstance(entry, ReducedGraph)
     return {
