@@ -36,9 +36,10 @@ def worst_predictions(
     """The samples to show, worst first, and notes on all that were scored. Shuffled, the samples are random ones."""
     check_scipy()
     given: Entries = {}
-    lines: dict[str, bytes] = {}
+    lines: dict[str, bytearray] = {}
     for key, entry, line in keyed_lines(file, with_text=False, is_truth=False, salvage=salvage):
-        given[key], lines[key] = entry, zstandard.compress(line, 1)  # few of them will be shown
+        given[key] = entry
+        lines[key] = bytearray(zstandard.compress(line, 1))  # a copy, since the result keeps room for the whole line
     limit = choice.subset.limit or 0
     answered = pa.array([key for key, entry in given.items() if entry is not None], pa.string())
 
@@ -117,7 +118,7 @@ def _notes(results: dict[str, ImageResult], scores: dict[str, float], chosen: li
     return notes
 
 
-def _prediction_view(result: ImageResult, entry: Entry, line: bytes | None, salvage: bool) -> dict[str, Any]:
+def _prediction_view(result: ImageResult, entry: Entry, line: bytearray | None, salvage: bool) -> dict[str, Any]:
     """`pairs` counts the regions of each graph in the order of their positions."""
     graph, text = as_written(zstandard.decompress(line), salvage) if line else (None, None)
     scores = mean_scores(result.tallies)
