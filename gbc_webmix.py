@@ -9,6 +9,7 @@ Reading: `load`, `loader`, `GbcDataset`, `info` and `show`.
 Graphs: `regions`, `relations`, `prune`, `prompt`, `parse_prompt` and `crop_to_bucket`.
 Converting: `convert` and `verify`.
 Making a release: `select`, `pack`, `variant`, `report`, `card` and `publish`. `demo` makes a small one.
+Keeping it right: `edit` and `retire`.
 Benchmarking: `score`.
 """
 

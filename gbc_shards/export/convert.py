@@ -156,10 +156,8 @@ def plan_exports(
     settings = settings_for(options.to, options.image, subset, **own)
     if settings.encoding and not options.image:
         notes.append(_JPEG_NOTE)
-    planner, splits = (
-        Planner(release, output, settings, subset, workers, notes, earlier_folder),
-        listed_names(options.split),
-    )
+    planner = Planner(release, output, settings, subset, workers, notes, earlier_folder)
+    splits = listed_names(options.split)
     return [ExportFolder(output, *planner.plan(name, splits)) for name in planner.variants(variants)]
 
 

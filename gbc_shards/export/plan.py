@@ -17,7 +17,7 @@ from gbc_shards.keys import joined, key_rows
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_keys
 from gbc_shards.native.release import Release
-from gbc_shards.native.samples import Rows, as_array
+from gbc_shards.native.samples import Rows, as_array, as_bytes
 from gbc_shards.rows.survey import SplitSurvey, survey
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
@@ -83,7 +83,7 @@ class Planner:
         rows = self.subset.rows(dataset, format.all_columns, self.workers)
         if self.subset.shuffle is not None and len(rows) > _SHUFFLED_REMOTE_ROWS and not dataset.folder.tree.is_local:
             raise GbcError(f"`shuffle` would fetch {dataset.folder} sample by sample. Download it first.")
-        source = split.sha256 if isinstance(rows, range) else _sha256(split.sha256.encode() + _bytes(rows))
+        source = split.sha256 if isinstance(rows, range) else _sha256(split.sha256.encode() + as_bytes(rows))
         journal, parts = Journal(self.output, format.own_folder), format.files(split, rows) if len(rows) else {}
         left_out = len(rows) - sum(map(len, parts.values()))
         earlier = self.earlier_folder(format) if self.earlier_folder else self.output.root / format.folder
@@ -134,17 +134,13 @@ def file_stamp(origin: Origin, dataset: Dataset, rows: Rows, shard_stamps: list[
     """Covers the shards that these rows come from, so that mending one shard costs only its files."""
     ends = (rows[0], rows[-1]) if isinstance(rows, range) else (rows.min(), rows.max())
     first, last = np.searchsorted(dataset.starts, ends, "right") - 1
-    own_rows = _bytes(rows) if origin.source_sha256.startswith(EDITED) else b""  # else they follow from its origin
+    own_rows = as_bytes(rows) if origin.source_sha256.startswith(EDITED) else b""  # else they follow from its origin
     return _sha256("".join(shard_stamps[first : last + 1]).encode() + own_rows)
 
 
 def _sources_in_receipts(journal: Journal) -> set[str]:
     receipts = (journal.receipt(path, FileReceipt) for path in journal.receipted())
     return {receipt.origin.source_sha256 for receipt in receipts if receipt}
-
-
-def _bytes(rows: Rows) -> bytes:
-    return as_array(rows).astype("<i8").tobytes()
 
 
 def _sha256(content: bytes) -> str:

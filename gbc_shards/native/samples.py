@@ -55,6 +55,11 @@ class Samples:
         return Samples(manifest, *([x for part in parts for x in part] for parts in lists))
 
 
+def as_bytes(rows: Rows) -> bytes:
+    """To be hashed: the same on every machine."""
+    return as_array(rows).astype("<i8").tobytes()
+
+
 def as_array(rows: Rows) -> np.ndarray:
     return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
 

@@ -50,17 +50,15 @@ def check_outline(shard: Shard, held_out: bool) -> tuple[Faults, pa.ChunkedArray
     if held_out:
         faults, keys = check_shard(shard, held_out, deep=False)
     with faults.noting("file", folder):
-        opened = OpenShard(shard)
+        opened = OpenShard(shard, scattered=True)
         keys = pa.chunked_array([opened.manifest["key"]])
         _check_size(shard, faults)
         with faults.noting("file", folder / IMAGES):
             opened.open_archive()  # which compares its index with the manifest
-        stores = {META: shard.meta_table}
-        if as_numpy(opened.manifest["graph_bytes"]).any():
-            stores[GRAPHS] = shard.graphs_table
-        for name, table in stores.items():
+        has_graphs = as_numpy(opened.manifest["graph_bytes"]).any()
+        for name in (META, GRAPHS) if has_graphs else (META,):
             with faults.noting("file", folder / name):
-                Store(folder / name, table, scattered=True)  # which reads its header, and notices if it is cut short
+                opened.store(name)  # which reads its header, and notices if it is cut short
     return faults, keys
 
 

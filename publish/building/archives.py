@@ -1,8 +1,7 @@
-"""Tars and Parquet files of images: finding those that a user names, and reading each from front to back."""
+"""Read a tar or a Parquet file of images from front to back."""
 
 import gzip
 import io
-import os
 import re
 import struct
 import zlib
@@ -16,22 +15,18 @@ from urllib.parse import unquote
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
-from braceexpand import braceexpand
 
 from gbc_shards import limits
-from gbc_shards.errors import DataError, GbcError, redacted
+from gbc_shards.errors import DataError, GbcError
 from gbc_shards.json_files import decode_json
 from gbc_shards.storage.location import Location, SeekableFile, Span
-from gbc_shards.storage.source import REPO_ID, locate
 from gbc_shards.values import check_nesting
+from publish.building.archive_names import COMPRESSED, is_parquet
 from publish.building.image_files import IMAGE_ENDINGS, name_of
 
 KEY_COLUMNS = ("key", "__key__", "id", "image_id")
 PATH_COLUMNS = ("img_path", "file_name", "filename", "image_path")
 STRETCH_BYTES = 256 * limits.MIB  # of an archive: what a kill can cost each worker
-_COMPRESSED = (".tar.gz", ".tgz")
-_TARS, _PARQUET = (".tar", *_COMPRESSED), (".parquet", ".pq")
-_DOWNLOAD_URL = re.compile(rf"https://(?:huggingface|hf)\.co/datasets/{REPO_ID}/(?:resolve|blob|tree)/([^?]+).*")
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
 _HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s12x")  # name, size, checksum, kind, magic, the name's start
@@ -83,53 +78,6 @@ class NoImageColumn(GbcError):
     """A Parquet file is a table of something else."""
 
 
-def with_hub_scheme(source: str) -> str:
-    """`owner/name/data/*.tar`, or a file's download URL, as an `hf://` path. That pins a commit, and logs in."""
-    if re.match(f"{REPO_ID}[@/]", source) and not os.path.exists(source.partition("/")[0]):
-        return f"hf://datasets/{source}"
-    return _DOWNLOAD_URL.sub(r"hf://datasets/\1@\2", source)
-
-
-def named_files(source: str, **access: Any) -> tuple[Location, list[str]]:
-    """A folder, and the paths in it that a file's name, a folder's or a pattern stands for."""
-    text = with_hub_scheme(source.removeprefix("file://"))
-    here = os.path.expanduser(text)
-    wildcard = None if os.path.exists(here) else re.search(r"[*{]" if text.startswith("http") else r"[*?\[{]", text)
-    is_file = os.path.isfile(here) or (text.lower().endswith(_TARS + _PARQUET) and not os.path.isdir(here))
-    if not wildcard and not is_file:
-        folder = locate(text, **access)
-        return folder, folder.files()
-    start = text.replace(os.sep, "/").rfind("/", 0, wildcard.start() if wildcard else None) + 1
-    folder = locate(text[:start] or ".", **access)
-    if not wildcard:
-        return folder, [text[start:]]
-    try:
-        patterns = list(braceexpand(text[start:].replace(os.sep, "/")))
-    except ValueError:
-        raise GbcError(f"{redacted(source)}: its braces do not pair. Write a range as {{0000..0099}}.") from None
-    return folder, sorted({path for pattern in patterns for path in _matches(folder, pattern)})
-
-
-def _matches(folder: Location, pattern: str) -> list[str]:
-    """A plain name needs no listing, which a web server does not give."""
-    from fsspec.utils import glob_translate  # slow to import
-
-    if not re.search(r"[*?\[]", pattern):
-        return [pattern]
-    pattern = re.sub(r"\*\*(?=[^/])", "**/*", pattern)
-    paths = folder.files() if "**" in pattern else folder.files(pattern.count("/"))
-    return list(filter(re.compile(glob_translate(pattern)).match, paths))
-
-
-def archives_among(paths: list[str]) -> list[str]:
-    """Parquet files beside tars are passed over: img2dataset keeps its metadata so."""
-    return [path for path in paths if path.lower().endswith(_TARS)] or list(filter(is_parquet, paths))
-
-
-def is_parquet(path: str) -> bool:
-    return path.lower().endswith(_PARQUET)
-
-
 @contextmanager
 def open_archive(file: Location, name: str, columns: ColumnNames) -> Iterator[Callable[[int, Collector], int | None]]:
     """A function that reads one stretch of the file. Messages about its images call the file `name`."""
@@ -168,7 +116,7 @@ class _TarReader:
 
     def __init__(self, file: Location, name: str, stream: Any, columns: ColumnNames) -> None:
         self._file, self._name, self._columns = file, name, columns
-        self._is_compressed = name.lower().endswith(_COMPRESSED)
+        self._is_compressed = name.lower().endswith(COMPRESSED)
         self._stream = gzip.GzipFile(fileobj=stream) if self._is_compressed else stream
         self._path = "" if self._is_compressed or not file.local_path else str(file)  # if images can stay in it
 

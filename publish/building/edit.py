@@ -11,42 +11,38 @@ import msgspec
 from card.render import FIGURES, find_blocks
 from card.report import KEY, REPORT, VERSION, Removed, Report, ReportFile, Skipped
 from gbc_shards.card_blocks import own_prose, with_blocks
-from gbc_shards.errors import UPGRADE, DataError, GbcError
+from gbc_shards.errors import GbcError
 from gbc_shards.export import configs
-from gbc_shards.export.formats import FORMATS, export_folders, exports_in, files_in, has_manifest
-from gbc_shards.export.manifest import MANIFEST, Manifest
+from gbc_shards.export.formats import export_folders, exports_in, has_manifest
+from gbc_shards.export.manifest import MANIFEST
 from gbc_shards.front_matter import README, Card
 from gbc_shards.jobs.journal import Journal
 from gbc_shards.keys import among, joined, key_list
-from gbc_shards.native.dataset import GRAPHS, HEADER_KEY, IMAGES, INFO, META, SHARD_FILES, Dataset
-from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
-from gbc_shards.native.manifest import read_keys, summarize_manifest
+from gbc_shards.native.dataset import HEADER_KEY, INFO, SHARD_FILES, Dataset
+from gbc_shards.native.manifest import read_keys
 from gbc_shards.native.reader import shared_reader
 from gbc_shards.native.release import (
     ALL_GRAPHS,
-    DEFAULT_VARIANT,
     GRAPH_TABLE,
     SPLITS,
     Release,
     open_release,
-    release_root,
     removed_keys,
     split_list_names,
-    split_name,
 )
 from gbc_shards.rows.survey import survey
 from gbc_shards.storage.location import Location, is_in_hub_cache
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from gbc_shards.subset.keys import KeyList
-from gbc_shards.verify.keys import disagreement
 from publish.building.changes import Changes, Corrections, StoredGraphs, read_corrections
 from publish.building.draft import Draft, Swap
+from publish.building.edit_checks import check_all_here, check_no_stopped_variant, check_not_a_part, finished_manifest
 from publish.building.edit_exports import ExportEdit, Receipts
 from publish.building.edit_shards import edit_native, read_description, write_description
 from publish.building.graph_file import GraphFile
 from publish.building.reencoding import input_sha256
-from publish.report import compute_report, report_of_exports, save_report, write_report
+from publish.report import compute_report, report_of_exports, save_report, variant_figures, write_report
 
 _RECEIPTS = "receipts"  # the piece that has the exports' new ones
 
@@ -122,7 +118,7 @@ def editing(release: Source, workers: int | None, progress: bool) -> Iterator["E
         remedy = "Download the release to a folder of your own, with `hf download --local-dir`, and edit that."
         raise GbcError(f"{draft.folder.root}: this is in the Hub's cache, which must stay as the repo was. {remedy}")
     if not draft.is_committed:
-        _check_not_a_part(open_release(draft.folder.root))
+        check_not_a_part(open_release(draft.folder.root))
     with draft.folder.locked():
         was_stopped = draft.is_committed
         if was_stopped:
@@ -162,11 +158,11 @@ class Editor:
         self._top = draft.folder.root
         self._folders = list(dict.fromkeys((self._top, release.root)))  # each may have a card and a journal
         for folder in self._folders:
-            _check_no_stopped_variant(Output(folder))
-        _check_whole(release)
+            check_no_stopped_variant(Output(folder))
+        check_all_here(release)
         self.datasets = release.of(release.variants[0])
         self._paths = self._top.files()
-        self._exports = [ExportEdit(release, place, _finished_manifest(place)) for place in self._export_folders()]
+        self._exports = [ExportEdit(release, place, finished_manifest(place)) for place in self._export_folders()]
 
     def _export_folders(self) -> list[Location]:
         """Those of `convert RELEASE RELEASE`, finished or not, and any finished one in a folder of its own."""
@@ -242,9 +238,8 @@ class Editor:
         joining = set(joined(map(read_keys, added)).to_pylist())
         still_bad = [bad for bad in old.skipped if bad.key not in joining]
         old.skipped = list({msgspec.structs.astuple(bad): bad for bad in (*still_bad, *skipped)}.values())
-        figures = compute_report(new).variants
-        for name in old.variants.keys() & figures.keys():  # the images are the same, so what was measured stays
-            old.variants[name] = msgspec.structs.replace(old.variants[name], image_bytes=figures[name].image_bytes)
+        for name in old.variants.keys() & set(new.variants):  # the images are the same, so what was measured stays
+            old.variants[name].image_bytes = variant_figures(new.select(name)).image_bytes
         output.write(REPORT, file.with_values({KEY: old}))
         return write_report(new, output)
 
@@ -329,73 +324,3 @@ def _some(paths: list[str]) -> str:
 
 def _has_other_names(file: str) -> bool:
     return os.path.islink(file) or os.stat(file).st_nlink > 1
-
-
-def _check_no_stopped_variant(output: Output) -> None:
-    for journal in Journal.unfinished_in(output):
-        if journal.is_hidden:
-            remedy = "Repeat the command that began it, or delete that folder."
-            raise GbcError(f"{journal.location} is unfinished, so it cannot be edited. {remedy}")
-
-
-def _check_not_a_part(release: Release) -> None:
-    first = release.datasets[0]
-    if first.variant != DEFAULT_VARIANT and first.folder.levels_below(release.root) < 2:
-        whole = first.folder.parent.parent
-        raise GbcError(f"{release.root} is a part of a release, whose parts must stay alike. Give {whole}.")
-    above = release.root.parent
-    if release.root == release.top and _lists_exports(above) and release_root(above).path == release.root.name:
-        raise GbcError(f"{release.root} has its card and its exports in the folder above it. Give {above}.")
-
-
-def _lists_exports(folder: Location) -> bool:
-    try:
-        return any(map(configs.export_folder, Card.read(folder).entries("configs").values()))
-    except GbcError:  # it may be any README
-        return False
-
-
-def _check_whole(release: Release) -> None:
-    """A part that is missing here would keep the old samples, and contradict the rest."""
-    splits = {dataset.split for dataset in release.datasets}
-    splits |= {split_name(name.removesuffix(".txt")) for name in split_list_names(release.root)}
-    remedy = "An edit changes every variant: download the rest, or delete that variant's folder."
-    for variant in dict.fromkeys(dataset.variant for dataset in release.datasets):
-        datasets = release.of(variant)
-        for dataset in datasets:
-            if dataset.fault:
-                raise dataset.fault
-            for file in (shard.folder / name for shard in dataset.shards for name in (SHARD_MANIFEST, IMAGES, META)):
-                if not file.exists():
-                    raise DataError("the file is missing", remedy, file)
-            for shard in dataset.shards:
-                if not (shard.folder / GRAPHS).exists() and summarize_manifest(shard).graphs:
-                    raise DataError("the file is missing", remedy, shard.folder / GRAPHS)
-        lacking = splits - {dataset.split for dataset in datasets}
-        if lacking:
-            raise DataError(f"split {min(lacking)} is missing", remedy, datasets[0].folder.parent)
-    for variant in release.variants[1:]:
-        problem = disagreement(release.of(variant), release.of(release.variants[0]))
-        if problem:
-            raise GbcError(f"The variants contradict each other: {problem}. Run `gbc-webmix verify`.")
-
-
-def _finished_manifest(place: Location) -> Manifest:
-    """A file that no manifest lists, as a stopped `convert` leaves them, may hold any sample."""
-    manifest = Manifest.read(place / MANIFEST)
-    remedy = "Finish it by repeating its `convert` command, or delete it."
-    if not manifest:
-        raise GbcError(f"{place}: this export is unfinished, so it cannot be edited. {remedy}")
-    kind = FORMATS.get(manifest.settings.to)
-    if not kind:
-        raise DataError(f"its format {manifest.settings.to!r} is unknown", UPGRADE, place / MANIFEST)
-    listed, own = {place / file.path for file in manifest.all_files()}, place / kind.data_folder
-    for file in (own / path for path in files_in(own) if path.endswith(kind.suffix)):
-        if file not in listed:
-            raise GbcError(f"{file}: the export's manifest does not list this file, so it cannot be edited. {remedy}")
-    for file in sorted(listed, key=str):
-        if not file.exists():
-            raise DataError(
-                "the file is missing", "Download it, repeat its `convert` command, or delete the export.", file
-            )
-    return manifest

@@ -16,7 +16,8 @@ from gbc_shards.graph.model import BOX_FIELDS, GRAPH_FIELDS
 from gbc_shards.graph.plain import Plain, plain_desc
 from gbc_shards.json_files import JsonFile, decode_json
 from gbc_shards.values import check_nesting
-from publish.building.archives import PATH_COLUMNS, ArchivedImage, first_among, image_columns, is_parquet
+from publish.building.archive_names import is_parquet
+from publish.building.archives import PATH_COLUMNS, ArchivedImage, first_among, image_columns
 
 _MOST_VERTICES = 2000  # the masks take time and room by the square of this
 _VERTEX_FIELDS = 8

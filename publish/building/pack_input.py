@@ -17,14 +17,8 @@ from gbc_shards.jobs.tasks import Task, run_tasks
 from gbc_shards.jobs.threads import map_ahead
 from gbc_shards.storage.source import Source
 from gbc_shards.values import fingerprint
-from publish.building.archives import (
-    ArchivedImage,
-    NoImageColumn,
-    archives_among,
-    is_parquet,
-    named_files,
-    open_archive,
-)
+from publish.building.archive_names import archives_among, is_parquet, named_files
+from publish.building.archives import ArchivedImage, NoImageColumn, open_archive
 from publish.building.gathering import Archive, Gathering, Stretch
 from publish.building.graph_file import Chunk, GraphFile, chunked, parse_line
 from publish.building.image_files import IMAGE_ENDINGS, find_image, name_of, path_parts

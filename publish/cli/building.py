@@ -12,6 +12,7 @@ from publish.cli.options import AsJson, Revision, Scheduler, Source, Workers
 from publish.cli.terminal import counted, duration, say, say_json, say_message, say_table, size
 
 if TYPE_CHECKING:
+    from card.report import Report
     from publish.building.reencoding import Estimate
 
 
@@ -110,9 +111,7 @@ def pack(
         progress=True,
         revision=revision,
     )
-    splits = [(name, split.samples, split.graphs or "held out") for name, split in done.report.splits.items()]
-    say_table(("split", "samples", "graphs"), splits)
-    say()
+    say_splits(done.report)
     repairs = [(name, repair.count, repair.graphs) for name, repair in done.report.repairs.items()]
     say_table(("repair", "count", "graphs"), repairs)
     if done.captioned:
@@ -133,6 +132,13 @@ def pack(
     folder = shlex.quote(os.path.abspath(os.path.expanduser(out)))
     next_step = "" if "://" in out else f" Next: gbc-webmix card {folder}"  # `card` takes local folders only
     say(f"\nVariant {done.variant} {'is packed' if done.is_new else 'was packed before'}.{next_step}")
+
+
+def say_splits(report: "Report") -> None:
+    """A table of a release's splits."""
+    splits = [(name, split.samples, split.graphs or "held out") for name, split in report.splits.items()]
+    say_table(("split", "samples", "graphs"), splits)
+    say()
 
 
 def variant(

@@ -4,8 +4,9 @@ from typing import Annotated
 
 from typer import Option
 
+from publish.cli.building import say_splits
 from publish.cli.options import Release, Workers
-from publish.cli.terminal import counted, say, say_message, say_table, size
+from publish.cli.terminal import counted, say, say_message, size
 
 
 def edit(
@@ -23,9 +24,7 @@ def edit(
     from publish.building.edit import edit
 
     done = edit(release, remove=remove, graphs=graphs, workers=workers, progress=True)
-    splits = [(name, split.samples, split.graphs or "held out") for name, split in done.report.splits.items()]
-    say_table(("split", "samples", "graphs"), splits)
-    say()
+    say_splits(done.report)
     for note in done.notes:
         say_message(note)
     if not done.written:

@@ -31,7 +31,7 @@ from gbc_shards.native.dataset import GRAPHS, IMAGES, META, Dataset
 from gbc_shards.native.held_out import is_held_out
 from gbc_shards.native.manifest import read_keys
 from gbc_shards.native.release import Release
-from gbc_shards.native.samples import Part, as_array
+from gbc_shards.native.samples import Part, as_array, as_bytes
 from gbc_shards.rows.survey import survey_split
 from gbc_shards.storage.hub import HubTree
 from gbc_shards.storage.location import Location
@@ -259,7 +259,7 @@ def _receipt(file: PlannedFile, entry: FileEntry, oid: str | None) -> _Receipt:
 
 
 def _made_from(file: PlannedFile) -> str:
-    rows = hashlib.sha256(as_array(file.rows).astype("<i8").tobytes()).hexdigest()
+    rows = hashlib.sha256(as_bytes(file.rows)).hexdigest()
     return fingerprint((msgspec.json.encode(file.origin), file.stamp, rows))[:32]
 
 
