@@ -1,4 +1,4 @@
-"""Sizes past which input is refused. Datasets come from the internet; docs/reference.md lists these."""
+"""Sizes past which input is refused. Datasets come from the internet; docs/reference/formats.md lists these."""
 
 from gbc_shards.errors import OVER_LIMIT, DataError
 

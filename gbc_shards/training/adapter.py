@@ -1,4 +1,4 @@
-"""Everything that needs a private name of `datasets`. tests/test_adapter.py lists them, and says when one changes.
+"""Everything that needs a private name of `datasets`. Its tests list them, and say when one changes.
 
 A stream of `datasets` holds a tree of steps. Each step pulls rows or Arrow tables from those that feed it, and keeps
 its own position. `_FirstStep` is our leaf of that tree, and the functions here answer questions about the rest of it.

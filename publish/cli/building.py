@@ -13,7 +13,7 @@ from publish.cli.terminal import counted, duration, say, say_json, say_message, 
 
 if TYPE_CHECKING:
     from card.report import Report
-    from publish.building.reencoding import Estimate
+    from publish.building.variant.reencoding import Estimate
 
 
 def _print_recipe(name: str | None) -> None:

@@ -30,7 +30,7 @@ Reads = list[tuple[str | None, ValueKind]]
 _FILTER_FIRST = "Filter them out first."
 _Size = Annotated[int, Meta(ge=1)] | Annotated[float, Meta(gt=0, le=1)] | Literal["rest"]
 _Splits = Annotated[dict[SplitName, _Size], Meta(min_length=1, max_length=100)]
-_REMEDY = "Correct the recipe; docs/reference.md lists the settings."
+_REMEDY = "Correct the recipe; docs/reference/selection.md lists the settings."
 
 
 class Step(Struct, tag_field="kind", forbid_unknown_fields=True, kw_only=True):
