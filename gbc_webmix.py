@@ -9,7 +9,7 @@ Reading: `load`, `loader`, `GbcDataset`, `info` and `show`.
 Graphs: `regions`, `relations`, `prune`, `prompt`, `parse_prompt` and `crop_to_bucket`.
 Converting: `convert` and `verify`.
 Making a release: `select`, `pack`, `variant`, `report`, `card` and `publish`. `demo` makes a small one.
-Keeping it right: `edit` and `retire`.
+Keeping it right: `edit`, `retire` and `purge`.
 Benchmarking: `score`.
 """
 
@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from publish.report import report
     from publish.selection import read_selection, select
     from publish.show import show
+    from publish.upload.purge import purge
     from publish.upload.retire import retire
     from publish.upload.run import publish
 
@@ -63,6 +64,7 @@ _LAZY = {
     "edit": "publish.building.edit",
     "pack": "publish.building.pack",
     "publish": "publish.upload.run",
+    "purge": "publish.upload.purge",
     "read_selection": "publish.selection",
     "report": "publish.report",
     "retire": "publish.upload.retire",
@@ -94,6 +96,7 @@ __all__ = [
     "prompt",
     "prune",
     "publish",
+    "purge",
     "read_selection",
     "regions",
     "relations",
@@ -131,7 +134,7 @@ class GbcWebmix(adapter.Builder):
         builder_options: Passed on to `datasets.DatasetBuilder`, such as `cache_dir`.
     """
 
-    VERSION = datasets.Version("2.2.0")  # part of the cache's path: raise it when rows change
+    VERSION = datasets.Version("2.3.0")  # part of the cache's path: raise it when rows change
 
     def __init__(
         self,

@@ -6,17 +6,14 @@ import warnings
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
-from PIL import Image
 
-from card.pictures import pictures
+from card.pictures import sheet_of_samples
 from card.render import FIGURES
 from card.report import Graphs, Report, SelectionStep
-from card.samples import PICTURE_HEIGHT, Place, read_sample
+from card.samples import Place
 from gbc_shards.graph.text import tidy
-from gbc_shards.native.samples import Part
 
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
-_GAP, _PICTURES_IN_A_ROW = 8, 3
 
 
 def draw_figures(report: Report, samples: list[Place]) -> dict[str, bytes]:
@@ -28,8 +25,7 @@ def draw_figures(report: Report, samples: list[Place]) -> dict[str, bytes]:
         if report.graphs and report.graphs.distributions and not report.captions_only:
             drawn[FIGURES["graphs"]] = _graphs_chart(report.graphs)
     if samples:
-        batches = (read_sample(place, Part.GRAPH | Part.IMAGE) for place in samples)
-        drawn[FIGURES["samples"]] = _sheet([pictures(batch, PICTURE_HEIGHT)[0] for batch in batches])
+        drawn[FIGURES["samples"]] = sheet_of_samples(samples)
     return drawn
 
 
@@ -69,17 +65,4 @@ def _png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # a name in a script that the font lacks
         figure.savefig(buffer, format="png", dpi=120, metadata={"Software": None})
-    return buffer.getvalue()
-
-
-def _sheet(images: list[Image.Image]) -> bytes:
-    rows = [images[start : start + _PICTURES_IN_A_ROW] for start in range(0, len(images), _PICTURES_IN_A_ROW)]
-    width = max(sum(image.width + _GAP for image in row) for row in rows) - _GAP
-    sheet, buffer = Image.new("RGB", (width, len(rows) * (PICTURE_HEIGHT + _GAP) - _GAP), "white"), io.BytesIO()
-    for number, row in enumerate(rows):
-        left = 0
-        for image in row:
-            sheet.paste(image, (left, number * (PICTURE_HEIGHT + _GAP)))
-            left += image.width + _GAP
-    sheet.save(buffer, "PNG")
     return buffer.getvalue()

@@ -1,14 +1,17 @@
 """Samples' pictures, with the boxes and names of their graphs."""
 
+import io
 from itertools import cycle
 
 from PIL import Image, ImageDraw, ImageFont
 
+from card.samples import PICTURE_HEIGHT, Place, read_sample
 from gbc_shards.graph.model import Graph
 from gbc_shards.graph.prompt import prompt_handles
 from gbc_shards.graph.regions import is_region
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.native.dataset import IMAGES
+from gbc_shards.native.samples import Part
 from gbc_shards.rows.batch import Batch
 
 _COLOURS = ("#d7263d", "#1b6ca8", "#1e8449", "#c45500", "#7d3c98", "#117a7a", "#a8326e", "#6b5b00")
@@ -17,6 +20,7 @@ _LONGEST_EDGE = 4096
 _MOST_BOXES = 200
 _SMALL_NAMES = 8  # a box with less area than this many names is small, and no name may cover it
 Rectangle = tuple[float, float, float, float]  # left, top, right, bottom
+_GAP, _PICTURES_IN_A_ROW = 8, 3
 
 
 def pictures(batch: Batch, height: int | None = None) -> list[Image.Image]:
@@ -90,3 +94,18 @@ def _area(box: Rectangle) -> float:
 
 def _overlap(a: Rectangle, b: Rectangle) -> bool:
     return a[0] < b[2] and b[0] < a[2] and a[1] + 0.5 < b[3] and b[1] + 0.5 < a[3]
+
+
+def sheet_of_samples(samples: list[Place]) -> bytes:
+    """Draw samples side by side with their boxes, as the PNG that a card shows."""
+    images = [pictures(read_sample(place, Part.GRAPH | Part.IMAGE), PICTURE_HEIGHT)[0] for place in samples]
+    rows = [images[start : start + _PICTURES_IN_A_ROW] for start in range(0, len(images), _PICTURES_IN_A_ROW)]
+    width = max(sum(image.width + _GAP for image in row) for row in rows) - _GAP
+    sheet, buffer = Image.new("RGB", (width, len(rows) * (PICTURE_HEIGHT + _GAP) - _GAP), "white"), io.BytesIO()
+    for number, row in enumerate(rows):
+        left = 0
+        for image in row:
+            sheet.paste(image, (left, number * (PICTURE_HEIGHT + _GAP)))
+            left += image.width + _GAP
+    sheet.save(buffer, "PNG")
+    return buffer.getvalue()

@@ -8,9 +8,10 @@ from pathlib import Path
 import jinja2
 
 from card.contents import Contents
-from card.report import KEY, REPORT, Report
+from card.report import KEY, REPORT, VERSION, Report
 from gbc_shards import markdown
 from gbc_shards.card_blocks import (
+    LOADING,
     ORIGIN,
     block_spans,
     block_text,
@@ -96,11 +97,11 @@ class Holdings:
     repo_id: str | None = None
 
 
-def sections(card: Card, report: Report, holdings: Holdings) -> dict[str, str]:
-    """Markdown by section, empty where there is no data."""
+def sections(card: Card, report: Report, holdings: Holdings, names: Collection[str] = ()) -> dict[str, str]:
+    """Render the named sections, or all of them, as Markdown. One for which there is no data is empty."""
     prose, template = own_prose(card), _templates.get_template("card.md.jinja")
     repo_id = holdings.repo_id or report.facts.repo_id
-    owner_wrote_usage = "usage" in _owners_sections(card) and "usage" not in given_blocks(card)
+    lacks_our_usage = "usage" not in given_blocks(card) and (names or "usage" in _owners_sections(card))
     context = template.new_context(
         {
             "report": report,
@@ -110,10 +111,18 @@ def sections(card: Card, report: Report, holdings: Holdings) -> dict[str, str]:
             "source": repo_id or "path/to/dataset",
             "figures": {name: markdown.Markdown(path) for name, path in FIGURES.items() if path in holdings.paths},
             "has_title": any(section.level == 1 for section in sections_in(prose)),
-            "usage_lacks_datasets": owner_wrote_usage and "load_dataset(" not in prose,
+            "usage_lacks_datasets": lacks_our_usage and "load_dataset(" not in prose,
         }
     )
-    return {name: re.sub(r"\n{3,}", "\n\n", "".join(block(context))).strip() for name, block in template.blocks.items()}
+    texts = {name: "".join(template.blocks[name](context)) for name in names or template.blocks}
+    return {name: re.sub(r"\n{3,}", "\n\n", text).strip() for name, text in texts.items()}
+
+
+def with_loading(card: Card, holdings: Holdings) -> Card:
+    """Return an owner's card with the lines that load its exports, unless it has its own or has deleted ours."""
+    if LOADING in deleted_blocks(card):
+        return card
+    return with_blocks(card, {LOADING: sections(card, Report(VERSION, 0, {}, {}), holdings, [LOADING])[LOADING]})
 
 
 def unwanted(card: Card, blocks: dict[str, str]) -> dict[str, str]:
@@ -177,7 +186,7 @@ def with_choices_of(card: Card, local: Card, holdings: Holdings, notes: list[str
 
 def find_blocks(card: Card) -> dict[str, tuple[int, int]]:
     """The span in the body, marks included, of each block that comes from a report."""
-    return {name: span for name, span in block_spans(card).items() if name != ORIGIN}
+    return {name: span for name, span in block_spans(card).items() if name not in (ORIGIN, LOADING)}
 
 
 def _licence_identifier(name: str) -> str:

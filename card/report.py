@@ -1,22 +1,21 @@
 """`export_report.json`, and our part of it: every figure and fact that a card shows."""
 
-import json
-import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Annotated
 
 import msgspec
 
-from gbc_shards import limits
 from gbc_shards.errors import GbcError
+from gbc_shards.history import Change, History, Outlines, Removed
 from gbc_shards.native.dataset import Psnr
-from gbc_shards.storage.location import Location
-from gbc_shards.versions import check_version
+from gbc_shards.report_file import KEY as KEY
+from gbc_shards.report_file import REPORT as REPORT
+from gbc_shards.report_file import VERSION as VERSION
+from gbc_shards.report_file import ReportText
 
-REPORT, KEY, VERSION = "export_report.json", "gbc_webmix", 2
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
-_PUNCTUATION = re.compile(r"\s*[{,:]\s*")
+_STATED = ("facts", "selection", "skipped", "removed", "appended", "origin", "history")  # what no data can give
 
 
 class _Strict(msgspec.Struct, forbid_unknown_fields=True):
@@ -103,13 +102,6 @@ class Skipped(_Strict):
     problem: str
 
 
-class Removed(_Strict):
-    """A sample that `edit` took out of the release."""
-
-    key: str
-    split: str
-
-
 class Example(_Strict):
     """The sample whose prompt the card shows."""
 
@@ -134,6 +126,8 @@ class Report(_Strict):
         skipped: The `line`, `key` and `problem` of each sample that `pack` left out.
         removed: The `key` and `split` of each sample that `edit` took out.
         appended: The samples that `pack` added after the release was made, which its selection does not count.
+        origin: A hash of each split as it was before the first change, by which copies know each other.
+        history: Each change in order, with its `kind`, its `samples` by split, and its `keys` or `names`.
         example: The `key`, `split` and `prompt` of the sample that the card shows, which is never a held-out one.
         metadata: The fields of a few samples' metadata, each with its type or with the names inside it.
         captions_only: Whether each graph is a caption and no more.
@@ -151,6 +145,8 @@ class Report(_Strict):
     skipped: list[Skipped] = []
     removed: list[Removed] = []
     appended: Count = 0
+    origin: Outlines = {}
+    history: list[Change] = []
     example: Example | None = None
     metadata: dict[str, str | list[str]] = {}
     captions_only: bool = False
@@ -164,6 +160,20 @@ class Report(_Strict):
     def by_set(self) -> dict[str, int]:
         names = dict.fromkeys(name for split in self.splits.values() for name in split.by_set)
         return {name: sum(split.by_set.get(name, 0) for split in self.splits.values()) for name in names}
+
+    def with_stated(self, stated: "Report | None") -> "Report":
+        """Return these computed figures with what only an earlier report can give: its facts, and what was done."""
+        if not stated:
+            return self
+        variants = dict(self.variants)
+        for name in variants.keys() & stated.variants.keys():
+            if variants[name].image_bytes == stated.variants[name].image_bytes and not variants[name].psnr:
+                variants[name] = msgspec.structs.replace(variants[name], psnr=stated.variants[name].psnr)
+        return msgspec.structs.replace(self, variants=variants, **{name: getattr(stated, name) for name in _STATED})
+
+    def with_history(self, history: History) -> "Report":
+        origin = history.origin if history.changes else {}
+        return msgspec.structs.replace(self, origin=origin, history=history.changes, removed=history.removed)
 
     def forget_removed(self) -> None:
         """Leave nothing of a removed sample but its entry in `removed`."""
@@ -208,58 +218,10 @@ class Report(_Strict):
                 yield f"repair {name} touches more graphs than it can"
 
 
-class ReportFile:
-    """The whole file. Only the values that we set are rewritten: the others keep their bytes."""
-
-    def __init__(self, file: Location) -> None:
-        self.file = file
-        try:
-            self.text = file.read_all(limits.VALUE_BYTES).decode("utf-8-sig") if file.exists() else "{}\n"
-            self.data = json.loads(self.text)
-        except (ValueError, RecursionError) as error:
-            raise GbcError(f"{file}: this is not valid UTF-8 JSON ({error}). Mend it.") from None
-        if not isinstance(self.data, dict):
-            raise GbcError(f"{file}: the report is not a JSON object. Mend it, or move it away.")
+class ReportFile(ReportText):
+    """`export_report.json`, with our part of it as a `Report`."""
 
     @property
     def report(self) -> Report | None:
-        """Our part, or None if the file has none."""
-        ours = self.data.get(KEY)
-        if isinstance(ours, dict):
-            # A hand-written start needs nothing but its facts.
-            ours = {"version": VERSION, "samples": 0, "splits": {}, "variants": {}} | ours
-            if isinstance(ours["version"], int):
-                check_version(ours["version"], VERSION, self.file)
-                ours["version"] = VERSION  # each version only adds fields
-        try:
-            return msgspec.convert(ours, Report | None, str_keys=True)
-        except msgspec.ValidationError as error:
-            raise GbcError(f"{self.file}: under {KEY}, {error}. Mend it; the manual lists the fields.") from None
-
-    def with_values(self, values: dict[str, object]) -> bytes:
-        """The file's content with these top-level keys set."""
-        text, newline = self.text, "\r\n" if "\r\n" in self.text else "\n"
-        for key, value in values.items():
-            written = json.dumps(msgspec.to_builtins(value), indent=1, ensure_ascii=False).replace("\n", f"{newline} ")
-            spans = _value_spans(text)
-            entry = f"{newline} {json.dumps(key)}: {written}"
-            if key in spans:
-                start, stop = spans[key]
-                text = text[:start] + written + text[stop:]
-            elif spans:
-                end = max(stop for _, stop in spans.values())
-                text = f"{text[:end]},{entry}{text[end:]}"
-            else:
-                end = text.index("{") + 1
-                text = text[:end] + entry + newline + text[end:].lstrip()
-        return text.encode(errors="backslashreplace")
-
-
-def _value_spans(text: str) -> dict[str, tuple[int, int]]:
-    """Where each top-level value of a valid JSON object starts and stops."""
-    decode, at = json.JSONDecoder().raw_decode, 0
-    spans = []  # a key, its value, the next key, and so on
-    while (before := _PUNCTUATION.match(text, at)) and text[before.end()] != "}":
-        at = decode(text, before.end())[1]
-        spans.append((before.end(), at))
-    return {json.loads(text[slice(*key)]): value for key, value in zip(spans[::2], spans[1::2], strict=True)}
+        """Our part, or None if the file has none. A hand-written start needs nothing but its facts."""
+        return self.ours(Report, {"samples": 0, "splits": {}, "variants": {}})

@@ -11,6 +11,7 @@ from gbc_shards.front_matter import Card
 
 GIVEN_KEY = "gbc_webmix_blocks"
 ORIGIN = "origin"  # the block in which a mirror credits its source. All others come from the report
+LOADING = "loading"  # the block that shows `load_dataset` in an owner's own card, and needs no report
 _ALWAYS_GIVEN = ("summary", "usage", "structure", "splits", "variants")  # to the cards from before `GIVEN_KEY`
 _MARK = re.compile(r"^<!-- gbc-webmix:(begin|end) (\w+) -->[ \t]*(?:\r?\n|\Z)", re.MULTILINE)
 _FENCE_OR_COMMENT = r"^ {0,3}(?P<fence>`{3,}(?!.*`)|~{3,})(?s:.*?)(?:^ {0,3}(?P=fence)|\Z)|<!--(?s:.*?)(?:-->|\Z)"
@@ -130,7 +131,7 @@ def given_blocks(card: Card) -> set[str]:
     present = set(block_spans(card))
     if GIVEN_KEY in card.data:
         return present | set(re.findall(r"\w+", str(card.data[GIVEN_KEY] or "")))
-    return present | set(_ALWAYS_GIVEN) if present - {ORIGIN} else present
+    return present | set(_ALWAYS_GIVEN) if present - {ORIGIN, LOADING} else present
 
 
 def deleted_blocks(card: Card) -> set[str]:
@@ -160,27 +161,37 @@ def with_blocks(card: Card, blocks: dict[str, str]) -> Card:
                 before = before.removesuffix(newline)
             card = card.with_body(before + body[stop:])
         elif text:
-            at = spans[previous][1] if previous else _first_place(card, name)
+            at = spans[previous][1] if previous and name != LOADING else _first_place(card, name)
             before, after = body[:at], body[at:]
             if before and not before.endswith(2 * newline):
                 before += newline if before.endswith("\n") else 2 * newline
             if after and not after.startswith(newline):
                 after = newline + after
             card = card.with_body(before + block + after)
-        if text:
+        if text and name != LOADING:
             previous = name
     return _noting(card, deleted | block_spans(card).keys())
 
 
 def _first_place(card: Card, name: str) -> int:
-    """The origin comes last. Any other block goes before ours, or else before the sections that close a card."""
+    """Find the place of a block that follows no other.
+
+    The origin comes last, and the lines that load the dataset follow the owner's section on use, or else the opening.
+    Any other block goes before ours, or else before the sections that close a card.
+    """
     if name == ORIGIN:
         return len(card.body)
+    found, spans = sections_in(own_prose(card)), block_spans(card)
+    if name == LOADING:
+        ends = [section.stop for section in found if "usage" in section.topics and section.start]
+        ends = ends or [section.start for section in found if section.level > 1 and "summary" not in section.topics]
+        at = ends[0] if ends else len(card.body)
+        # Our blocks may stand between that section's text and the next heading.
+        written = len(own_prose(card)[:at].rstrip())
+        return min([start for start, _ in spans.values() if written <= start < at], default=at)
     closing = {"considerations", "license", "citation"}
-    starts = [
-        section.start for section in sections_in(own_prose(card)) if section.level <= 2 and section.topics & closing
-    ]
-    return min([start for start, _ in block_spans(card).values()] or starts, default=len(card.body))
+    starts = [section.start for section in found if section.level <= 2 and section.topics & closing]
+    return min([start for other, (start, _) in spans.items() if other != LOADING] or starts, default=len(card.body))
 
 
 def _noting(card: Card, given: set[str]) -> Card:

@@ -58,6 +58,7 @@ class Card:
     @classmethod
     def parse(cls, text: str, file: str) -> "Card":
         """A text without YAML gets an empty block of it. `file` is named in messages."""
+        text = re.sub(r"\r(?!\n)", "\n", text)  # YAML and Markdown take a lone CR for a line's end
         if block := _BLOCK.match(text):
             card = cls(file, block[1] + block[2], block[3], block[4], block[2])
         else:

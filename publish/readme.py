@@ -8,8 +8,10 @@ from card.render import FIGURES, SUPPLIED_BY, SUPPLIED_FOR_SHARDS_BY, Holdings, 
 from card.report import KEY, REPORT, Report, ReportFile
 from card.samples import Place, look_at_release, pictured
 from gbc_shards.errors import GbcError
+from gbc_shards.export import configs
 from gbc_shards.export.formats import exports_in
 from gbc_shards.front_matter import README, Card
+from gbc_shards.history import History
 from gbc_shards.native.release import Release, dataset_folders, listed_names, open_release, release_root
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
@@ -42,6 +44,11 @@ def card(release: Source, report: Source | None = None, *, add: str | Sequence[s
         GbcError: If there is no report, or if it contradicts itself, the release or the card's licence.
     """
     output = Output.existing(release)
+    with output.locked():
+        return _write_card(output, report, add)
+
+
+def _write_card(output: Output, report: Source | None, add: str | Sequence[str]) -> dict[str, str]:
     root = release_root(output.root)
     file = root / REPORT if report is None else _report_file(report)
     if not Path(str(file)).is_relative_to(str(root)):  # a report from elsewhere need not be about a release in here
@@ -53,6 +60,7 @@ def card(release: Source, report: Source | None = None, *, add: str | Sequence[s
         # These facts are about the release, and not about a copy.
         own = ReportFile(root / REPORT).report
         stated.facts.repo_id, stated.facts.pictured = own.facts.repo_id if own else None, []
+        stated = stated.with_history(History.read(root))  # the exports may be from before the release's last changes
     if only_exports and (stated or report is None):
         stated = report_of_exports(exports, stated)
     if not stated or not stated.splits:
@@ -66,21 +74,20 @@ def card(release: Source, report: Source | None = None, *, add: str | Sequence[s
         look_at_release(data, stated)  # so that the prompt follows the pictures
     drawn = draw_figures(stated, samples)
     saves_report = only_exports or (data is not None and report is None)  # `publish` renders the card from it again
-    with output.locked():
-        old = Card.read(output.root)
-        paths = set(output.root.files()) - set(FIGURES.values()) | drawn.keys()
-        paths |= {(root / REPORT).path} if saves_report else set()
-        manifests = {place.path: manifest for place, manifest in exports.items()}
-        blocks = sections(old, stated, Holdings(paths, manifests, root.path))
-        new = rendered(old, stated, blocks, _section_names(add, blocks))
-        if saves_report and stated != ReportFile(root / REPORT).report:
-            save_report(stated, Output(root))
-        for path in FIGURES.values():
-            if path in drawn:
-                output.write(path, drawn[path])
-            else:
-                output.remove(path)
-        output.write(README, new.text.encode(), durable=True)
+    old = configs.with_local_exports(Card.read(output.root), output.root)
+    paths = set(output.root.files()) - set(FIGURES.values()) | drawn.keys()
+    paths |= {(root / REPORT).path} if saves_report else set()
+    manifests = {place.path: manifest for place, manifest in exports.items()}
+    blocks = sections(old, stated, Holdings(paths, manifests, root.path))
+    new = rendered(old, stated, blocks, _section_names(add, blocks))
+    if saves_report and stated != ReportFile(root / REPORT).report:
+        save_report(stated, Output(root))
+    for path in FIGURES.values():
+        if path in drawn:
+            output.write(path, drawn[path])
+        else:
+            output.remove(path)
+    output.write(README, new.text.encode(), durable=True)
     supplied_by = SUPPLIED_BY if only_exports else SUPPLIED_BY | SUPPLIED_FOR_SHARDS_BY
     return _left_out(new, blocks, supplied_by)
 

@@ -47,34 +47,24 @@ def report(release: Source, selection: Source | None = None) -> Report:
         GbcError: If the release or its earlier report cannot be read, or if the selection is another release's.
     """
     output = Output.existing(release)
-    exports = {} if dataset_folders(release_root(output.root)) else exports_in(output.root)
-    if exports:
-        with output.locked():
-            new = report_of_exports(exports, ReportFile(output.root / REPORT).report)
-            if selection is not None:
-                files = ((place / file.path, of) for place, of in exports.items() for file in of.data_files()[:1])
-                new.selection = _steps(
-                    selection, (fetch_keys(file, manifest) for file, manifest in files), new.appended
-                )
-            save_report(new, output)
-            return new
-    opened = open_release(output.root)
-    output = Output(opened.root)
-    with output.locked():
-        return write_report(opened, output, selection)
+    with Output(release_root(output.root)).locked():
+        exports = {} if dataset_folders(release_root(output.root)) else exports_in(output.root)
+        if not exports:
+            opened = open_release(output.root)
+            return write_report(opened, Output(opened.root), selection)
+        new = report_of_exports(exports, ReportFile(output.root / REPORT).report)
+        if selection is not None:
+            files = ((place / file.path, of) for place, of in exports.items() for file in of.data_files()[:1])
+            new.selection = _steps(selection, (fetch_keys(file, manifest) for file, manifest in files), new.appended)
+        save_report(new, output)
+        return new
 
 
 def write_report(
     release: Release, output: Output, selection: Source | None = None, skipped: list[Skipped] | None = None
 ) -> Report:
     """Save the release's figures, keeping what an earlier report knows and data cannot give. The caller locks."""
-    old, new = ReportFile(release.root / REPORT).report, compute_report(release)
-    if old:
-        new.facts, new.selection, new.skipped = old.facts, old.selection, old.skipped
-        new.removed, new.appended = old.removed, old.appended
-        for name in new.variants.keys() & old.variants.keys():
-            if new.variants[name].image_bytes == old.variants[name].image_bytes:
-                new.variants[name].psnr = new.variants[name].psnr or old.variants[name].psnr
+    new = compute_report(release).with_stated(ReportFile(release.root / REPORT).report)
     if selection is not None:
         new.selection = _steps(selection, map(read_keys, release.of(release.variants[0])), new.appended)
     if skipped is not None:
@@ -106,9 +96,9 @@ def report_of_exports(manifests: dict[Location, Manifest], old: Report | None) -
 def counted_exports(manifests: dict[str, Manifest], old: Report | None) -> Report:
     """What their manifests say, with what `old` knows of them. That is their earlier report, or their release's."""
     splits = splits_of(starmap(Export, manifests.items()), old)
-    new = Report(VERSION, sum(split.samples for split in splits.values()), splits, {})
+    new = Report(VERSION, sum(split.samples for split in splits.values()), splits, {}).with_stated(old)
+    new.skipped = []  # they are about the release's input
     if old:
-        new.facts, new.selection, new.removed, new.appended = old.facts, old.selection, old.removed, old.appended
         if new.graph_count == old.graph_count:  # so they are the same graphs
             new.graphs, new.repairs = old.graphs, old.repairs
         new.metadata, new.captions_only = old.metadata, old.captions_only

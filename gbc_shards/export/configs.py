@@ -1,15 +1,16 @@
 """An export's entries in the card, which are what makes a stock `load_dataset` work."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
 
 from gbc_shards.export.format import GRAPHS_ONLY, Format
-from gbc_shards.export.formats import FORMATS
+from gbc_shards.export.formats import FORMATS, format_of
 from gbc_shards.export.manifest import Manifest
-from gbc_shards.front_matter import Card, Entry
+from gbc_shards.export.stored import StoredExport
+from gbc_shards.front_matter import README, Card, Entry
 from gbc_shards.storage.location import Location
 
 _EXPORT_PATH = re.compile(f"((?:{'|'.join(name for name, format in FORMATS.items() if format.in_card)})/[^/]+)/.+")
@@ -70,12 +71,36 @@ def _suffixes(config: Entry, root: Location) -> set[str]:
     return {PurePosixPath(path).suffix for path in paths}
 
 
-def with_export(
-    card: Card, format: Format, manifest: Manifest, folder: str | None = None, features: list[Entry] | None = None
-) -> Card:
-    """With the config of an export. By default, its `folder` and `features` are those that the format gives."""
-    folder = folder or format.folder
-    name = folder.rpartition("/")[2]
+def listed_folders(card: Card) -> set[str]:
+    """Return the folders of the exports that have a config."""
+    return set(filter(None, map(export_folder, card.entries("configs").values())))
+
+
+def with_exports(card: Card, root: Location, exports: Mapping[str, StoredExport], notes: list[str]) -> Card:
+    """Return the card with a current config for each of these exports, by folder. `notes` says which it cannot list."""
+    formats = {folder: format_of(export.manifest) for folder, export in exports.items()}
+    for folder in sorted(exports, key=lambda folder: list(FORMATS).index(formats[folder].name)):
+        format, name = formats[folder], folder.rpartition("/")[2]
+        if format.in_card and folder == f"{format.name}/{name}":
+            if problem := obstacle(card, root, name, folder, format.suffix):
+                notes.append(f"{README} does not list {folder}: {problem}.")
+            else:
+                card = _with_export(card, format, exports[folder], folder)
+    return card
+
+
+def with_local_exports(card: Card, root: Location) -> Card:
+    """Return a folder's card with a config for each export that is there, and for none that is not."""
+    exports = {place.removeprefix(root.path).lstrip("/"): export for place, export in StoredExport.all_in(root).items()}
+    new = with_exports(without_exports(card, lambda folder: not (root / folder).files()), root, exports, [])
+    return card if new == card else with_default(new)
+
+
+def _with_export(card: Card, format: Format, export: StoredExport, folder: str) -> Card:
+    manifest, name = export.manifest, folder.rpartition("/")[2]
+    if _content_mark(manifest) in str(card.entries("configs").get(name)) and row_counts(card, name):
+        # The same files have the same columns, which a remote export is then spared a read for.
+        export.known_features = export.known_features or card.entries("dataset_info")[name].get("features")
     patterns = {split: format.pattern(split, len(entry.files)) for split, entry in manifest.splits.items()}
     config = {"data_files": [{"split": split, "path": f"{folder}/{pattern}"} for split, pattern in patterns.items()]}
     splits = [
@@ -83,19 +108,23 @@ def with_export(
         for split_name, split in manifest.splits.items()
     ]
     info = {
-        "features": features or format.features(manifest),
+        "features": export.features(),
         "splits": splits,
         "download_size": sum(split.total("bytes") for split in manifest.splits.values()),
         "dataset_size": sum(split.total("uncompressed_bytes") for split in manifest.splits.values()),
     }
-    return with_content_mark(with_config(card, name, config, info), name, manifest)
+    return _with_content_mark(with_config(card, name, config, info), name, manifest)
 
 
-def with_content_mark(card: Card, name: str, manifest: Manifest) -> Card:
+def _content_mark(manifest: Manifest) -> str:
+    return f"Content {manifest.content_sha256[:16]}."
+
+
+def _with_content_mark(card: Card, name: str, manifest: Manifest) -> Card:
     """`datasets` serves a folder from its cache until the configs change, so a config states its files' hash."""
     config = card.entries("configs")[name]
     description = _CONTENT_MARK.sub("", str(config.get("description") or "")).strip()
-    marked = f"{description} Content {manifest.content_sha256[:16]}.".lstrip()
+    marked = f"{description} {_content_mark(manifest)}".lstrip()
     return card.with_entry("configs", name, config | {"description": marked})
 
 

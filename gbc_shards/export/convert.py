@@ -1,50 +1,29 @@
-"""`convert`: plan the exports, make the files that are missing, then write the card and the manifests."""
+"""`convert`: plan the exports, make the files that are stale or missing, then write the card and the manifests."""
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gbc_shards.errors import LOG
 from gbc_shards.export import configs
 from gbc_shards.export.credit import credit_mirror
-from gbc_shards.export.files import intact_files, make_files
+from gbc_shards.export.files import make_files
 from gbc_shards.export.folder import ExportFolder
 from gbc_shards.export.format import Format
-from gbc_shards.export.formats import settings_for
 from gbc_shards.export.manifest import FileEntry, Manifest
-from gbc_shards.export.plan import Planner
+from gbc_shards.export.plan import check_not_scattered, check_source_unchanged, rebuild_warnings
+from gbc_shards.export.request import Options, plan_exports
+from gbc_shards.export.stored import StoredExport
 from gbc_shards.front_matter import README, Card
+from gbc_shards.history import History
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.jobs.journal import Journal
-from gbc_shards.native.release import Release, listed_names, open_release, removed_keys
-from gbc_shards.storage.location import Location
+from gbc_shards.native.release import Release, dataset_folders, open_release, release_root
+from gbc_shards.report_file import REPORT
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
-from gbc_shards.subset import Subset
-from gbc_shards.subset.keys import KeyList
-
-_JPEG_NOTE = (
-    "Images are JPEG at quality 95, since trainers drop AVIF; those that were JPEG already are untouched. "
-    '`image="keep"` keeps the stored bytes.'
-)
-
-
-@dataclass(frozen=True)
-class Options:
-    """The arguments of `convert` that decide what it makes, as the user gave them."""
-
-    to: str
-    variant: str | Sequence[str] | None
-    split: str | Sequence[str] | None
-    where: str | None
-    keys: Source | Sequence[str] | None
-    shuffle: int | None
-    limit: int | None
-    image: str | None
-    caption: str | None
-    base: int | None
-    shard_size: str | int | None
 
 
 @dataclass
@@ -90,7 +69,7 @@ def convert(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Conversion:
-    """Export native shards to the folder `out`. A second call finishes what the first left undone.
+    """Export native shards to the folder `out`. A second call makes only the files that are missing or stale.
 
         done = gbc_webmix.convert("KBlueLeaf/GBC-1M-webmix", "tars", "webdataset", variant="512-avif-q60")
         print(done.exports[0].snippet)  # Python that reads it
@@ -106,94 +85,93 @@ def convert(
         image: "keep", "none", or an encoding such as "256-jpeg-q90". Tars get "jpeg-q95" by default.
         caption: What a tar's `.txt` holds: "short", "detail" or "prompt".
         base: The base resolution of buckets, by default 512.
-        shard_size: The largest file before compression, by default "200MB".
+        shard_size: The largest file before compression, by default "32MB" for Parquet and else "200MB". An export
+            that is there keeps its own.
         workers, scheduler: How many processes to use, or the address of a Dask scheduler.
         progress: Whether to show a progress bar.
         revision, token, storage_options: For a Hub source, and for fsspec.
     """
     started, summary = time.monotonic(), Conversion()
-    release = open_release(locate(source, revision, token, storage_options))
+    root = locate(source, revision, token, storage_options)
     output, pool = Output.at(out, storage_options), scheduler or workers
     options = Options(to, variant, split, where, keys, shuffle, limit, image, caption, base, shard_size)
-    folders = plan_exports(release, output, options, pool, summary.notes)
-    with output.locked():
-        if folders[0].format.in_card:
-            Card.read(output.root)  # a card that cannot be edited should stop the run now, not at its end
-        for folder in folders:
-            folder.inspect(summary.notes)
-        files = _keep_or_make(folders, pool, progress, summary)
-        manifests = [folder.complete(files) for folder in folders]
-        listed = _update_card(output, folders, manifests, summary.notes) if folders[0].format.in_card else set()
+    with output.locked():  # first, since the output may be the release, and an edit of it may be ending
+        release = open_release(root)
+        folders = _open_folders(release, output, options, pool, progress, summary.notes)
+        made = _make_stale_files(folders, pool, progress, summary)
+        check_source_unchanged(folder.plan for folder in folders)
+        manifests = [folder.manifest(files) for folder, files in zip(folders, made, strict=True)]
+        listed = _update_card(output, folders, manifests, summary.notes) if folders[0].plan.format.in_card else set()
         credit_mirror(output, release)
-        for folder in folders:
-            folder.finish()
+        _carry_history(output, release)
+        for folder, files in zip(folders, made, strict=True):
+            folder.finish(files)
     place = str(output.root).replace(os.sep, "/")
     for folder, manifest in zip(folders, manifests, strict=True):
-        format, is_listed = folder.format, folder.format.folder in listed
+        format, is_listed = folder.plan.format, folder.plan.format.folder in listed
         summary.exports.append(Exported(format.own_folder, manifest, format.snippet(place, manifest, is_listed)))
         summary.notes += [note for note in format.notes(output.root, manifest, is_listed) if note not in summary.notes]
     summary.seconds = time.monotonic() - started
     return summary
 
 
-def plan_exports(
-    release: Release,
-    output: Output,
-    options: Options,
-    workers: Workers,
-    notes: list[str],
-    earlier_folder: Callable[[Format], Location] | None = None,
+def _open_folders(
+    release: Release, output: Output, options: Options, workers: Workers, progress: bool, notes: list[str]
 ) -> list[ExportFolder]:
-    """Decide every file of each variant's export. Nothing is written."""
-    variants, key_list = listed_names(options.variant), None
-    if options.keys is not None:
-        datasets = release.of(release.variant_named(variants[0] if variants else None))
-        key_list = KeyList.read(
-            options.keys, [dataset for dataset in datasets if dataset.downloaded], removed_keys(release.root)
-        )
-    subset = Subset(options.where and options.where.strip(), key_list, options.shuffle, options.limit)
-    own = {"shard_size": options.shard_size, "caption": options.caption, "base": options.base}
-    settings = settings_for(options.to, options.image, subset, **own)
-    if settings.encoding and not options.image:
-        notes.append(_JPEG_NOTE)
-    planner = Planner(release, output, settings, subset, workers, notes, earlier_folder)
-    splits = listed_names(options.split)
-    return [ExportFolder(output, *planner.plan(name, splits)) for name in planner.variants(variants)]
+    """Plan each export against what its folder holds. Every refusal comes here, before anything is written."""
+    folders: list[ExportFolder] = []
+
+    def find_earlier(format: Format) -> StoredExport | None:
+        folders.append(ExportFolder.open(output, format))
+        return folders[-1].begun
+
+    plans = plan_exports(release, options, find_earlier, workers, notes)
+    if plans[0].format.in_card:
+        Card.read(output.root)  # a card that cannot be edited should stop the run now, not at its end
+    for folder, plan in zip(folders, plans, strict=True):
+        folder.adopt(plan, progress, notes)
+        check_not_scattered(folder.stale)
+        for warning in rebuild_warnings(folder.earlier, plan.splits):
+            LOG.warning(warning)
+    return folders
 
 
-def _keep_or_make(
+def _make_stale_files(
     folders: list[ExportFolder], workers: Workers, progress: bool, summary: Conversion
-) -> dict[str, FileEntry]:
-    planned = [file for folder in folders for file in folder.files]
-    kept = intact_files(planned, workers, progress)
-    missing = [file for file in planned if file.path not in kept]
-    summary.files_kept, summary.files_written = len(kept), len(missing)
-    summary.rows_written = sum(len(file.rows) for file in missing)
+) -> list[dict[str, FileEntry]]:
+    """Return the entries of each folder's new files, by name."""
+    stale, output = [file for folder in folders for file in folder.stale], folders[0].journal.output
+    summary.files_kept, summary.files_written = sum(len(folder.reused) for folder in folders), len(stale)
+    summary.rows_written = sum(len(file.rows) for file in stale)
     for folder in folders:
-        folder.begin(kept)
+        folder.begin()
     try:
-        entries = make_files(missing, workers, progress)
+        entries = iter(make_files(stale, Journal(output, ""), workers, progress))
     finally:
         for folder in folders:
             folder.journal.remove_temporary_files()
-    folders[0].output.sync(file.path for file in missing)
-    return kept | {file.path: entry for file, entry in zip(missing, entries, strict=True)}
+    output.sync(file.path for file in stale)
+    return [{file.name: next(entries) for file in folder.stale} for folder in folders]
 
 
 def _update_card(output: Output, folders: list[ExportFolder], manifests: list[Manifest], notes: list[str]) -> set[str]:
-    """Returns the folders that the card lists."""
+    """Give the card a config for each export, and return the folders that it lists."""
+    made = {}
+    for format, manifest in zip((folder.plan.format for folder in folders), manifests, strict=True):
+        place = output.root / format.folder
+        made[format.folder] = StoredExport(place, manifest, known_features=format.features(manifest))
 
     def was_deleted(folder: str) -> bool:
         return bool(Journal(output, folder).receipted()) and not (output.root / folder).files()
 
-    # The config of such an export would stop `datasets` from loading any other.
-    card, listed = configs.without_exports(Card.read(output.root), was_deleted), set()
-    for format, manifest in zip((folder.format for folder in folders), manifests, strict=True):
-        obstacle = configs.obstacle(card, output.root, format.config_name, format.folder, format.suffix)
-        if obstacle:
-            notes.append(f"{README} does not list {format.folder}: {obstacle}.")
-        else:
-            card = configs.with_export(card, format, manifest)
-            listed.add(format.folder)
+    card = configs.with_exports(configs.without_exports(Card.read(output.root), was_deleted), output.root, made, notes)
     output.write(README, configs.with_default(card).text.encode(), durable=True)
-    return listed
+    return configs.listed_folders(card)
+
+
+def _carry_history(output: Output, release: Release) -> None:
+    """Give a folder of exports the history of its source, so that `publish` can tell whether it is behind."""
+    if not release.history.is_empty and not dataset_folders(release_root(output.root)):
+        history = History.read(output.root)
+        history = history.merged(release.history) if history.has_origin_of(release.history) else release.history
+        output.write(REPORT, history.in_report(output.root), durable=True)

@@ -1,6 +1,5 @@
 """What the card of a mirror owes to its source: a link, the licence and the credit."""
 
-import json
 import os
 import re
 from contextlib import suppress
@@ -11,8 +10,8 @@ from gbc_shards import markdown
 from gbc_shards.card_blocks import ORIGIN, block_text, deleted_blocks, sections_in, unmarked, with_blocks
 from gbc_shards.errors import LOG, GbcError, redacted
 from gbc_shards.front_matter import README, Card
-from gbc_shards.limits import VALUE_BYTES
-from gbc_shards.native.release import DEFAULT_VARIANT, Release, dataset_folders, release_root
+from gbc_shards.native.release import Release, dataset_folders, release_root
+from gbc_shards.report_file import KEY, REPORT, ReportText
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import REPO_ID
@@ -46,11 +45,10 @@ def with_credit(card: Card, source: Release) -> Card:
     """
     place = str(source.top or source.root).replace(os.sep, "/")
     on_hub = _ON_HUB.fullmatch(place) or _IN_HUB_CACHE.fullmatch(place)
-    levels_up = len(re.findall("[^/]+", on_hub["folder"])) if on_hub else _levels_below_release(source)
     folders = [source.top or source.root]
-    for _ in range(levels_up):
+    for _ in re.findall("[^/]+", on_hub["folder"]) if on_hub else ():
         folders.append(folders[-1].parent)
-    folders.append(source.root)
+    folders += [source.whole, source.root]
     theirs = _first_card(folders)
     repo_id = on_hub["repo"].replace("--", "/") if on_hub else _stated_repo_id(folders)
     page = redacted(place) if place.startswith(("https://", "http://")) else None
@@ -110,17 +108,11 @@ def _with_origin(card: Card, origin: str, metadata: dict[str, Any]) -> Card:
     return with_blocks(card, {ORIGIN: origin})
 
 
-def _levels_below_release(source: Release) -> int:
-    """1 if a variant's folder was named, and 2 for one of its splits."""
-    dataset = source.datasets[0]
-    return 0 if dataset.variant == DEFAULT_VARIANT else 2 - dataset.folder.levels_below(source.root)
-
-
 def _stated_repo_id(folders: list[Location]) -> str | None:
     """Where a release that is read from elsewhere is on the Hub, if the facts in its report say so."""
-    for file in (folder / "export_report.json" for folder in folders):
-        with suppress(GbcError, ValueError, LookupError, TypeError, RecursionError):
-            repo_id = json.loads(file.read_all(VALUE_BYTES))["gbc_webmix"]["facts"]["repo_id"]
+    for file in (folder / REPORT for folder in folders):
+        with suppress(GbcError, LookupError, TypeError):
+            repo_id = ReportText(file).data[KEY]["facts"]["repo_id"]
             return repo_id if re.fullmatch(REPO_ID, repo_id) else None
     return None
 

@@ -1,185 +1,196 @@
-"""One export folder through a run: what may stay in it, and the manifest that ends the run."""
+"""One export's folder through a `convert`: what earlier runs left there, and the steps that bring it up to a plan."""
 
-import hashlib
-import re
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 
-from msgspec import structs
+import msgspec
 
-from gbc_shards.errors import GbcError
-from gbc_shards.export.files import FileReceipt, Origin, PlannedFile
+from gbc_shards.errors import DataError, GbcError
+from gbc_shards.export.files import FileReceipt, PlannedFile
 from gbc_shards.export.format import Format
 from gbc_shards.export.formats import files_in
-from gbc_shards.export.manifest import FORMAT, MANIFEST, OBJECTS_SINCE, FileEntry, IndexEntry, Manifest, SplitEntry
-from gbc_shards.export.plan import SplitPlan
+from gbc_shards.export.manifest import FORMAT, MANIFEST, VERSION, FileEntry, IndexEntry, Manifest, Recipe, SplitEntry
+from gbc_shards.export.plan import ExistingFile, ExportPlan, listed_files
+from gbc_shards.export.stored import StoredExport
 from gbc_shards.jobs.journal import Job, Journal
-from gbc_shards.native.release import split_order
-from gbc_shards.rows.schema import states_objects
+from gbc_shards.jobs.tasks import Task, run_tasks
+from gbc_shards.keys import key_list
 from gbc_shards.storage.output import Output
+
+_EARLIER = "earlier"  # the piece that keeps the export's manifest and keys while its files are replaced
+
+
+class _Earlier(msgspec.Struct):
+    manifest: Manifest
+    keys: dict[str, list[str]]
 
 
 @dataclass
 class ExportFolder:
-    """A run calls `inspect`, then `begin`, makes the files, and calls `complete` and `finish`."""
+    """A run calls `open`, plans, and then calls `adopt` and `begin`, makes the stale files, and calls `finish`."""
 
-    output: Output
-    format: Format
-    plans: list[SplitPlan]
-    finished: dict[str, SplitEntry] = field(default_factory=dict)
-    _ours: dict[str, Origin] = field(default_factory=dict)  # of each file that an earlier run wrote
-    _indexes: dict[str, str] = field(default_factory=dict)  # the sha256 of each index that an earlier run wrote
+    journal: Journal
+    earlier: StoredExport | None  # as it was last finished
+    present: set[str]  # the files in the folder, by their paths in the output
+    receipts: dict[str, FileReceipt]  # of those of them that have one
+    plan: ExportPlan = field(init=False)
+    kept_splits: dict[str, SplitEntry] = field(default_factory=dict)  # those that this run leaves alone
+    reused: dict[str, ExistingFile[str]] = field(default_factory=dict)  # by planned name, each with its path
+
+    @classmethod
+    def open(cls, output: Output, format: Format) -> "ExportFolder":
+        """Learn what earlier runs left where that format writes."""
+        journal, place = Journal(output, format.own_folder), output.root / format.folder
+        present = {f"{journal.folder}/{name}" for name in files_in(journal.location)} - {format.path(MANIFEST)}
+        earlier = StoredExport.read(place)
+        if journal.job() and journal.has_piece(_EARLIER):
+            saved = journal.piece(_EARLIER, _Earlier)
+            earlier = StoredExport(place, saved.manifest, {name: key_list(keys) for name, keys in saved.keys.items()})
+        if not any(path.endswith(format.suffix) for path in present):  # it is what a deleted export left behind
+            present -= set(map(format.path, earlier.manifest.paths())) if earlier else set()
+            earlier = None
+        receipts = {path: journal.receipt(path, FileReceipt) for path in present}
+        return cls(journal, earlier, present, {path: receipt for path, receipt in receipts.items() if receipt})
 
     @property
-    def journal(self) -> Journal:
-        return Journal(self.output, self.format.own_folder)
+    def begun(self) -> StoredExport | None:
+        """The export that is there. One that was never finished has its settings, and no split."""
+        if self.earlier or not self.receipts:
+            return self.earlier
+        recipe = self.receipts[min(self.receipts)].recipe
+        manifest = Manifest(FORMAT, VERSION, recipe.variant, recipe.settings, recipe.columns, {})
+        return StoredExport(self.journal.location, manifest)
 
     @property
-    def files(self) -> list[PlannedFile]:
-        return [file for plan in self.plans for file in plan.files]
+    def stale(self) -> list[PlannedFile]:
+        return [file for file in self.plan.files if file.name not in self.reused]
 
-    def inspect(self, notes: list[str]) -> None:
-        """Learn what earlier runs left. Refuse a folder that holds anything but parts of this same export."""
-        root, own = self.output.root, self.format.own_folder
-        present = {f"{own}/{name}" for name in files_in(root / own)} - {self.format.path(MANIFEST)}
-        manifest = Manifest.read(root / self.format.path(MANIFEST))
-        if manifest and present:  # without files it is only what a deleted export left behind
-            self._take_over(manifest, present, notes)
+    def adopt(self, plan: ExportPlan, progress: bool, notes: list[str]) -> None:
+        """Find the files that a plan can keep. Refuse a folder that holds anything but parts of this same export."""
+        self.plan, root = plan, self.journal.output.root
+        self._check_files_are_ours()
+        for name, split in self.earlier.manifest.splits.items() if self.earlier else ():
+            if name in plan.splits or name in plan.dropped:
+                continue
+            if self.present.issuperset(plan.format.path(file.path) for file in split.files):
+                self.kept_splits[name] = split
+            else:
+                notes.append(f"Split {name} of {self.journal.folder} is no longer listed: its files are gone.")
+        existing = self._existing()
+        for file in existing:
+            self._check_same_export(file.recipe, file.where)
+        found = plan.reusable(existing, self.journal)
+        paths = sorted({file.where for file in found.values()})
+        tasks = [Task((root / path).sha256, root / path, 1) for path in paths]
+        hashes = dict(zip(paths, run_tasks(tasks, plan.workers, progress, " files"), strict=True))
+        for name, file in found.items():
+            can_move = root.tree.is_local or file.where == plan.format.path(name)
+            if can_move and hashes.pop(file.where, None) == file.entry.sha256:
+                self.reused[name] = file
+
+    def _existing(self) -> list[ExistingFile[str]]:
+        """Return the files that are there. In a run that stopped, a receipt is newer than the manifest."""
+        listed = listed_files(self.earlier.manifest, None) if self.earlier else []
+        by_path = {self.plan.format.path(file.entry.path): (file.recipe, file.entry) for file in listed}
+        receipted = {path: (receipt.recipe, receipt.file) for path, receipt in self.receipts.items()}
+        by_path = by_path | receipted if self.journal.job() else receipted | by_path
+        return [ExistingFile(*by_path[path], path) for path in sorted(by_path.keys() & self.present)]
+
+    def _check_files_are_ours(self) -> None:
+        format, root = self.plan.format, self.journal.output.root
+        listed = Manifest.read(root / format.path(MANIFEST))
+        manifests = [manifest for manifest in (listed, self.earlier and self.earlier.manifest) if manifest]
+        ours = {format.path(path) for manifest in manifests for path in manifest.paths()}
+        key_lists = {format.path(split.key_list[0]) for split in self.plan.splits.values()}
         was_stopped = self.journal.job() is not None
-        for path in sorted(present - {*self._ours, *self._indexes}):
-            receipt = self.journal.receipt(path, FileReceipt)
+        for path in sorted((self.present | {path for path in key_lists if (root / path).exists()}) - ours):
+            receipt = self.receipts.get(path)
             sha256 = receipt.file.sha256 if receipt else self.journal.receipt(path, str)  # an index's has only that
             # Receipts outlive a deleted export, so after a finished run the content must agree too.
             if not sha256 or not (was_stopped or (root / path).sha256() == sha256):
                 remedy = "Move it away, or choose another output folder."
                 raise GbcError(f"{root / path}: this file is no part of the export. {remedy}")
-            if receipt:
-                self._check_same(receipt.origin)
-                self._ours[path] = receipt.origin
-        self._check_no_split_stays_partial(present)
 
-    def _check_no_split_stays_partial(self, present: set[str]) -> None:
-        """Its files would lie unlisted among the finished ones, where a reader's glob finds them."""
-        whole = {*self.finished, *(plan.origin.split for plan in self.plans)}
-        for path, origin in self._ours.items():
-            if path in present and origin.split not in whole:
-                raise GbcError(
-                    f"{self.output.root / path}: split {origin.split} is unfinished, and this run leaves it out. "
-                    "Add it to `split`, or delete its files first."
-                )
-
-    def _take_over(self, manifest: Manifest, present: set[str], notes: list[str]) -> None:
-        asked = {plan.origin.split for plan in self.plans}
-        for name, split in manifest.splits.items():
-            paths = [self.format.path(file.path) for file in split.files]
-            if name in asked or present.issuperset(paths):
-                self.finished[name] = split
-            else:
-                notes.append(f"Split {name} of {self.journal.folder} is no longer listed: its files are gone.")
-            shared = (split.version, manifest.variant, manifest.settings, manifest.columns)
-            origin = Origin(*shared, name, split.source_sha256)
-            self._check_same(origin)
-            self._ours |= dict.fromkeys(paths, origin)
-        self._indexes = {self.format.path(index.path): index.sha256 for index in manifest.indexes}
-        if self.finished and manifest.columns != self.format.columns.stated:
-            self._settle_columns(sorted(self.finished.keys() - asked), notes)
-
-    def _settle_columns(self, other_splits: list[str], notes: list[str]) -> None:
-        """An export from before the `objects` column gets it in all its splits at once, or not at all."""
-        if not other_splits:
-            notes.append(f"{self.journal.folder} had no `objects` column, so its files are made again.")
-            return
-        notes.append(
-            f"{self.journal.folder} stays without the `objects` column, which its split {other_splits[0]} lacks. "
-            "To add it, convert all its splits in one run."
-        )
-        self.format = self._earlier_format
-        self.plans = [_in_format(plan, self.format) for plan in self.plans]
-
-    @property
-    def _earlier_format(self) -> Format:
-        return replace(self.format, all_columns=self.format.all_columns.before_objects())
-
-    def _check_same(self, found: Origin) -> None:
-        asked = next((plan.origin for plan in self.plans if plan.origin.split == found.split), None)
-        shared = self.plans[0].origin
-        has_same_columns = found.columns == shared.columns or found.columns == self._earlier_format.columns.stated
-        if found.settings != shared.settings:
-            problem = f"was made with other settings ({found.settings.difference(shared.settings)})"
-        elif found.variant != shared.variant:
-            problem = f"was made from variant {found.variant}, not {shared.variant}"
-        elif self.format.one_split and not asked:
-            problem = f"was made from split {found.split}, not {shared.split}"
-        elif not has_same_columns or (asked and found.source_sha256 != asked.source_sha256):
+    def _check_same_export(self, found: Recipe, path: str) -> None:
+        """Refuse a file that this plan neither replaces with a later version nor leaves in a finished split."""
+        format, split = self.plan.format, self.plan.splits.get(found.split)
+        listed = self.earlier.manifest.splits.get(found.split) if self.earlier else None
+        columns = (format.columns.stated, format.without_objects().columns.stated)
+        if found.settings != format.settings:
+            problem = f"was made with other settings ({found.settings.difference(format.settings)})"
+        elif found.variant != format.variant:
+            problem = f"was made from variant {found.variant}, not {format.variant}"
+        elif format.one_split and not split:
+            problem = f"was made from split {found.split}, not {next(iter(self.plan.splits))}"
+        elif split and listed and not set(listed.changes) <= set(split.changes):
+            problem = f"has changes to split {found.split} that this source lacks"
+        elif found.columns not in columns or (split and listed and not split.is_update):
             problem = f"was made from other data: split {found.split} or its columns differ from the source's"
+        elif not split and found.split not in (*self.kept_splits, *self.plan.dropped):  # a glob would find its files
+            raise GbcError(
+                f"{self.journal.output.root / path}: split {found.split} is unfinished, and this run leaves it out. "
+                "Add it to `split`, or delete its files first."
+            )
         else:
             return
-        folder = self.output.root / self.format.own_folder
+        folder = self.journal.location
         raise GbcError(
             f"{folder}: the export there {problem}. Repeat the command that made it, "
             f"choose another output folder, or delete {folder} first."
         )
 
-    def begin(self, kept: dict[str, FileEntry]) -> None:
-        """Take the splits that have files to be written out of the manifest."""
-        splits = {file.origin.split for file in self.files if file.path not in kept}
-        self.journal.begin(Job("convert"))
-        for path, sha256 in self._indexes.items():
-            self.journal.save_receipt(path, sha256)
-        self.finished = {name: split for name, split in self.finished.items() if name not in splits}
-        if self.finished:
-            self._write_manifest()
-        else:
-            self.output.remove(self.format.path(MANIFEST))
-        planned = {file.path for file in self.files}
-        columns = self.format.columns.stated
-        for path, origin in self._ours.items():
-            # An earlier version gave it another name, or other columns, which must never stand beside the new ones.
-            if origin.split in splits and (path not in planned or origin.columns != columns):
-                self.output.remove(path)
+    def begin(self) -> None:
+        """Take the splits that change out of the manifest, delete their stale files, and rename the others."""
+        journal, output, format = self.journal, self.journal.output, self.plan.format
+        existing = self._existing()
+        journal.begin(Job("convert"))
+        moves = {file.where: format.path(name) for name, file in self.reused.items()}
+        changing = {file.recipe.split for file in existing if moves.get(file.where) != file.where}
+        changing = (changing | {file.recipe.split for file in self.stale}) - self.kept_splits.keys()
+        if changing:
+            self._save_earlier()
+            unchanged = (file for file in self.plan.files if file.recipe.split not in changing)
+            self._write_manifest({file.name: self.reused[file.name].entry for file in unchanged})
+        for file in existing:
+            if file.recipe.split in changing and file.where not in moves:
+                output.remove(file.where)
+        for planned in self.plan.files:
+            if planned.name in self.reused:
+                planned.save_receipt(journal, self.reused[planned.name].entry)
+        output.rename({old: new for old, new in moves.items() if old != new})
 
-    def complete(self, files: dict[str, FileEntry]) -> Manifest:
-        """The manifest, now that these files are there. It is not written yet."""
-        for plan in self.plans:
-            entries = [files[file.path] for file in plan.files]
-            if entries:
-                rows = sum(entry.rows for entry in entries)
-                origin = plan.origin
-                split = SplitEntry(origin.source_sha256, plan.held_out, rows, entries, plan.left_out, origin.version)
-                self.finished[origin.split] = split
-        return self._manifest()[0]
+    def _save_earlier(self) -> None:
+        """Keep what a rerun needs to plan the same files, and to know the old ones as ours."""
+        if self.earlier:
+            keys = {}
+            for name, split in self.earlier.manifest.splits.items():
+                with suppress(DataError):
+                    if split.keys or name in self.earlier.key_lists:
+                        keys[name] = self.earlier.keys(name).to_pylist()
+            self.journal.save_piece(_EARLIER, _Earlier(self.earlier.manifest, keys), durable=True)
 
-    def finish(self) -> None:
-        self._write_manifest()
+    def manifest(self, made: dict[str, FileEntry]) -> Manifest:
+        """Return the manifest, now that the stale files are `made`. It is not written yet."""
+        return self.plan.finished(self._entries(made), self.kept_splits)[0]
+
+    def finish(self, made: dict[str, FileEntry]) -> None:
+        listed = self._write_manifest(self._entries(made))
+        for path in self.earlier.manifest.paths() - listed if self.earlier else ():
+            if not path.endswith(self.plan.format.suffix):  # the lists and indexes of a split that has gone
+                self.journal.output.remove(self.plan.format.path(path))
         self.journal.finish()
 
-    def _write_manifest(self) -> None:
-        manifest, indexes = self._manifest()
-        for index in manifest.indexes:
-            self.journal.save_receipt(self.format.path(index.path), index.sha256)
-            self.output.write(self.format.path(index.path), indexes[index.path], durable=True)
-        self.output.write(self.format.path(MANIFEST), manifest.to_json(), durable=True)
+    def _entries(self, made: dict[str, FileEntry]) -> dict[str, FileEntry]:
+        return {name: file.entry for name, file in self.reused.items()} | made
 
-    def _manifest(self) -> tuple[Manifest, dict[str, bytes]]:
-        origin = self.plans[0].origin
-        splits = {name: self.finished[name] for name in sorted(self.finished, key=split_order)}
-        manifest = Manifest(FORMAT, _lowest_version(origin), origin.variant, origin.settings, origin.columns, splits)
-        return manifest, with_indexes(manifest, self.format)
-
-
-def _in_format(plan: SplitPlan, format: Format) -> SplitPlan:
-    """The same rows in the same files, with that format's columns."""
-    origin = structs.replace(plan.origin, version=format.split_version(plan.held_out), columns=format.columns.stated)
-    return replace(plan, origin=origin, files=[replace(file, format=format, origin=origin) for file in plan.files])
-
-
-def _lowest_version(origin: Origin) -> int:
-    """An export that has nothing to do with `objects` keeps its manifest, and earlier releases can still read it."""
-    is_searched = re.search(r"\bobjects\b", origin.settings.where or "", re.IGNORECASE)
-    return OBJECTS_SINCE if states_objects(origin.columns) or is_searched else OBJECTS_SINCE - 1
-
-
-def with_indexes(manifest: Manifest, format: Format) -> dict[str, bytes]:
-    """Complete a manifest that has its splits, and return the small files that go with it."""
-    indexes = format.finish(manifest)
-    manifest.indexes = [IndexEntry(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in indexes.items()]
-    return indexes
+    def _write_manifest(self, entries: dict[str, FileEntry]) -> set[str]:
+        """Write the manifest of these files after all that it names, and return those paths."""
+        format, output = self.plan.format, self.journal.output
+        manifest, documents = self.plan.finished(entries, self.kept_splits)
+        if not manifest.splits:
+            output.remove(format.path(MANIFEST))
+        for name, content in documents.items():
+            if name != MANIFEST:
+                self.journal.save_receipt(format.path(name), IndexEntry.of(name, content).sha256)
+            output.write(format.path(name), content, durable=True)
+        return manifest.paths()

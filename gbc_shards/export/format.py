@@ -5,7 +5,7 @@ A new format is a subclass in a file of its own, and a line in `formats.py`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ import msgspec
 import pyarrow as pa
 
 from gbc_shards.errors import GbcError
-from gbc_shards.export.manifest import MANIFEST, SCREENED_SINCE, FileEntry, Manifest, Settings
+from gbc_shards.export.manifest import MANIFEST, UPRIGHT_SINCE, FileEntry, IndexEntry, Manifest, Settings
 from gbc_shards.front_matter import Entry
 from gbc_shards.native.reader import BATCH_ROWS
 from gbc_shards.native.samples import Rows
@@ -35,6 +35,7 @@ DAMAGE = (
     *(pa.ArrowException, msgspec.DecodeError),
 )
 _MOST_FILES = 99_999
+_MOST_DEFAULT_FILES = 8192  # of a split, since a folder on the Hub holds 10,000. Past that, the files grow
 _CARD_TYPES = {
     "double": "float64",
     "float": "float32",
@@ -69,11 +70,14 @@ class Format(ABC):
 
     settings: Settings
     variant: str
-    all_columns: Columns
+    all_columns: Columns  # of the source, which `where` may name
+    with_objects: bool = True  # false for an export from before that column
+    only: tuple[str, ...] | None = None  # the columns of an export, where its source has gained others since
 
     name: ClassVar[str]
     suffix: ClassVar[str]
     default_image: ClassVar[str] = "keep"
+    default_shard_size: ClassVar[int] = 200_000_000
     options: ClassVar[tuple[str, ...]] = ("shard_size",)  # those of the settings that not every format has
     in_card: ClassVar[bool] = True  # whether `load_dataset` reads it, from `<name>/<variant>/`
     data_folder: ClassVar[str] = ""  # where its files lie, if the manifest's folder may hold others too
@@ -118,8 +122,12 @@ class Format(ABC):
 
     @cached_property
     def columns(self) -> Columns:
-        columns = self.all_columns if self.takes_objects else self.all_columns.before_objects()
+        columns = self.all_columns if self.takes_objects and self.with_objects else self.all_columns.before_objects()
+        columns = columns.select(self.only)
         return columns.without("image") if self.settings.image == "none" else columns
+
+    def without_objects(self) -> "Format":
+        return replace(self, with_objects=False)
 
     @property
     def version(self) -> int:
@@ -127,11 +135,20 @@ class Format(ABC):
         return 1
 
     def split_version(self, held_out: bool) -> int:
-        return max(self.version, SCREENED_SINCE) if held_out else self.version
+        return UPRIGHT_SINCE if held_out or self.settings.image == "keep" else self.version
+
+    def takes_rows_of(self, split: SplitSurvey) -> bool:
+        """Whether the format has a use for that split."""
+        return True
 
     def files(self, split: SplitSurvey, rows: Rows) -> dict[str, Rows]:
         """The rows of each file, by its name."""
-        count = shard_count(len(rows), self.fewest_files(split, len(rows)))
+        if not self.takes_rows_of(split):
+            return {}
+        fewest = self.fewest_files(split, len(rows))
+        if self.settings.shard_size == self.default_shard_size:
+            fewest = min(fewest, _MOST_DEFAULT_FILES)
+        count = shard_count(len(rows), fewest)
         if count > _MOST_FILES:
             raise GbcError(f"Split {split.dataset.split} would be cut into {count:,} files. Raise `shard_size`.")
         return {self.file_name(split.dataset.split, n, count): part for n, part in enumerate(cut(rows, count))}
@@ -182,6 +199,14 @@ class Format(ABC):
         """Add the format's own fields to the manifest, and return the small files that go with it."""
         return {}
 
+    def documents(self, manifest: Manifest) -> dict[str, bytes]:
+        """Complete a manifest that has its splits, and return its indexes and then itself, by their names."""
+        if not manifest.splits:
+            return {}
+        indexes = self.finish(manifest)
+        manifest.indexes = [IndexEntry.of(name, content) for name, content in indexes.items()]
+        return indexes | {MANIFEST: manifest.to_json()}
+
     # Telling users how to read it
 
     @abstractmethod
@@ -199,6 +224,10 @@ class Format(ABC):
     def features(self, manifest: Manifest) -> list[Entry]:
         """For the card: the columns that `datasets` will find."""
         raise NotImplementedError
+
+    def stored_features(self, place: Location, manifest: Manifest) -> list[Entry]:
+        """Like `features`, for an export whose source is not at hand."""
+        return self.features(manifest)
 
     def data_files(self, manifest: Manifest) -> dict[str, str]:
         return {name: self.path(self.pattern(name, len(split.files))) for name, split in manifest.splits.items()}

@@ -19,10 +19,10 @@ from gbc_shards.images.encoding import parse_image
 from gbc_shards.native.dataset import INFO
 from gbc_shards.rows.schema import STANDARD_COLUMNS
 from gbc_shards.storage.location import Location
-from gbc_shards.subset import Subset
+from gbc_shards.subset import Subset, whole_number
 
 FORMATS: dict[str, type[Format]] = {format.name: format for format in (Parquet, Arrow, WebDataset, Buckets, JsonLines)}
-_DEFAULTS = {"shard_size": "200MB", "caption": "short", "base": DEFAULT_BASE}
+_DEFAULTS = {"caption": "short", "base": DEFAULT_BASE}
 _UNITLESS_FROM = 100_000
 
 
@@ -37,9 +37,10 @@ def settings_for(to: str, image: str | None, subset: Subset, **given: Any) -> Se
     parsers: dict[str, Any] = {
         "shard_size": _size_in_bytes,
         "caption": lambda text: _choice("caption", text, CAPTIONS),
-        "base": check_base,
+        "base": lambda base: check_base(whole_number("base", base)),
     }
-    own = {name: parsers[name](_DEFAULTS[name] if given[name] is None else given[name]) for name in format.options}
+    defaults = _DEFAULTS | {"shard_size": format.default_shard_size}
+    own = {name: parsers[name](defaults[name] if given[name] is None else given[name]) for name in format.options}
     keys = subset.keys.sha256 if subset.keys else None
     return Settings(
         format.name, image, where=subset.where, keys=keys, shuffle=subset.shuffle, limit=subset.limit, **own

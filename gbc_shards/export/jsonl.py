@@ -12,7 +12,6 @@ from gbc_shards import limits
 from gbc_shards.export.format import JSON_BATCH_ROWS, Format, ReadBack
 from gbc_shards.export.manifest import FileEntry, Manifest
 from gbc_shards.keys import key_list
-from gbc_shards.native.samples import Rows
 from gbc_shards.rows.batch import Batch
 from gbc_shards.rows.schema import Columns
 from gbc_shards.rows.survey import SplitSurvey
@@ -44,8 +43,8 @@ class JsonLines(Format):
     def file_name(self, split: str, number: int, count: int) -> str:
         return f"{split}.jsonl"
 
-    def files(self, split: SplitSurvey, rows: Rows) -> dict[str, Rows]:
-        return {} if split.held_out else super().files(split, rows)
+    def takes_rows_of(self, split: SplitSurvey) -> bool:
+        return not split.held_out
 
     def why_left_out(self) -> str:
         return "the graphs are held out"

@@ -1,5 +1,6 @@
 """An export's `manifest.json`. It lists finished splits only, so it is written last."""
 
+import builtins
 import hashlib
 import re
 
@@ -12,13 +13,13 @@ from gbc_shards.storage.location import Location
 from gbc_shards.versions import Versioned, decode_versioned
 
 MANIFEST = "manifest.json"
-FORMAT, VERSION = "gbc-webmix-export", 3
+FORMAT, VERSION = "gbc-webmix-export", 4
 _PLAIN_PATH = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 CAPTIONS = {"short": "short_caption", "detail": "detail_caption", "prompt": "prompt"}  # and their columns
 JSON_CAPTIONS = {"short_caption": "short", "detail_caption": "detail"}  # the fields of a tar's `.json`, and their kinds
 JSON_CAPTIONS_SINCE = 2  # the export version from which tars have them
-SCREENED_SINCE = 2  # the export version from which held-out metadata has no trace of a graph
 OBJECTS_SINCE = 3  # the export version from which tables have the `objects` column, and `where` can name it
+UPRIGHT_SINCE = 4  # the export version from which kept images have no EXIF rotation, and held-out rows an `img_url`
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -51,10 +52,33 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
         return {name: "unset" if value is None else value for name, value in msgspec.structs.asdict(self).items()}
 
 
+class Recipe(msgspec.Struct, frozen=True):
+    """All that a file depends on, apart from its samples."""
+
+    version: int
+    variant: str
+    settings: Settings
+    columns: dict[str, str]
+    split: str
+    resizer: dict[str, str] = {}  # empty where no image is resized, or Pillow does it
+
+    def gives_same_bytes(self, other: "Recipe") -> bool:
+        """Whether both make one file of the same samples. The settings that only choose rows may differ."""
+        ours, theirs = (
+            (r.version, r.columns, r.resizer, r.settings.to, r.settings.image, r.settings.caption, r.settings.base)
+            for r in (self, other)
+        )
+        return ours == theirs
+
+
 class IndexEntry(msgspec.Struct):
     path: str  # relative to the manifest
     bytes: int
     sha256: str
+
+    @staticmethod
+    def of(path: str, content: "builtins.bytes") -> "IndexEntry":
+        return IndexEntry(path, len(content), hashlib.sha256(content).hexdigest())
 
 
 class FileEntry(IndexEntry, omit_defaults=True):
@@ -62,6 +86,7 @@ class FileEntry(IndexEntry, omit_defaults=True):
     graphs: int
     graphs_without_prompt: int
     uncompressed_bytes: int
+    samples_sha256: str = ""  # of the source's samples that it was made from. Empty before version 4
     image_types: list[str] = []  # in a tar, the endings of its images
     untyped_members: list[str] = []  # in a tar, the JSON members that do not fit the published types
 
@@ -82,12 +107,23 @@ class BucketEntry(msgspec.Struct):
 
 
 class SplitEntry(msgspec.Struct, omit_defaults=True):
-    source_sha256: str
+    """One split of an export. Before version 4 it had none of the fields after `version`."""
+
+    source_sha256: str  # of the manifests of the source's split
     held_out: bool
     rows: int
     files: list[FileEntry]
     left_out: int = 0
     version: int = 1  # of its files, which an export keeps while it takes other splits
+    resizer: dict[str, str] = {}
+    outline_sha256: str = ""  # of the source's split, and so the same for all its copies
+    changes: list[str] = []  # the ids of the changes in the source's history that touched the split
+    edited: bool = False  # whether its rows, or their order, differ from those that a first conversion would give
+    keys: IndexEntry | None = None  # the list of its files' keys
+
+    def __post_init__(self) -> None:
+        if self.source_sha256.startswith("edited:"):  # as version 3 said it
+            self.source_sha256, self.edited = self.source_sha256.removeprefix("edited:"), True
 
     def total(self, field: str) -> int:
         return sum(getattr(file, field) for file in self.files)
@@ -125,7 +161,15 @@ class Manifest(Versioned, omit_defaults=True):
         return [file for split in self.splits.values() for file in split.files]
 
     def all_files(self) -> list[IndexEntry]:
-        return [*self.data_files(), *self.indexes]
+        return [*self.data_files(), *self.indexes, *(split.keys for split in self.splits.values() if split.keys)]
+
+    def paths(self) -> set[str]:
+        """Its own name and those of all its files, relative to its folder."""
+        return {MANIFEST, *(file.path for file in self.all_files())}
+
+    def recipe(self, split: str) -> Recipe:
+        entry = self.splits[split]
+        return Recipe(entry.version, self.variant, self.settings, self.columns, split, entry.resizer)
 
     @property
     def is_subset(self) -> bool:

@@ -48,6 +48,9 @@ class _TableFiles(Format):
     def features(self, manifest: Manifest) -> list[Entry]:
         return card_features(self.columns.schema)
 
+    def stored_features(self, place: Location, manifest: Manifest) -> list[Entry]:
+        return card_features(self._schema(SeekableFile(place / manifest.data_files()[0].path)))
+
     def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
         what = f"{out!r}, {self.config_name!r}"
         if not listed or "://" in out or glob.has_magic(out) or out.endswith(".py"):
@@ -82,6 +85,10 @@ class _TableFiles(Format):
 
     @staticmethod
     @abstractmethod
+    def _schema(file: SeekableFile) -> pa.Schema: ...
+
+    @staticmethod
+    @abstractmethod
     def _open(file: pa.NativeFile, columns: list[str] | None) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
         """The whole schema, and batches with at least those columns."""
 
@@ -97,6 +104,10 @@ class Arrow(_TableFiles):
                 writer.write_table(table)
 
     @staticmethod
+    def _schema(file: SeekableFile) -> pa.Schema:
+        return pa.ipc.open_stream(file).schema
+
+    @staticmethod
     def _open(file: pa.NativeFile, columns: list[str] | None) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
         if file.read_at(len(_ARROW_END), max(0, file.size() - len(_ARROW_END))) != _ARROW_END:
             raise ValueError("it does not close with an Arrow stream's end marker")
@@ -108,6 +119,7 @@ class Parquet(_TableFiles):
     """One row group a file: `datasets` can hang at exit after stopping early in a file of several."""
 
     name, suffix = "parquet", ".parquet"
+    default_shard_size = 32_000_000  # a stock reader fetches a whole file for its first row, and ten for a shuffle
     compression = 4
 
     def write(self, parts: Iterable[pa.Table], sink: Sink, entry: FileEntry) -> None:
@@ -138,6 +150,10 @@ class Parquet(_TableFiles):
     def fetch_keys(cls, file: Location, manifest: Manifest) -> pa.ChunkedArray:
         """Only that column is fetched."""
         return pq.ParquetFile(SeekableFile(file), pre_buffer=False).read(["key"], use_threads=False)["key"]
+
+    @staticmethod
+    def _schema(file: SeekableFile) -> pa.Schema:
+        return pq.ParquetFile(file, pre_buffer=False).schema_arrow
 
     @staticmethod
     def _open(file: pa.NativeFile, columns: list[str] | None) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:

@@ -1,16 +1,19 @@
 """Image files that every reader decodes alike: 8-bit RGB, with no transparency and nothing that turns them."""
 
 import io
+import re
 from typing import Any
 
 from PIL import Image
 
 from gbc_shards.errors import DataError
-from gbc_shards.images.embedded import with_orientation_reset, without_embedded_data
+from gbc_shards.images.embedded import jpeg_segments, with_orientation_reset, without_embedded_data
 from gbc_shards.images.pixels import Size, decode_rgb, open_image, orientation, reporting_damage
 
 CODECS = {"JPEG": "jpeg", "MPO": "jpeg", "PNG": "png", "WEBP": "webp", "AVIF": "avif"}  # by Pillow's names
 _PNG_TEXT_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
+_TURN_MARKS = {"jpeg": (b"Exif", b"Orientation"), "webp": (b"EXIF", b"Orientation"), "png": _PNG_TEXT_CHUNKS}
+_AVIF_TURNS, _AVIF_HEADER_BYTES = re.compile(b"irot|imir|Exif"), 512
 
 
 def plain_file(data: Any, codec: str, size: Size, effort: int = 6) -> tuple[Any, str]:
@@ -63,3 +66,19 @@ def is_plain(image: Image.Image, data: Any, size: Size) -> bool:
         except DataError:
             return False
     return orientation(image) == 1
+
+
+def may_be_turned(data: Any, codec: str) -> bool:
+    """Whether a file has the bytes that go with a rotation. That rules most files out without opening them."""
+    if codec == "avif":  # whose boxes at the start describe every part
+        return bool(_AVIF_TURNS.search(data, 0, _AVIF_HEADER_BYTES))
+    content = bytes(data)
+    if codec == "jpeg":  # whose embedded data comes before the pixels
+        content = content[: max((stop for _, _, stop in jpeg_segments(content)), default=0)]
+    return any(mark in content for mark in _TURN_MARKS.get(codec, ()))
+
+
+def upright_file(data: Any, codec: str, size: Size) -> tuple[Any, str]:
+    """Return a file that no reader turns, and its codec. It is `data` itself unless that has a rotation."""
+    image = opened(data) if may_be_turned(data, codec) else None
+    return plain_file(data, codec, size) if image and orientation(image) != 1 else (data, codec)

@@ -3,17 +3,16 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import msgspec
-
-from gbc_shards import limits
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.front_matter import Card
+from gbc_shards.history import History
 from gbc_shards.jobs.journal import EDIT, UNFINISHED, Journal
-from gbc_shards.json_files import decode_json
-from gbc_shards.native.dataset import HEADER_KEY, INFO, MANIFEST, VARIANT_NAME, Dataset, dataset_at, read_info
+from gbc_shards.native.dataset import INFO, MANIFEST, VARIANT_NAME, Dataset, dataset_at, read_info
 from gbc_shards.native.held_out import noting_withheld_stores
 from gbc_shards.storage.location import Location, is_in_hub_cache
 from gbc_shards.storage.output import Output
@@ -47,6 +46,32 @@ class Release:
     def default_variant(self) -> str:
         """The one that the release's card names, else the smallest."""
         return self.default_given(Card.read(self.top or self.root)) if len(self.variants) > 1 else self.variants[0]
+
+    @property
+    def whole(self) -> Location:
+        """The folder of the whole release, which lies above `root` if a variant's or a split's folder was named."""
+        first, folder = self.datasets[0], self.root
+        for _ in range(0 if first.variant == DEFAULT_VARIANT else 2 - first.folder.levels_below(self.root)):
+            folder = folder.parent
+        return folder
+
+    @cached_property
+    def history(self) -> History:
+        """The changes that its report lists."""
+        history = History.read(self.root)
+        if history.is_empty and self.whole != self.root:
+            with suppress(GbcError):  # the folder above may be anyone's
+                return History.read(self.whole)
+        return history
+
+    @property
+    def emptied_splits(self) -> set[str]:
+        """The splits that have lost their last sample to an edit, as opposed to those that are not downloaded."""
+        touched = {sample.split for sample in self.history.removed} - {dataset.split for dataset in self.datasets}
+        listed = split_list_names(self.whole) if touched else []
+        return (
+            touched - {split_name(name.removesuffix(".txt")) for name in listed} if self.whole == self.root else set()
+        )
 
     def default_given(self, card: Card) -> str:
         named = (pinned_variant(card), card.default_config)
@@ -117,12 +142,8 @@ def open_release(top: Location) -> Release:
 
 
 def removed_keys(root: Location) -> list[str]:
-    """The keys of the samples that `edit` has taken out, as the release's report lists them."""
-    try:
-        report = decode_json((root / "export_report.json").read_all(limits.VALUE_BYTES).decode("utf-8-sig"))
-        return [str(sample["key"]) for sample in report[HEADER_KEY]["removed"]]
-    except (DataError, LookupError, TypeError, ValueError, msgspec.DecodeError):
-        return []
+    """Return the keys of the samples that `edit` has taken out, as the release's report lists them."""
+    return History.read(root).removed_keys
 
 
 def listed_names(given: str | Sequence[str] | None) -> list[str]:

@@ -42,8 +42,8 @@ class lazy(Generic[_T]):
 class Batch:
     """Some samples, which can be had as an Arrow table, as Python rows, or column by column."""
 
-    def __init__(self, samples: Samples, columns: Columns = STANDARD_COLUMNS) -> None:
-        self.samples, self.columns = samples, columns
+    def __init__(self, samples: Samples, columns: Columns = STANDARD_COLUMNS, any_url: bool = False) -> None:
+        self.samples, self.columns, self.any_url = samples, columns, any_url
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -91,6 +91,8 @@ class Batch:
             return self.collect(GRAPHS, map(self._graph_json, range(len(self)), self.graphs))
         if name in COUNT_COLUMNS:
             return [counts and counts[COUNT_COLUMNS[name]] for counts in self._counts]
+        if name == "img_url":
+            return self._urls()
         return self._vertices() if name == "vertices" else self._graph_field(name)
 
     def captions(self, kind: str) -> list[str | None]:
@@ -142,7 +144,7 @@ class Batch:
 
     def release(self) -> None:
         """Free what was decoded while it is still in the processor's cache, which is far cheaper than later."""
-        for name in vars(self).keys() - {"samples", "columns"}:
+        for name in vars(self).keys() - {"samples", "columns", "any_url"}:
             delattr(self, name)
 
     def collect(self, file: str, results: Iterable[_T]) -> list[_T]:
@@ -213,6 +215,15 @@ class Batch:
         for position, columns in self._untyped.items():
             values[position] = columns[name]
         return values
+
+    def _urls(self) -> list[str | None]:
+        """Return each graph's `img_url`, or else the metadata's `url`. A graph's null stays, unless `any_url`."""
+        urls = self._graph_field("img_url")
+        lacking = [n for n, url in enumerate(urls) if not url and (self.any_url or not self.graphs[n])]
+        for position in lacking:
+            meta = self.samples.metas[position] and self.fitted_metas[position][0]
+            urls[position] = meta.get("url") if meta else None
+        return urls
 
     def _vertices(self) -> Iterator[Any]:
         """Row by row, so that these many small objects are short-lived."""

@@ -155,7 +155,7 @@ class Columns:
         for name in self.names:
             if name not in self.stored_as:
                 parts |= Part.IMAGE if name == "image" else Part.META if name in _TRAILING else Part.GRAPH
-        return parts
+        return parts | Part.META if "img_url" in self.names else parts  # a held-out sample has its URL there
 
     @cached_property
     def need_vertices(self) -> bool:

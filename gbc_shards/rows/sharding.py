@@ -6,21 +6,12 @@ from gbc_shards.native.samples import Rows
 
 
 def shard_count(rows: int, at_least: int) -> int:
-    """Fewer than twice `at_least`.
+    """Round up to a power of two, or past 64 to a multiple of 64, but give no shard less than a row.
 
-    Ranks get whole shards only if the count divides by the world size, and ranks with unequal
-    rows hang. So look for a count that divides the rows and holds a high power of two.
+    Ranks get whole shards only if their number divides the count, and ranks with unequal rows hang.
     """
-    if at_least >= rows:
-        return rows
     step = min(64, 1 << (at_least - 1).bit_length())
-    counts = range(at_least, min(2 * at_least, rows + 1))
-
-    def merit(count: int) -> tuple[bool, int, bool]:
-        power, equal = min(count & -count, 64), rows % count == 0
-        return equal and power >= min(step, 4), power, equal
-
-    return max(counts, key=merit)
+    return min(rows, -(-at_least // step) * step)
 
 
 def cut(rows: Rows, count: int) -> list[Rows]:

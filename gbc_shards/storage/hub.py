@@ -16,7 +16,7 @@ from gbc_shards.limits import MIB
 from gbc_shards.storage.hub_requests import TIMEOUT_SECONDS, NotOnHub, SignatureRefused, Token, is_signed, request
 from gbc_shards.storage.local import LocalTree
 from gbc_shards.storage.location import ReadRange, Stat, Tree, missing
-from gbc_shards.storage.patience import Failure, Patience, Unreachable
+from gbc_shards.storage.retries import Failure, RetryPolicy, Unreachable
 from gbc_shards.storage.signed_urls import SIGNED_URLS, SignedUrls
 
 __all__ = ["HubFile", "HubTree", "NotOnHub", "Token", "tree_for_reading", "trimmed"]
@@ -84,7 +84,7 @@ class HubTree:
         def commit() -> str:
             return _parsed(request("GET", url, token, what, timeout=timeout), lambda info: info["sha"])
 
-        return cls(repo, Patience(repo, patient).call(commit, what), folder, token)
+        return cls(repo, RetryPolicy(repo, patient).call(commit, what), folder, token)
 
     @property
     def root(self) -> str:
@@ -117,7 +117,7 @@ class HubTree:
         url = hf_hub_url(self.repo, in_repo, repo_type="dataset", revision=self.commit)
         if file.size <= MIB and not file.sha256 and not file.xet_hash:
             return lambda start, stop: _small_file(self.repo, url, self.token, what, file.size)[start:stop]
-        return lambda start, stop: _patiently(self.repo, partial(self._read, url, what, start, stop), what)
+        return lambda start, stop: _with_retries(self.repo, partial(self._read, url, what, start, stop), what)
 
     def _read(self, url: str, what: str, start: int, stop: int) -> bytes:
         name, wanted = f"{url} {self.token}", {"range": f"bytes={start}-{stop - 1}", "accept-encoding": "identity"}
@@ -140,8 +140,8 @@ def _api(repo: str) -> str:
     return f"{constants.ENDPOINT}/api/datasets/{repo}"
 
 
-def _patiently(repo: str, attempt: Callable[[], _T], what: str) -> _T:
-    return Patience(repo, has_answered=True).call(attempt, what)
+def _with_retries(repo: str, attempt: Callable[[], _T], what: str) -> _T:
+    return RetryPolicy(repo, has_answered=True).call(attempt, what)
 
 
 def _resolved(url: str, token: Token, what: str) -> str:
@@ -159,7 +159,7 @@ def _resolved(url: str, token: Token, what: str) -> str:
 @lru_cache(maxsize=64)
 def _small_file(repo: str, url: str, token: Token, what: str, size: int) -> bytes:
     """One that is kept in git has no signed URL, so every read of it would count against the Hub's limit."""
-    return _patiently(repo, lambda: _content(request("GET", url, token, what), size), what)
+    return _with_retries(repo, lambda: _content(request("GET", url, token, what), size), what)
 
 
 def _content(response: Any, size: int) -> bytes:
@@ -187,7 +187,7 @@ def _listing(repo: str, commit: str, token: Token) -> dict[str, HubFile]:
 
     url: str | None = f"{_api(repo)}/tree/{commit}?recursive=true"
     while url:
-        url = _patiently(repo, partial(add_page, url), what)
+        url = _with_retries(repo, partial(add_page, url), what)
     return files
 
 

@@ -15,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers
 
 from gbc_shards.errors import GbcError
 from gbc_shards.jobs.executors import IS_CLUSTER_WORKER
-from gbc_shards.storage.patience import Failure, Unreachable, means_outage, one_line
+from gbc_shards.storage.retries import Failure, Unreachable, means_outage, one_line
 
 Token = str | bool | None
 TIMEOUT_SECONDS = 60

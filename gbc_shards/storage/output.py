@@ -90,7 +90,7 @@ class Output:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system frees the lock when its process ends. An object store has no such lock."""
+        """Hold the folder's lock, which ends with its process. An object store has no such lock."""
         import filelock  # slow to import, and readers do without it
 
         if is_in_hub_cache(self.root):
@@ -98,12 +98,21 @@ class Output:
         with ExitStack() as held:
             if not self._remote:
                 with reporting_write_errors(self.root):
+                    if not self._local("").exists():
+                        held.callback(self._remove_if_unused)
                     self._local(STATE).mkdir(parents=True, exist_ok=True)
                     try:
                         held.enter_context(filelock.FileLock(self._local(f"{STATE}/lock"), timeout=_LOCK_SECONDS))
                     except filelock.Timeout:
+                        held.pop_all()
                         raise GbcError(f"{self.root}: another run is writing here. Wait until it ends.") from None
             yield
+
+    def _remove_if_unused(self) -> None:
+        """Remove a folder that holds only our lock, as after a run that was refused."""
+        with suppress(OSError):
+            if os.listdir(self._local("")) == [STATE] and set(os.listdir(self._local(STATE))) <= {"lock"}:
+                shutil.rmtree(self._local(""))
 
     @contextmanager
     def staged(self, path: str) -> Iterator[Path]:
@@ -164,6 +173,15 @@ class Output:
             return self._remote.remove((self.root / path).path)
         with reporting_write_errors(self.root / path):
             self._local(path).unlink(missing_ok=True)
+
+    def rename(self, new_paths: dict[str, str]) -> None:
+        """Rename local files, which may take each other's names. Those on their way when a run stops are lost."""
+        waiting = {old: self._local(old).with_name(f".{uuid.uuid4().hex}{_UNFINISHED}") for old in new_paths}
+        with reporting_write_errors(self.root):
+            for old, file in waiting.items():
+                self._local(old).rename(file)
+            for old, file in waiting.items():
+                file.replace(self._local(new_paths[old]))
 
     def remove_unfinished(self, folder: str) -> None:
         """What a killed worker left in a folder and below it, or on this machine for a remote output."""

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from gbc_shards.errors import GbcError, redacted
 from gbc_shards.storage.location import ReadRange, Stat, missing
-from gbc_shards.storage.patience import Failure, Patience, one_line
+from gbc_shards.storage.retries import Failure, RetryPolicy, one_line
 
 _T = TypeVar("_T")
 # Each filesystem raises its own client's errors, which we know only by their names.
@@ -75,8 +75,8 @@ class RemoteTree:
         self._call(path, lambda fs, full: fs.rm_file(full))
 
     @cached_property
-    def _patience(self) -> Patience:
-        return Patience(self.root)
+    def _retry_policy(self) -> RetryPolicy:
+        return RetryPolicy(self.root)
 
     def _call(self, path: str, action: Callable[[Any, str], _T]) -> _T | None:
         """None if the path is missing. Other failures are retried."""
@@ -94,7 +94,7 @@ class RemoteTree:
                     raise GbcError(f"{what}: access is denied ({failure}). Check your permissions.") from None
                 raise failure from None
 
-        return self._patience.call(attempt, what)
+        return self._retry_policy.call(attempt, what)
 
 
 def _failure(error: Exception) -> Failure:

@@ -29,6 +29,12 @@ class Subset:
             raise GbcError('`where` takes SQL text, such as "n_relations >= 5". For a function, use .filter().')
         checked_seed(self.shuffle)
 
+    @classmethod
+    def checked(cls, where: str | None, keys: KeyList | None, shuffle: int | None, limit: int | None) -> "Subset":
+        """Take a user's arguments in one spelling, so that equal subsets compare equal and can be stored."""
+        where = where.strip() if isinstance(where, str) else where
+        return cls(where, keys, checked_seed(shuffle), None if limit is None else whole_number("limit", limit))
+
     def rows(self, dataset: Dataset, columns: Columns, workers: Workers = None) -> Rows:
         return self.among(self.keys.rows(dataset) if self.keys else range(dataset.samples), dataset, columns, workers)
 
@@ -46,7 +52,17 @@ class Subset:
         return rows[: self.limit]
 
 
-def checked_seed(seed: int | None) -> int | None:
-    if seed is not None and not (isinstance(seed, int | np.integer) and 0 <= seed < 2**32):
+def checked_seed(seed: object) -> int | None:
+    """Return the seed of a shuffle as a plain integer. None and False mean no shuffle."""
+    if seed is None or seed is False or seed is np.False_:
+        return None
+    if not (isinstance(seed, int | np.integer) and 0 <= seed < 2**32):
         raise GbcError(f"`shuffle` is {seed!r}. Give a seed from 0 to {2**32 - 1}.")
-    return seed
+    return int(seed)
+
+
+def whole_number(name: str, value: object) -> int:
+    """Return an argument as a plain integer, which NumPy's are not."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise GbcError(f"`{name}` is {value!r}. Give a whole number.")
+    return int(value)

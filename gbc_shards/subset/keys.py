@@ -32,8 +32,13 @@ class KeyList:
     keys: pa.Array  # sorted and distinct, spelt as the dataset spells them
 
     @classmethod
-    def read(cls, given: Source | Iterable[str], datasets: list[Dataset], removed: Iterable[str] = ()) -> "KeyList":
-        """From a file or a list. Every key must be in `datasets` or `removed`, so that a typo does not pass."""
+    def read(
+        cls, given: Source | Iterable[str], datasets: list[Dataset], removed: Iterable[str] = (), strict: bool = False
+    ) -> "KeyList":
+        """Read a list of keys, a table's column `key`, or its first column. Each must be in `datasets` or `removed`.
+
+        A lone line of several keys is a list too, unless `strict`, since it may also be a table of one row.
+        """
         where, lines = (given, _lines(given)) if isinstance(given, str | os.PathLike) else ("keys", list(given))
         known = joined([*map(read_keys, datasets), key_list(removed)])
         lines = _key_column(lines, known, str(where))
@@ -41,7 +46,8 @@ class KeyList:
         keys = [line for line, found in zip(lines, exact, strict=True) if found]
         loose = [(n + 1, line.strip()) for n, line in enumerate(lines) if not exact[n] and line.strip()]
         if loose:
-            keys += _matched_loosely(loose, known.to_pylist(), str(where))
+            is_lone_line = not keys and sum(not line.startswith("#") for _, line in loose) == 1
+            keys += _matched_loosely(loose, known.to_pylist(), str(where), is_lone_line and not strict)
         if not keys:
             raise GbcError(f"{where}: there is no key in it. Write one key on each line.")
         return cls(pa.array(sorted(set(keys))))
@@ -81,20 +87,16 @@ def _key_column(lines: list[str], known: pa.ChunkedArray, where: str) -> list[st
 
 
 def _first_column(lines: list[str], known: pa.ChunkedArray) -> list[str]:
-    """Without a header, a second column is one that every line has and that holds no key."""
+    """Without a header, a table is lines that all have one separator, and keys in their first column only."""
     filled = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
-    if len(filled) < 2 or _any_known(filled, known):
+    if not filled or _any_known(filled, known):
         return lines
     for separator in (separator for separator in _SEPARATORS if all(separator in line for line in filled)):
         rows = list(_rows(filled, separator))
-        if not _any_known([row[0].strip() for row in rows], known):
-            continue
-        others = [cell for row in rows for text in row[1:] for cell in _split(text)]
-        if not _any_known(others, known):
+        others = [cell for row in rows for text in row[1:] for cell in (text.strip(), *_split(text))]
+        is_table = len(rows) > 1 or separator != " "  # or "my cow" would be the key "my"
+        if is_table and _any_known([row[0].strip() for row in rows], known) and not _any_known(others, known):
             return _cells(lines, separator, 0)
-        cells = others + [row[0].strip() for row in rows]
-        if len(set(map(len, rows))) == 1 and len(set(cells)) < len(cells):  # as labels do, among numbered keys
-            raise csv.Error("its second column repeats values that are keys too")
     return lines
 
 
@@ -122,8 +124,8 @@ def _split(line: str) -> list[str]:
     return ["".join(cell).replace('""', '"').strip() for cell in _CELL.findall(line)]
 
 
-def _matched_loosely(lines: list[tuple[int, str]], known: list[str], where: str) -> list[str]:
-    """Lines with spaces or quotes around a key, another letter case, several keys, a header or a comment."""
+def _matched_loosely(lines: list[tuple[int, str]], known: list[str], where: str, takes_several: bool) -> list[str]:
+    """Match lines with spaces or quotes around a key, another letter case, a header or a comment."""
     exact, by_fold = set(known), dict[str, str | None]()
     for key in exact:
         fold = folded(key)
@@ -138,6 +140,8 @@ def _matched_loosely(lines: list[tuple[int, str]], known: list[str], where: str)
         is_header = position == 0 and len(cells) == 1 and cells[0].lower() in _HEADERS
         if (is_header or line.startswith("#")) and not find(line):
             continue
+        if sum(bool(find(cell)) for cell in cells) > 1 and not takes_several:
+            raise GbcError(f"{where}, line {number}: it has several keys, so we cannot tell which are meant. {_REMEDY}")
         for cell in filter(None, cells):
             if found := find(cell):
                 keys.append(found)

@@ -24,9 +24,15 @@ _FEW_ROWS, _MOST_TASK_ROWS = 2000, 25_000
 
 
 def rows_where(
-    condition: str, dataset: Dataset, rows: Rows, columns: Columns, workers: Workers, reader: Reader
+    condition: str,
+    dataset: Dataset,
+    rows: Rows,
+    columns: Columns,
+    workers: Workers,
+    reader: Reader,
+    any_url: bool = False,
 ) -> Rows:
-    """Those of the rows that pass the condition."""
+    """Return the rows that pass the condition. With `any_url`, the metadata's `url` stands in for a null `img_url`."""
     nested = [name for name, kind in columns.types.items() if pa.types.is_nested(kind)]
     usable = columns.without(*(name for name in nested if name not in ("objects", "meta")))
     with _reporting_sql_errors(condition, usable), sandboxed_duckdb() as db:
@@ -43,7 +49,8 @@ def rows_where(
     workers = workers if needed.parts else 1  # the manifests alone are read faster than workers start
     parts = cut(rows, _task_count(len(rows), capacity(workers)))
     tasks = [
-        Task(partial(_passing, condition, dataset, part, needed, reader), dataset.folder, len(part)) for part in parts
+        Task(partial(_passing, condition, dataset, part, needed, reader, any_url), dataset.folder, len(part))
+        for part in parts
     ]
     return np.concatenate(run_tasks(tasks, workers))
 
@@ -63,10 +70,11 @@ def _task_count(rows: int, cores: int) -> int:
     return min(rounds * cores, math.ceil(rows / _FEW_ROWS))
 
 
-def _passing(condition: str, dataset: Dataset, rows: Rows, columns: Columns, reader: Reader) -> np.ndarray:
-    table = pa.concat_tables(
-        Batch(samples, columns).table() for samples in reader.batches(dataset, rows, columns.parts)
-    )
+def _passing(
+    condition: str, dataset: Dataset, rows: Rows, columns: Columns, reader: Reader, any_url: bool
+) -> np.ndarray:
+    batches = (Batch(samples, columns, any_url) for samples in reader.batches(dataset, rows, columns.parts))
+    table = pa.concat_tables(batch.table() for batch in batches)
     with _reporting_sql_errors(condition, columns), sandboxed_duckdb() as db:
         numbered = db.from_arrow(table.append_column(POSITION, pa.array(as_array(rows))))
         fields = zip(map(quoted, numbered.columns), numbered.types, strict=True)

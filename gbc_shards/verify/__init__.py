@@ -3,18 +3,21 @@
 from typing import Any
 
 from gbc_shards.errors import GbcError
+from gbc_shards.history import History
 from gbc_shards.native.release import open_release, release_root
+from gbc_shards.report_file import REPORT
 from gbc_shards.storage.source import Source, is_on_hub, locate
 from gbc_shards.verify.against import SourceRelease
+from gbc_shards.verify.copies import check_copies
 from gbc_shards.verify.exports import ExportsCheck
-from gbc_shards.verify.faults import FORMAT, VERSION, Inspection, Verification
-from gbc_shards.verify.keys import check_held_out_keys, check_keys
+from gbc_shards.verify.faults import FORMAT, VERSION, Verification
+from gbc_shards.verify.inspection import Inspection
 from gbc_shards.verify.release import ReleaseCheck
 
 _LISTING_NOTE = (
-    "Only small files were read. The exports' files were compared with their manifests by the Hub's hashes, so their "
-    "keys and rows are unchecked. Native files have no hashes in their manifests: their sizes, indexes and keys and "
-    "the held-out splits' stores were checked, but no image, no other graph and not graphs.kvault. "
+    "Only small files were read. The exports' files were compared with their manifests by the Hub's hashes, and their "
+    "keys were taken from their lists. Native files have no hashes in their manifests: their sizes, indexes and keys "
+    "and the held-out splits' stores were checked, but no image, few other graphs and not graphs.kvault. "
     "`deep=True` reads everything."
 )
 
@@ -47,9 +50,12 @@ def verify(
     root, source = locate(path, revision, token, storage_options), None
     if against is not None:
         source = SourceRelease(open_release(locate(against, None, token, storage_options)), scheduler or workers)
-    inspection = Inspection(deep, source, scheduler or workers, progress, set(source.held_out() if source else ()))
+    inspection = Inspection(deep, source, scheduler or workers, progress)
+    inspection.held_out.update(source.held_out() if source else ())
     inspection.by_listing = is_on_hub(root) and not deep and not source
     inner = release_root(root)
+    with inspection.faults.noting("file", inner / REPORT):
+        inspection.history = History.read(inner)
     parts: list[ReleaseCheck | ExportsCheck] = [ReleaseCheck(inner, inspection)]
     parts += [ExportsCheck(folder, inspection) for folder in dict.fromkeys((root, inner))]
     found = [part for part in parts if part.find()]
@@ -57,8 +63,11 @@ def verify(
         raise GbcError(f"{root}: there is no dataset and no export here. Give a release, or the folder of an export.")
     for part in found:
         part.check()
-    check_keys(inspection.key_lists, inspection.faults)
-    check_held_out_keys(inspection.key_lists, inspection.held_out, inspection.faults)
+    # A damaged copy has its faults already, and would only add more of them to the sound ones.
+    damaged = [fault.file for fault in inspection.faults]
+    for copy in inspection.copies:
+        copy.is_damaged = any(file.startswith(f"{copy.folder}/") for file in damaged)
+    check_copies(inspection.copies, inspection.history, inspection.faults, inspection.workers, inspection.lists)
     if inspection.by_listing:
         inspection.notes.append(_LISTING_NOTE)
     elif not deep and not source:

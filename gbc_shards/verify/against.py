@@ -10,10 +10,18 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from gbc_shards.export.files import upright
 from gbc_shards.export.format import ABSENT, ReadBack
 from gbc_shards.export.formats import FORMATS
-from gbc_shards.export.manifest import CAPTIONS, JSON_CAPTIONS, JSON_CAPTIONS_SINCE, OBJECTS_SINCE, VERSION, Manifest
-from gbc_shards.export.plan import EDITED
+from gbc_shards.export.manifest import (
+    CAPTIONS,
+    JSON_CAPTIONS,
+    JSON_CAPTIONS_SINCE,
+    OBJECTS_SINCE,
+    UPRIGHT_SINCE,
+    VERSION,
+    Manifest,
+)
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.jobs.executors import Workers
@@ -48,6 +56,7 @@ class SourceSplit:
     caption: str = "short"
     non_finite_as_null: bool = False
     version: int = VERSION  # of the exported files
+    is_upright: bool = False  # whether kept images have lost their EXIF rotation
 
     def part(self, start: int, count: int) -> "SourceSplit":
         """For only that many of the samples."""
@@ -61,6 +70,8 @@ class SourceSplit:
             return
         parts = Part.GRAPH | Part.META | (Part.NONE if samples[0].image is ABSENT else Part.IMAGE)
         batch = Batch(reader.read(self.dataset, rows[rows >= 0], parts), self.columns)
+        if self.is_upright:
+            batch = upright(batch)
         copied = {name: list(batch.values(name)) for name in self.columns.copied}
         counts = {name: list(batch.values(column)) for column, name in COUNT_COLUMNS.items()}
         # Version 1 took the graph's own field, even an empty one. A tar that `edit` wrote again has today's form.
@@ -163,7 +174,7 @@ class SourceRelease:
         source_keys = read_keys(source)
         rows = key_rows(keys, source_keys)
         wanted = source_keys.take(rows[rows >= 0])
-        is_edited = manifest.splits[split].source_sha256.startswith(EDITED)
+        is_edited = manifest.splits[split].edited
         # A manifest does not hold the list of keys, and after an edit a limit would take other rows.
         if settings.keys is None and not (is_edited and settings.limit):
             subset = Subset(settings.where, None, settings.shuffle, settings.limit)
@@ -185,6 +196,7 @@ class SourceRelease:
             caption=settings.caption or "short",
             non_finite_as_null=not FORMATS[settings.to].keeps_nan,
             version=manifest.splits[split].version,
+            is_upright=settings.image == "keep" and manifest.splits[split].version >= UPRIGHT_SINCE,
         )
 
     def _split(self, variant: str, split: str, file: object, faults: Faults) -> Survey | None:

@@ -1,6 +1,6 @@
 """Check the exports in a folder against their manifests, and the card against them."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -11,15 +11,16 @@ from gbc_shards.export import configs
 from gbc_shards.export.format import DAMAGE
 from gbc_shards.export.formats import FORMATS, export_folders, files_in
 from gbc_shards.export.manifest import MANIFEST, FileEntry, IndexEntry, Manifest
-from gbc_shards.export.plan import EDITED
+from gbc_shards.export.stored import StoredExport
 from gbc_shards.front_matter import README, Card, Entry
 from gbc_shards.jobs.tasks import Task
 from gbc_shards.keys import joined
 from gbc_shards.native.reader import BATCH_ROWS, Reader
 from gbc_shards.storage.location import Location, file_sha256
 from gbc_shards.verify.against import SourceSplit
-from gbc_shards.verify.faults import Faults, Inspection
-from gbc_shards.verify.keys import SplitKeys
+from gbc_shards.verify.copies import SplitCopy, known_sha256
+from gbc_shards.verify.faults import Faults
+from gbc_shards.verify.inspection import Inspection
 from gbc_shards.verify.samples import check_deeply, holds_graph
 
 _OTHER_HASH = "its sha256 is not the one in the manifest"
@@ -65,29 +66,22 @@ class ExportsCheck:
                 file = folder / entry.path
                 with inspection.faults.noting("file", file):
                     if _has_listed_size(file, entry, inspection.faults):
-                        sha256 = _sha256_on_hub(file)
+                        sha256 = known_sha256(file)
                         unhashed += sha256 is None
                         if sha256 not in (None, entry.sha256):
                             inspection.faults.add("hash", file, _OTHER_HASH)
             for name, split in manifest.splits.items():
                 if name in inspection.held_out and split.total("graphs"):
                     inspection.faults.add("held-out", folder / MANIFEST, f"it lists graphs in split {name}")
-                self._check_rows(folder, manifest, name)
+                # A whole split's outline stands for its keys. Those of an older export are in its large files.
+                needs_keys = manifest.is_subset or inspection.history.removed or not split.outline_sha256
+                with inspection.faults.noting("file", folder / MANIFEST):
+                    export = StoredExport(folder, manifest)
+                    inspection.copies.append(SplitCopy.of_export(export, name, bool(split.keys and needs_keys)))
         if unhashed:
             inspection.notes.append(
                 f"The Hub lists no sha256 for {unhashed:,} files, so only their sizes were checked."
             )
-
-    def _check_rows(self, folder: Location, manifest: Manifest, name: str) -> None:
-        """Without an export's keys, its count still shows whether it has followed the native data."""
-        split = manifest.splits[name]
-        for native in self.inspection.key_lists:
-            is_its_source = (native.owner, native.split) == (manifest.variant, name)
-            if is_its_source and not manifest.is_subset and split.rows + split.left_out != len(native.keys):
-                problem = (
-                    f"split {name} has {split.rows + split.left_out:,} rows, but {native.file} {len(native.keys):,}"
-                )
-                self.inspection.faults.add("count", folder / MANIFEST, problem)
 
     def _check_content(self) -> None:
         inspection, file_tasks = self.inspection, {}
@@ -118,18 +112,14 @@ class ExportsCheck:
     def _sample_tasks(
         self, folder: Location, manifest: Manifest, split: str, keys: dict[Location, pa.ChunkedArray]
     ) -> list[Task[Faults]]:
-        inspection, settings = self.inspection, manifest.settings
-        files = {folder / entry.path: entry for entry in manifest.splits[split].files}
+        inspection, listed = self.inspection, manifest.splits[split]
+        files = {folder / entry.path: entry for entry in listed.files}
         readable = [file for file in files if file in keys]
         name, whole = f"{folder / MANIFEST} ({split})", joined(keys[file] for file in readable)
-        selection: Hashable = None
-        is_drawn = settings.shuffle is not None or settings.limit is not None
-        has_own_draw = is_drawn and manifest.splits[split].source_sha256.startswith(EDITED)
-        if settings.where or has_own_draw or FORMATS[settings.to].drops_rows or len(readable) < len(files):
-            selection = name  # like no other, since it can rightly have other rows in each variant
-        elif (settings.keys, settings.shuffle, settings.limit) != (None, None, None):
-            selection = settings.keys, settings.shuffle, settings.limit
-        inspection.key_lists.append(SplitKeys(name, str(folder), split, whole, selection))
+        copy = SplitCopy.of_export(StoredExport(folder, manifest, {split: whole}), split)
+        if len(readable) < len(files):
+            copy.selection = name  # like no other
+        inspection.copies.append(copy)
         source = inspection.source and inspection.source.of_export(manifest, split, whole, name, inspection.faults)
         held_out, tasks, at = split in inspection.held_out, [], 0
         if not (held_out or inspection.deep or source):
@@ -171,15 +161,6 @@ def _has_listed_size(file: Location, entry: IndexEntry, faults: Faults) -> bool:
     return size == entry.bytes
 
 
-def _sha256_on_hub(file: Location) -> str | None:
-    """The Hub's own, for a large file. A file in git is small, so it is read. None if there is only a Xet hash."""
-    from gbc_shards.storage.hub import HubTree  # slow to import, and local runs do without it
-
-    assert isinstance(file.tree, HubTree)
-    listed = file.tree.listed(file.path)
-    return listed.sha256 if listed.sha256 or listed.xet_hash else file.sha256()
-
-
 def _check_samples(
     file: Location, manifest: Manifest, count: int, held_out: bool, deep: bool, source: SourceSplit | None
 ) -> Faults:
@@ -208,12 +189,18 @@ def _check_card(root: Location, exports: dict[Location, Manifest], faults: Fault
     card = Card.read(root)
     if not (root / README).exists() and any(folder.levels_below(root) == 2 for folder in exports):
         faults.add("card", card.file, "the file is missing, and `load_dataset` needs it")
+    elif not card.entries("configs") and any(_is_listable(folder, root, m) for folder, m in exports.items()):
+        faults.add("card", card.file, "it has no configs, which `load_dataset` needs and `gbc-webmix card` restores")
     for name, config in card.entries("configs").items():
         if folder := configs.export_folder(config):
             for problem in _config_problems(
                 config, configs.row_counts(card, name), root, folder, exports.get(root / folder)
             ):
                 faults.add("card", card.file, f"config {name} {problem}")
+
+
+def _is_listable(folder: Location, root: Location, manifest: Manifest) -> bool:
+    return FORMATS[manifest.settings.to].in_card and folder.parent == root / manifest.settings.to
 
 
 def _config_problems(

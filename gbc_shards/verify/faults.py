@@ -1,25 +1,15 @@
-"""What `verify` finds, and what its checks share on the way."""
+"""What `verify` finds."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
-import pyarrow as pa
 
 from gbc_shards.errors import DataError, GbcError
-from gbc_shards.jobs.executors import Workers
-from gbc_shards.jobs.tasks import Task, run_tasks
-from gbc_shards.storage.patience import Unreachable
+from gbc_shards.storage.retries import Unreachable
 from gbc_shards.versions import Versioned
 
-if TYPE_CHECKING:
-    from gbc_shards.verify.against import SourceRelease
-    from gbc_shards.verify.keys import SplitKeys
-
 FORMAT, VERSION = "gbc-webmix-verification", 1
-_T = TypeVar("_T")
 
 
 class Fault(msgspec.Struct, frozen=True):
@@ -60,34 +50,3 @@ class Faults(list[Fault]):
             self.add(check, error.file or file, error.problem, key if error.key is None else error.key)
         except GbcError as error:
             self.add(check, file, str(error).removeprefix(f"{file}: "), key)
-
-
-@dataclass
-class Inspection:
-    """One run of `verify`: its settings, and all that it has learnt so far."""
-
-    deep: bool
-    source: "SourceRelease | None"
-    workers: Workers
-    progress: bool
-    held_out: set[str] = field(default_factory=set)  # a split that is held out anywhere is so everywhere
-    key_lists: list["SplitKeys"] = field(default_factory=list)
-    checked: dict[str, int] = field(default_factory=dict)
-    faults: Faults = field(default_factory=Faults)
-    notes: list[str] = field(default_factory=list)
-    by_listing: bool = False  # whether large files are judged by what the Hub lists of them, and not read
-
-    def run(self, tasks: Sequence[Task[Faults]]) -> None:
-        for faults in run_tasks(tasks, self.workers, self.progress):
-            self.faults += faults
-
-    def keys_from(
-        self, tasks: Mapping[_T, Task[tuple[Faults, pa.ChunkedArray | None]]], quiet: bool = False
-    ) -> dict[_T, pa.ChunkedArray]:
-        """Run a task for each file or shard, and give the keys of those that could be read."""
-        results, found = run_tasks(list(tasks.values()), self.workers, self.progress and not quiet), {}
-        for name, (faults, keys) in zip(tasks, results, strict=True):
-            self.faults += faults
-            if keys is not None:
-                found[name] = keys
-        return found

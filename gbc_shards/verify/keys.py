@@ -1,21 +1,18 @@
 """Checks across lists of keys: each is unique, in one split only, and in the same order everywhere."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gbc_shards.keys import among, joined, not_among
-from gbc_shards.native.dataset import Dataset
-from gbc_shards.native.held_out import keys_by_graph
-from gbc_shards.native.manifest import read_keys
+from gbc_shards.keys import joined, not_among
 from gbc_shards.verify.faults import Faults
 
 
-@dataclass
+@dataclass(eq=False)
 class SplitKeys:
     """The keys of a split, as one file or folder has them."""
 
@@ -28,7 +25,7 @@ class SplitKeys:
 
 def check_keys(lists: list[SplitKeys], faults: Faults) -> None:
     """The lists of a split must agree, and no variant or export may have a key twice."""
-    first_of: dict[Hashable, SplitKeys] = {}
+    first_of: dict[tuple[str, Hashable], SplitKeys] = {}
     by_owner: dict[str, list[SplitKeys]] = defaultdict(list)
     for found in lists:
         by_owner[found.owner].append(found)
@@ -40,16 +37,9 @@ def check_keys(lists: list[SplitKeys], faults: Faults) -> None:
         keys = [found.keys for found in owned]
         if keys not in clean and not _check_unique(owned, faults):
             clean.append(keys)
-
-
-def check_held_out_keys(lists: list[SplitKeys], held_out: set[str], faults: Faults) -> None:
-    """A held-out sample may not stand, under another split's name, in another variant or export."""
-    secret = [found for found in lists if found.split in held_out]
-    for found in lists:
-        elsewhere = [other.keys for other in secret if other.owner != found.owner]
-        if elsewhere and found.split not in held_out:
-            for key in among(found.keys, joined(elsewhere)).to_pylist():
-                faults.add("held-out", found.file, "the sample is held out under another split's name", key)
+    whole = [found for (_, selection), found in first_of.items() if selection is None]
+    if len({found.owner for found in whole}) > 1 and not faults:  # as when a variant brings a split of its own
+        _check_unique(whole, faults)
 
 
 def difference(keys: pa.ChunkedArray, wanted: pa.ChunkedArray, other: str) -> str | None:
@@ -80,34 +70,3 @@ def _check_unique(owned: list[SplitKeys], faults: Faults) -> bool:
         else:
             faults.add("overlap", here.file, f"the key is in split {before.split} too", keys[row].as_py())
     return True
-
-
-def first_shared(keys: pa.ChunkedArray, others: pa.ChunkedArray) -> str | None:
-    shared = among(keys, others)
-    return shared[0].as_py() if len(shared) else None
-
-
-def one_of_each_split(datasets: Iterable[Dataset]) -> list[Dataset]:
-    """A release's variants agree with each other, so one stands for all."""
-    return list({dataset.split: dataset for dataset in datasets if dataset.downloaded}.values())
-
-
-def disagreement(new: Sequence[Dataset], present: Sequence[Dataset]) -> str | None:
-    """Variants have the same keys in the same splits and order, and hold out the same graphs."""
-    new, present, faults = one_of_each_split(new), one_of_each_split(present), Faults()
-    if not present:
-        return None
-    lists = {
-        dataset: SplitKeys(str(dataset.folder), "", dataset.split, read_keys(dataset)) for dataset in (*present, *new)
-    }
-    merged = one_of_each_split((*present, *new))
-    for dataset in lists.keys() - merged:
-        lists[dataset].owner = "present"
-    check_keys(list(lists.values()), faults)
-    if faults:
-        return str(faults[0])
-    for having, lacking in ((new, present), (present, new)):
-        key = first_shared(keys_by_graph(having, True), keys_by_graph(lacking, False))
-        if key is not None:
-            return f"the graph of {key!r} is held out in one and stored in the other"
-    return None

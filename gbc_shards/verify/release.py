@@ -26,7 +26,9 @@ from gbc_shards.native.release import (
 )
 from gbc_shards.native.store import Store
 from gbc_shards.storage.location import Location
-from gbc_shards.verify.faults import Faults, Inspection
+from gbc_shards.verify.copies import SplitCopy
+from gbc_shards.verify.faults import Faults
+from gbc_shards.verify.inspection import Inspection
 from gbc_shards.verify.keys import SplitKeys
 from gbc_shards.verify.shards import RowsCheck, check_outline, check_shard
 
@@ -72,7 +74,7 @@ class ReleaseCheck:
             for dataset in self.datasets
             for shard in dataset.shards
         }
-        keys, lists = inspection.keys_from(shard_tasks, quiet=True), listed.copy()
+        keys, copies = inspection.keys_from(shard_tasks, quiet=True), list[SplitCopy]()
         tasks: list[Task[Faults]] = []
         for dataset in self.datasets:
             self._check_strays(dataset)
@@ -80,16 +82,18 @@ class ReleaseCheck:
             whole = None
             if all(shard in keys for shard in dataset.shards):
                 whole = joined(keys[shard] for shard in dataset.shards)
-                lists.append(SplitKeys(str(dataset.folder), dataset.variant, dataset.split, whole))
+                copies.append(SplitCopy.of_dataset(dataset, whole))
             if not inspection.by_listing:
                 tasks += self._row_tasks(dataset, whole, keys.keys())
         inspection.run(tasks)
+        lists = [*listed, *copies]
         self._check_splits_match(lists)
         names = [GRAPH_TABLE] if inspection.by_listing else [ALL_GRAPHS, GRAPH_TABLE]
         _check_graph_files(
             [self.root / name for name in names], lists, inspection.held_out, bool(listed), inspection.faults
         )
-        inspection.key_lists += lists
+        inspection.lists += listed
+        inspection.copies += copies
 
     def _row_tasks(
         self, dataset: Dataset, keys: pa.ChunkedArray | None, readable: Set[Shard]

@@ -26,7 +26,7 @@ def holds_graph(sample: ReadBack) -> bool:
     """Or anything that is derived from one."""
     columns = {} if sample.columns is ABSENT else sample.columns
     derived = [sample.graph, sample.prompt, sample.caption, sample.objects]
-    derived += [columns.get(name) for name in (*GRAPH_FIELDS, *COUNT_COLUMNS)]
+    derived += [columns.get(name) for name in (*GRAPH_FIELDS, *COUNT_COLUMNS) if name != "img_url"]
     if any(value and value is not ABSENT for value in derived):
         return True
     copied = {name.removeprefix("manifest_"): value for name, value in columns.items() if name != "image"}

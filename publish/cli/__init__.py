@@ -23,7 +23,7 @@ COMMANDS = (
     *(converting.convert, converting.verify),
     *(building.select, building.pack, building.variant, editing.edit),
     *(describing.report, describing.card),
-    *(publishing.publish, publishing.retire),
+    *(publishing.publish, publishing.retire, publishing.purge),
     scoring.score,
 )
 

@@ -20,6 +20,7 @@ from publish.cli.options import (
     Source,
     Where,
     Workers,
+    arguments,
 )
 from publish.cli.terminal import counted, say, say_json, say_message, say_table, size, with_options
 
@@ -50,28 +51,10 @@ def convert(
     gbc-webmix convert KBlueLeaf/GBC-1M-webmix out --variant 512-avif-q60
     gbc-webmix convert demo tars --to webdataset --where "n_relations >= 2"
     """
+    given = arguments(locals())
     from gbc_shards.export.convert import convert
 
-    summary = convert(
-        source,
-        out,
-        to,
-        variant=variant,
-        split=split,
-        where=where,
-        keys=keys,
-        shuffle=shuffle,
-        limit=limit,
-        image=image,
-        caption=caption,
-        base=base,
-        shard_size=shard_size,
-        workers=workers,
-        scheduler=scheduler,
-        progress=True,
-        revision=revision,
-    )
-    say_conversion(summary)
+    say_conversion(convert(**given, progress=True))
 
 
 def say_conversion(summary: "Conversion") -> None:
@@ -106,11 +89,10 @@ def verify(
 
     gbc-webmix verify tars --against demo --deep
     """
+    given = arguments(locals(), "as_json")
     from gbc_shards.verify import verify
 
-    result = verify(
-        path, against=against, deep=deep, workers=workers, scheduler=scheduler, progress=True, revision=revision
-    )
+    result = verify(**given, progress=True)
     result.notes = list(map(with_options, result.notes))
     if as_json:
         say_json(result)
@@ -122,6 +104,8 @@ def verify(
         say(f"Checked {samples} in {folders}: {verdict}.")
         if any(fault.check == "held-out" for fault in result.faults):
             say("Pack a release that gives held-out graphs away into a new folder. Repeat the convert of an export.")
+        elif any(fault.check in ("stale", "removed") for fault in result.faults):
+            say("Repeat the convert of a stale export; for a repo, publish the whole release with --replace.")
         elif result.faults:
             say("To mend an export, repeat its convert command. Download or copy a native file again.")
     raise Exit(0 if result.ok else 1)

@@ -1,6 +1,6 @@
 """The arguments and options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -24,4 +24,12 @@ Image = Annotated[
 ]
 Caption = Annotated[str | None, Option(help="A tar's .txt: short, detail or prompt.", show_default="short")]
 Base = Annotated[int | None, Option(help="The base resolution of buckets.", show_default="512")]
-ShardSize = Annotated[str | None, Option(help="Largest file, before compression.", show_default="200MB")]
+ShardSize = Annotated[
+    str | None, Option(help="Largest file, before compression.", show_default="32MB; 200MB for Arrow and tars")
+]
+Yes = Annotated[bool, Option("--yes", help="Do not ask first.")]
+
+
+def arguments(parameters: dict[str, Any], *own: str) -> dict[str, Any]:
+    """Return a command's `locals()` for the function of its name, without the command's `own` options."""
+    return {name: value for name, value in parameters.items() if name not in own}

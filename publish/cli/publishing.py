@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from gbc_shards.errors import GbcError
 from publish.cli.options import (
     Base,
     Caption,
@@ -21,10 +20,13 @@ from publish.cli.options import (
     Shuffle,
     Where,
     Workers,
+    Yes,
+    arguments,
 )
-from publish.cli.terminal import counted, say, say_message, say_table, size
+from publish.cli.terminal import confirm, counted, say, say_message, say_table, size
 
 if TYPE_CHECKING:
+    from publish.upload.purge import Purged
     from publish.upload.summary import Published
 
 Repo = Annotated[str, Argument(help="The dataset repo, as owner/name or the address of its page.", metavar="REPO")]
@@ -42,6 +44,7 @@ def publish(
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would change, and change nothing.")] = False,
     public: Annotated[bool, Option("--public", help="Make a new repo public.")] = False,
     replace: Annotated[bool, Option("--replace", help="Allow changes to published data.")] = False,
+    force: Annotated[bool, Option("--force", help="Publish a folder that is behind, to roll back.")] = False,
     pull_request: Annotated[bool, Option("--pull-request", help="Propose the change; needs no write access.")] = False,
     yes: Annotated[bool, Option("--yes", help="Create a new repo without asking.")] = False,
     tag: Annotated[str | None, Option(help="Tag the published commit.")] = None,
@@ -68,6 +71,7 @@ def publish(
     gbc-webmix publish demo owner/name --dry-run
     gbc-webmix publish KBlueLeaf/GBC-1M-webmix KBlueLeaf/GBC-1M-webmix --to parquet --pull-request
     """
+    given = arguments(locals(), "yes")
     if to:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # ours counts the rows; these are two for each file
     from gbc_shards.storage.source import repo_named
@@ -85,33 +89,8 @@ def publish(
                 err=True,
             )
 
-    done = publish(
-        folder,
-        repo_id,
-        to=to,
-        dry_run=dry_run,
-        public=public,
-        replace=replace,
-        pull_request=pull_request,
-        tag=tag,
-        include=include or (),
-        default=default,
-        subset_name=subset_name,
-        variant=variant,
-        split=split,
-        where=where,
-        keys=keys,
-        shuffle=shuffle,
-        limit=limit,
-        image=image,
-        caption=caption,
-        base=base,
-        shard_size=shard_size,
-        workers=workers,
-        progress=True,
-        on_plan=announce,
-        revision=revision,
-    )
+    given.update(repo_id=repo_id, include=include or ())
+    done = publish(**given, progress=True, on_plan=announce)
     if dry_run:
         _say_changes(done)
     for path in done.left_behind:
@@ -122,7 +101,7 @@ def publish(
         say(f"{'Would create' if dry_run else 'Created'} {repo_id} as a {visibility} repo.")
     sent = f"{_files(done)} and deleted {len(done.deletions):,}"
     if dry_run:
-        say(f"Would {_work(done)}.{' That needs --replace.' if done.replaced and not replace else ''}")
+        say(f"Would {_work(done)}.{' That needs --replace.' if done.replaced and not (replace or force) else ''}")
     elif done.pull_request:
         say(f"Sent {sent}, in the pull request {done.pull_request}\nOnce it is merged:\n\n{done.snippet}")
     else:
@@ -132,7 +111,7 @@ def publish(
 def retire(
     repo_id: Repo,
     name: Annotated[str, Argument(help="A variant, or an export such as parquet/512-avif-q60.")],
-    yes: Annotated[bool, Option("--yes", help="Do not ask first.")] = False,
+    yes: Yes = False,
     default: Default = None,
 ) -> None:
     """Take a variant with its exports, or one export, off the Hub and off the card.
@@ -145,14 +124,38 @@ def retire(
         _say_changes(plan)
         for note in plan.notes:
             say_message(note)
-        sys.stdout.flush()
-        if not yes and not sys.stdin.isatty():
-            raise GbcError("Nothing was changed. To delete these files, add `yes=True`.")
-        if not yes:
-            typer.confirm(f"Delete {counted(len(plan.deletions), 'file')} from {repo_id}?", abort=True, err=True)
+        confirm(f"delete {counted(len(plan.deletions), 'file')} from {repo_id}", yes)
 
     done = retire(repo_id, name, yes=True, default=default, on_plan=show_and_ask)
     say(f"Retired {name}, and deleted {counted(len(done.deletions), 'file')}, at {done.commit}.")
+
+
+def purge(
+    repo_id: Repo,
+    yes: Yes = False,
+    drop: Annotated[
+        list[str] | None, Option(help="Give up this branch, tag or pull request too; can be repeated.", metavar="REF")
+    ] = None,
+) -> None:
+    """Delete what a repo's older commits still serve. It lists that and asks first, and cannot be undone.
+
+    gbc-webmix purge owner/name
+    gbc-webmix purge owner/name --drop v1 --drop refs/pr/3
+    """
+    from publish.upload.purge import purge
+
+    def show_and_ask(plan: "Purged") -> None:
+        say_table(("", "older file", "size"), [("delete", name, size(n)) for name, n in plan.deletions], text_columns=2)
+        for ref in plan.refs:
+            say(f"The {ref.kind} {ref.name} {ref.outcome}.")
+        confirm(f"delete {_older_files(plan)} and the history of {repo_id} for good", yes)
+
+    done = purge(repo_id, yes=True, drop=drop or (), on_plan=show_and_ask)
+    say(f"Deleted {_older_files(done)}. The main branch is whole, and no ref serves a withdrawn sample.")
+
+
+def _older_files(plan: "Purged") -> str:
+    return f"{counted(len(plan.deletions), 'older file')} ({size(sum(count for _, count in plan.deletions))})"
 
 
 def _say_changes(plan: "Published") -> None:

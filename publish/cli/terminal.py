@@ -6,6 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
+import typer
+
+from gbc_shards.errors import GbcError
 
 OPTIONS: dict[str, str] = {}  # how the running command spells each argument of its function
 _ARGUMENT = re.compile(r'(?<!field )`(\w+)(?:="?([^`"]+)"?)?`')
@@ -31,6 +34,15 @@ def with_options(message: str) -> str:
         return OPTIONS[name] if value in (None, "True") else f"{OPTIONS[name]} {value}"
 
     return _ARGUMENT.sub(option, message)
+
+
+def confirm(action: str, yes: bool) -> None:
+    """Ask before an action that cannot be undone, unless `yes`. A script is refused, since it cannot answer."""
+    sys.stdout.flush()
+    if not yes and not sys.stdin.isatty():
+        raise GbcError(f"Nothing was changed. To {action}, add `yes=True`.")
+    if not yes:
+        typer.confirm(f"{action[0].upper()}{action[1:]}?", abort=True, err=True)
 
 
 def say_json(value: Any) -> None:

@@ -3,13 +3,12 @@
 import copy
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self, TypeVar
-from urllib.parse import quote
 
 import huggingface_hub
 from huggingface_hub import (
@@ -17,27 +16,36 @@ from huggingface_hub import (
     CommitOperationAdd,
     CommitOperationCopy,
     CommitOperationDelete,
+    Discussion,
+    GitRefs,
     HfApi,
     get_session,
     get_token,
 )
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.hf_api import LFSFileInfo
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
 from card.report import REPORT
-from gbc_shards.errors import GbcError
+from gbc_shards.errors import LOG, GbcError
 from gbc_shards.front_matter import README
 from gbc_shards.jobs.threads import stop_if_unwanted
 from gbc_shards.storage.hub import HubTree, NotOnHub, Token
 from gbc_shards.storage.hub_requests import HTTP_LOGGERS
-from gbc_shards.storage.patience import one_line
-from publish.upload.files import Commit, File, LocalFile, RepoFile
+from gbc_shards.storage.retries import asked_wait, means_outage, one_line
+from publish.upload.files import Commit, Document, File, LocalFile, RepoFile
 
 Uploaded = CommitOperationAdd  # a file whose bytes the Hub has, and that no commit names yet
 _T = TypeVar("_T")
 _TRIES = 8
 _FILES_PER_QUESTION = 256
-_LONGEST_WAIT = 3600  # the Hub's limit on commits lifts by the hour
+_COMMITS_AN_HOUR = 88  # and a merge or two. The lowest limit that anyone has reported is 128
+NEEDS_WRITE_ACCESS = "Run `hf auth login` with a token that may write to it."
+CAN_PROPOSE = "Run `hf auth login` with a token that may write to it, or propose a change with `pull_request=True`."
+PROPOSAL_NEEDS = (
+    "A pull request needs a classic token with the role `write`, or a fine-grained one that may write to this repo and "
+    "open pull requests on it. Its files are stored in the owner's repo, and count against the owner's storage."
+)
 # The first base is that of all errors of httpx or httpx2, whichever this version of the client uses.
 _FAILURES: tuple[type[Exception], ...] = (HfHubHTTPError.__bases__[0], OSError, RuntimeError, ValueError)
 
@@ -53,8 +61,10 @@ class Client:
     repo_id: str
     token: Token
     timeout: float
+    if_denied: str = NEEDS_WRITE_ACCESS  # the remedy for a 401 or a 403
     failures: Counter[str] = field(default_factory=Counter)  # of each action, since it last worked
     has_answered: bool = False
+    _commit_times: deque[float] = field(default_factory=lambda: deque(maxlen=_COMMITS_AN_HOUR))
 
     def __post_init__(self) -> None:
         if huggingface_hub.__version__.startswith("0."):  # its uploads cannot be given a timeout
@@ -114,6 +124,30 @@ class Client:
             with self._attempt("delete a branch of") as api:
                 return api.delete_branch(self.repo_id, branch=name, repo_type="dataset")
 
+    def delete_tag(self, name: str) -> None:
+        while self.head(name):
+            with self._attempt("delete a tag of") as api:
+                return api.delete_tag(self.repo_id, tag=name, repo_type="dataset")
+
+    def commit_ids(self, revision: str) -> list[str]:
+        """List the commits of a revision, the newest first."""
+        where: dict[str, Any] = {"repo_type": "dataset", "revision": revision}
+        commits = self._repeat("list the commits of", lambda api: api.list_repo_commits(self.repo_id, **where))
+        return [commit.commit_id for commit in commits]
+
+    def large_files(self) -> list[LFSFileInfo]:
+        """List the large files that the Hub stores for any commit of the repo."""
+        action = "list the stored files of"
+        return self._repeat(action, lambda api: list(api.list_lfs_files(self.repo_id, repo_type="dataset")))
+
+    def delete_large_files(self, files: list[LFSFileInfo]) -> None:
+        action, repo_id = "delete stored files of", self.repo_id
+        self._repeat(action, lambda api: api.permanently_delete_lfs_files(repo_id, files, repo_type="dataset"))
+
+    def squash(self) -> None:
+        """Make one commit of all those of the main branch."""
+        self._repeat("squash", lambda api: api.super_squash_history(self.repo_id, repo_type="dataset"))
+
     def storage(self) -> tuple[bool, int]:
         """Whether the repo is private, and the bytes of large files in all its commits."""
         info = self._repeat("look at", lambda api: api.dataset_info(self.repo_id, expand=["private", "usedStorage"]))
@@ -127,51 +161,77 @@ class Client:
             remedy = f"Mend the YAML in {README}, or the facts in {REPORT} that it comes from."
             raise GbcError(f"Nothing was published: the Hub refuses the card ({reasons}). {remedy}")
 
-    def check_not_ignored(self, paths: list[str], revision: str) -> None:
-        """Refuse files that the repo's `.gitignore` drops, which the Hub's client would do without a word."""
-        route = f"datasets/{self.repo_id}/preupload/{quote(revision, safe='')}"
-        for start in range(0, len(paths), _FILES_PER_QUESTION):
-            files = [{"path": path, "size": 0, "sample": ""} for path in paths[start : start + _FILES_PER_QUESTION]]
-            reply = self._ask("check the .gitignore of", route, {"files": files})
+    def check_not_ignored(self, asked: list[str], sent: Collection[str], for_request: bool) -> None:
+        """Refuse `sent` files that the repo's `.gitignore` drops, which the Hub's client would do without a word."""
+        route = f"datasets/{self.repo_id}/preupload/main" + ("?create_pr=1" if for_request else "")
+        for start in range(0, len(asked), _FILES_PER_QUESTION):
+            files = [{"path": path, "size": 0, "sample": ""} for path in asked[start : start + _FILES_PER_QUESTION]]
+            reply = self._ask("upload to", route, {"files": files})
             for file in reply.json().get("files", []):
-                if file["shouldIgnore"]:
+                if file["shouldIgnore"] and file["path"] in sent:
                     raise GbcError(f"{self.repo_id}: .gitignore drops {file['path']}. Mend it.")
 
-    def upload(self, path: str, file: LocalFile, revision: str) -> Uploaded:
-        """Send a file's bytes ahead of its commit, after which the file is no longer needed."""
+    def upload(self, files: dict[str, LocalFile], revision: str) -> dict[str, Uploaded]:
+        """Send the bytes of files ahead of their commit, after which the files are no longer needed."""
 
-        def send(api: HfApi) -> Uploaded:
-            operation = CommitOperationAdd(path, file.path)
-            api.preupload_lfs_files(self.repo_id, [operation], repo_type="dataset", revision=revision)
-            is_small_text = bool(operation.path_or_fileobj)  # which travels in the commit itself
-            return CommitOperationAdd(path, file.path.read_bytes()) if is_small_text else operation
+        def send(api: HfApi) -> dict[str, Uploaded]:
+            operations = {path: CommitOperationAdd(path, file.path) for path, file in files.items()}
+            api.preupload_lfs_files(self.repo_id, list(operations.values()), repo_type="dataset", revision=revision)
+            small = [path for path, operation in operations.items() if operation.path_or_fileobj]
+            return operations | {path: CommitOperationAdd(path, files[path].path.read_bytes()) for path in small}
 
-        return self._repeat(f"upload {path} to", send)
+        return self._repeat(f"upload {min(files)} to", send) if files else {}
 
-    def commit(
-        self, commit: Commit, parent: str | None, revision: str | None = None, request_title: str | None = None
-    ) -> CommitInfo | None:
-        """Try once. None means that it is not known to have landed. With a title, it opens a pull request."""
-        where: dict[str, Any] = {"repo_type": "dataset", "revision": revision, "create_pr": bool(request_title)}
-        with self._attempt("upload to") as api:
+    def commit(self, commit: Commit, parent: str | None, revision: str | None = None) -> CommitInfo | None:
+        """Try a commit once. None means that it is not known to have landed."""
+        where: dict[str, Any] = {"repo_type": "dataset", "revision": revision}
+        with self._attempt("commit to") as api:
             # Built anew for each try: the Hub's client drops operations that it has seen.
-            operations: list[Any] = [_operation(path, content) for path, content in commit.additions.items()]
+            operations: list[Any] = [_operation(path, file) for path, file in commit.additions.items()]
             api.preupload_lfs_files(self.repo_id, [o for o in operations if isinstance(o, CommitOperationAdd)], **where)
             operations += map(copy.copy, commit.uploaded)
             operations += [CommitOperationDelete(path, is_folder=False) for path in commit.deletions]
-            commit.check()
-            message = request_title or commit.message
-            return api.create_commit(self.repo_id, operations, commit_message=message, parent_commit=parent, **where)
+            self._wait_for_commit_limit()
+            if commit.before_commit:
+                commit.before_commit()
+            return api.create_commit(
+                self.repo_id, operations, commit_message=commit.message, parent_commit=parent, **where
+            )
         return None
 
-    def open_requests(self, title: str) -> list[int]:
-        """The numbers of our own pull requests that have this title and are not closed."""
+    def _wait_for_commit_limit(self) -> None:
+        if (
+            len(self._commit_times) == _COMMITS_AN_HOUR
+            and (wait := self._commit_times[0] + 3600 - time.monotonic()) > 0
+        ):
+            LOG.warning(f"Waiting {wait / 60:.0f} minutes, to stay under the Hub's limit on commits in an hour.")
+            time.sleep(wait)
+        self._commit_times.append(time.monotonic())
 
-        def listed(api: HfApi) -> list[Any]:
-            return list(api.get_repo_discussions(self.repo_id, discussion_status="open", repo_type="dataset"))
+    def refs(self, with_requests: bool = False) -> GitRefs:
+        where: dict[str, Any] = {"repo_type": "dataset", "include_pull_requests": with_requests}
+        try:
+            return self._repeat("list the refs of", lambda api: api.list_repo_refs(self.repo_id, **where))
+        except KeyError as error:
+            raise NotAllowed(f"Cannot list the refs of {self.repo_id}: the server's reply lacks {error}.") from None
 
-        found = [r for r in self._repeat("list the pull requests of", listed) if r.is_pull_request and r.title == title]
-        return [r.num for r in found if r.status in ("open", "draft") and self._user in (None, r.author)]
+    def requests(self, status: Literal["all", "open"] = "open") -> list[Discussion]:
+        """List the pull requests. Drafts count as open, and a server without pull requests has none."""
+
+        def listed(api: HfApi) -> list[Discussion]:
+            return list(api.get_repo_discussions(self.repo_id, discussion_status=status, repo_type="dataset"))
+
+        with suppress(NotAllowed):
+            return [request for request in self._repeat("list the pull requests of", listed) if request.is_pull_request]
+        return []
+
+    def own_requests(self, is_wanted: Callable[[str], bool]) -> list[Discussion]:
+        """List those of our own open and draft requests whose title is wanted."""
+        found = [r for r in self.requests() if r.status in ("open", "draft") and is_wanted(r.title)]
+        return list(filter(self.is_own, found))
+
+    def is_own(self, request: Discussion) -> bool:
+        return self._user in (None, request.author)
 
     @cached_property
     def _user(self) -> str | None:
@@ -181,30 +241,31 @@ class Client:
                 return self._repeat("look up your name for", lambda api: api.whoami())["name"]
         return None
 
-    def open_draft(self, title: str, description: str, other_than: int = 0) -> int:
-        """Open a pull request that cannot be merged yet, and return its number."""
+    def open_draft(self, title: str, description: str, after: int) -> int:
+        """Open a pull request that cannot be merged yet, and return its number, which is above `after`."""
         while True:
             with self._attempt("open a pull request on") as api:
                 return api.create_pull_request(self.repo_id, title, description=description, repo_type="dataset").num
-            opened = max(self.open_requests(title), default=0)
-            if opened > other_than:  # only the reply was lost
+            opened = max((request.num for request in self.own_requests(title.__eq__)), default=0)
+            if opened > after:  # only the reply was lost
                 return opened
 
     def has_conflicts(self, number: int) -> bool:
         return bool(self._request(number).conflicting_files)
 
     def set_status(self, number: int, status: Literal["open", "closed"]) -> None:
-        while self._request(number).status not in (status, "merged"):
+        while self._request(number).status not in (status, "merged", "closed"):
             with self._attempt("change a pull request of") as api:
                 api.change_discussion_status(self.repo_id, number, status, repo_type="dataset")
                 return
 
-    def merge(self, number: int, head: HubTree) -> None:
-        """Unless the main branch has moved on from `head`. A merge takes no parent, so this looks just before it."""
+    def merge(self, number: int, head: HubTree) -> bool:
+        """Merge a request, unless the main branch has moved on from `head`. False if it is not known to have landed."""
         while self.head() == head:
             with self._attempt("merge a pull request into") as api:
                 api.merge_pull_request(self.repo_id, number, repo_type="dataset")
-                return
+                return True
+        return False
 
     def _request(self, number: int) -> Any:
         return self._repeat(
@@ -253,22 +314,30 @@ class Client:
         said = one_line(said.replace(self.token if isinstance(self.token, str) else get_token() or "\0", "***"))
         cause = f"{failure} (HTTP {status}: {said})." if status else f"{failure} ({said})."
         if remedy := self._remedy(error, status, said, tries):
-            raise (NotAllowed if status in (403, 404, 405) else GbcError)(f"{cause} {remedy}") from None
-        asked = response.headers.get("Retry-After", "") if response is not None else ""
-        return min(int(asked), _LONGEST_WAIT) if asked.isdigit() else 0.25 * 2**tries
+            raise (NotAllowed if status in (403, 404, 405, 501) else GbcError)(f"{cause} {remedy}") from None
+        asked = asked_wait(response.headers if response is not None else {}, str(error))
+        if asked is None:  # the tries after a 429 outlast the Hub's window of five minutes
+            return (2 if status == 429 else 0.25) * 2**tries
+        if asked > 5:
+            LOG.warning(f"{cause} Waiting {asked:.0f} s, as the Hub asks.")
+        return asked
 
     def _remedy(self, error: BaseException, status: int | None, said: str, tries: int) -> str | None:
         """None if another try may help."""
         names_quota = "quota" in said.lower() or "storage limit" in said.lower()
         if status in (402, 413, 507) or (names_quota and status != 429):
+            if self.if_denied == PROPOSAL_NEEDS:
+                return "A pull request's files count against the owner's storage: ask the owner to make room."
             return "Free storage on the Hub, where old commits count too, or raise your quota. Then run this again."
         if status in (401, 403) or (not status and ("401 Unauth" in said or "403 Forb" in said)):
-            return (
-                "Run `hf auth login` with a token that may write to it, or propose a change with `pull_request=True`."
-            )
+            return self.if_denied
+        if "xet-write-token" in str(error) and (status in (404, 501) or "404" in str(error)):
+            return "This server has no Xet storage. Set HF_HUB_DISABLE_XET=1, and run this again."
+        if status == 501:
+            return "This server does not offer that."
         if "preupload_info is improperly formatted" in said:  # as 1.31 says of a repo that has only Xet hashes
             return "The repo stores files in a way that this huggingface-hub does not know. Upgrade it to 2.9 or newer."
-        is_refused = status and status < 500 and status not in (408, 409, 412, 429)
+        is_refused = status and not means_outage(status) and status not in (409, 412)
         is_bad_call = not status and type(error) in (ValueError, HFValidationError)
         if is_refused or is_bad_call:
             return "Mend that, and run this again."
@@ -277,11 +346,11 @@ class Client:
         return None
 
 
-def _operation(path: str, content: File | bytes) -> CommitOperationAdd | CommitOperationCopy:
-    if isinstance(content, RepoFile):
-        return CommitOperationCopy(path, path, src_revision=content.commit)
-    assert isinstance(content, bytes | LocalFile)
-    return CommitOperationAdd(path, content if isinstance(content, bytes) else content.path)
+def _operation(path: str, file: File) -> CommitOperationAdd | CommitOperationCopy:
+    if isinstance(file, RepoFile):
+        return CommitOperationCopy(file.path, path, src_revision=file.commit)
+    assert isinstance(file, Document | LocalFile)
+    return CommitOperationAdd(path, file.content if isinstance(file, Document) else file.path)
 
 
 def _is_about_a_long_wait(record: logging.LogRecord) -> bool:

@@ -1,44 +1,66 @@
-"""The manifests, the card and the report of a repo, with a bundle's share merged in. Everything else in them stays."""
-
-from collections.abc import Collection
+"""The card, the report and the figures of a repo, with a bundle's share merged in. Everything else in them stays."""
 
 from msgspec.structs import asdict, replace
 
-from card.render import Holdings, find_blocks, rendered, sections, with_choices_of
+from card.pictures import sheet_of_samples
+from card.render import FIGURES, Holdings, find_blocks, rendered, sections, with_choices_of, with_loading
 from card.report import KEY, REPORT, Report, ReportFile
+from card.samples import look_at_release, pictured
 from gbc_shards.card_blocks import own_prose
 from gbc_shards.errors import DataError
 from gbc_shards.export import configs
 from gbc_shards.export.credit import with_credit
-from gbc_shards.export.folder import with_indexes
 from gbc_shards.export.formats import format_of
-from gbc_shards.export.manifest import MANIFEST, Manifest
-from gbc_shards.export.tar import TarFiles
+from gbc_shards.export.stored import StoredExport
 from gbc_shards.front_matter import README, Card
-from gbc_shards.native.dataset import Dataset
-from gbc_shards.storage.location import Location
+from gbc_shards.native.release import Release
 from publish.report import counted_exports, variant_figures
-from publish.upload.bundle import Bundle, Export
+from publish.upload.defaults import RepoState, default_notes, with_defaults
+from publish.upload.files import Document, File, not_yet_in
+from publish.upload.plan import UploadPlan
 
 
-def export_documents(bundle: Bundle, exports: dict[str, Manifest]) -> dict[str, bytes]:
-    """The manifests and indexes that are not on the disk: of exports that join the repo's, or are made on the way."""
-    documents: dict[str, bytes] = {}
-    for folder, export in bundle.exports.items():
-        manifest = exports[folder]
-        if manifest is not export.manifest or bundle.converted_from:
-            files = with_indexes(manifest, format_of(manifest)) | {MANIFEST: manifest.to_json()}
-            documents |= {f"{folder}/{name}".lstrip("/"): content for name, content in files.items()}
-    return documents
+def describe(plan: UploadPlan) -> None:
+    """Add the card, the report and the figures to a plan of data, so that they tell of what the repo will hold."""
+    repo = plan.repo
+    report, report_text = _report(plan)
+    figures = _figures(plan, report)
+    outdated = set(FIGURES.values()) & repo.listing.keys() if plan.changes_samples else set()
+    holdings = Holdings(plan.paths_after - outdated | figures.keys(), plan.exports, repo.release.path, repo.repo_id)
+    plan.card = card = _with_sections(_with_defaults(plan, _with_configs(plan)), plan, report, holdings)
+
+    documents = {path: figure for path, figure in figures.items() if path in card.body}
+    if report_text:
+        documents[repo.in_release(REPORT)] = Document(report_text)
+    text = card.text if card.front else card.body
+    if card.text != repo.card.text and (text or README in repo.listing):
+        documents[README] = Document(text.encode())
+    plan.uploads |= not_yet_in(repo.listing, documents)
+    plan.deletions += sorted(outdated - documents.keys())
+    plan.wanted |= documents.keys()
 
 
-def merged_card(
-    bundle: Bundle, head: Location, exports: dict[str, Manifest], paths: Collection[str], notes: list[str]
-) -> Card:
-    """The repo's card or the bundle's, with a config for each export. `exports` and `paths` are the repo's, after."""
-    local, remote = Card.read(bundle.card_folder), Card.read(head)
-    if not (head / README).exists():
-        card = configs.without_exports(local, lambda folder: folder not in bundle.exports)
+def _figures(plan: UploadPlan, report: Report | None) -> dict[str, File]:
+    """Return the bundle's figures. Its picture shows graphs, so a new one is drawn from the data that is sent."""
+    bundle, listing, path = plan.bundle, plan.repo.listing, FIGURES["samples"]
+    figures: dict[str, File] = dict(bundle.figures)
+    if path in not_yet_in(listing, figures) or (path in listing and plan.changes_samples):
+        figures.pop(path, None)
+        samples = list(pictured(bundle.release, report).values()) if bundle.release and report else []
+        if samples:
+            figures[path] = Document(sheet_of_samples(samples))
+    return figures
+
+
+# The card
+
+
+def _with_configs(plan: UploadPlan) -> Card:
+    """Return the repo's card or the bundle's, with a config for each export that the repo will have."""
+    bundle, repo = plan.bundle, plan.repo
+    local, remote = Card.read(bundle.card_folder), repo.card
+    if README not in repo.listing:
+        card = configs.without_exports(local, lambda folder: folder not in plan.exports)
     elif README in bundle.included:
         card = configs.without_exports(local, lambda _: True)
         for name, config in remote.entries("configs").items():
@@ -47,137 +69,118 @@ def merged_card(
     else:
         card = remote
         if _prose(local) not in _prose(remote):
-            notes.append(f'The repo\'s {README} keeps its own prose. To publish yours, add `include="{README}"`.')
+            plan.notes.append(f'The repo\'s {README} keeps its own prose. To publish yours, add `include="{README}"`.')
     # A config whose files are gone would stop `datasets` from loading any other.
-    filled = {"/".join(path.split("/")[:2]) for path in paths}
+    filled = {"/".join(path.split("/")[:2]) for path in plan.paths_after}
     card = configs.without_exports(card, lambda folder: folder in bundle.retired or folder not in filled)
-    to_list = bundle.exports
-    if bundle.retired and remote.entries("configs") and not card.entries("configs"):  # another format can have its turn
-        to_list = {folder: Export.at(head / folder, manifest) for folder, manifest in exports.items()}
-    for folder, export in to_list.items():
-        manifest, name = exports[folder], folder.rpartition("/")[2]
-        format = format_of(manifest)
-        if not format.in_card:
-            continue
-        features = format.features(manifest) if isinstance(format, TarFiles) else export.info.get("features")
-        obstacle = configs.obstacle(card, head, name, folder, format.suffix)
-        if obstacle or not features:
-            cause = obstacle or "its features are unknown. Publish the whole folder that `convert` made, with its card"
-            notes.append(f"The card does not list {folder}: {cause}.")
-        else:
-            card = configs.with_export(card, format, manifest, folder, features)
+    sent = {}
+    for folder in (folder for folder in bundle.exports if folder in plan.exports):
+        export = bundle.exports[folder]
+        # A table's columns are read from a file, and so from one that the bundle itself has.
+        features = export.features() if format_of(export.manifest).takes_objects else None
+        sent[folder] = StoredExport(export.place, plan.exports[folder], known_features=features)
+    unlisted = plan.exports.keys() - configs.listed_folders(card) - sent.keys()
+    card = configs.with_exports(card, repo.top, {folder: repo.exports[folder] for folder in sorted(unlisted)}, [])
+    return configs.with_exports(card, repo.top, sent, plan.notes)
+
+
+def _with_defaults(plan: UploadPlan, card: Card) -> Card:
+    bundle, repo = plan.bundle, plan.repo
+    before = tuple(dataset for dataset in repo.datasets if not dataset.fault)
+    old = RepoState(repo.card, Release(repo.top, before), {folder: e.manifest for folder, e in repo.exports.items()})
+    native = Release(repo.top, (*(d for d in plan.kept_datasets if not d.fault), *bundle.datasets.values()))
+    if plan.uploads or plan.deletions or bundle.default or card.text != repo.card.text:
+        card = with_defaults(old, RepoState(card, native, plan.exports), bundle.default)
+    plan.notes += default_notes(old, RepoState(card, native, plan.exports))
     return card
 
 
-def with_sections(card: Card, bundle: Bundle, report: Report | None, holdings: Holdings, notes: list[str]) -> Card:
-    """With a mirror's credit, and with our blocks brought up to date if the repo's card or the bundle's has any."""
+def _with_sections(card: Card, plan: UploadPlan, report: Report | None, holdings: Holdings) -> Card:
+    """Add a mirror's credit, and renew our blocks. An owner's card without them only gets the line that loads it."""
+    bundle = plan.bundle
     local = Card.read(bundle.card_folder)
     if bundle.converted_from:
         local = with_credit(local, bundle.converted_from)
-    card = with_choices_of(card, local, holdings, notes)
+    card = with_choices_of(card, local, holdings, plan.notes)
     is_new_mirror = bundle.converted_from and README not in holdings.paths
     if report and (find_blocks(card) or find_blocks(local) or is_new_mirror):
         return rendered(card, report, sections(card, report, holdings))
-    return card
+    return with_loading(card, holdings) if card.body.strip() or plan.kept_datasets else card
 
 
 def _prose(card: Card) -> str:
     return " ".join(own_prose(card).split())
 
 
-def merged_report(
-    bundle: Bundle, head: Location, present: list[Dataset], variants: set[str], holdings: Holdings, notes: list[str]
-) -> tuple[Report | None, bytes]:
-    """The report, and the file's new content, which is empty if the repo's file can stay.
+# The report
 
-    `present` are the native datasets that stay in the repo, and `variants` all that it will have.
-    """
-    local, remote = ReportFile(bundle.report_file), ReportFile(head / bundle.in_release(REPORT))
+
+def _report(plan: UploadPlan) -> tuple[Report | None, bytes]:
+    """Return the report, if there are figures for one, and the file's new content, or nothing if it can stay."""
+    bundle, repo, history = plan.bundle, plan.repo, plan.lineage.history
+    local, remote = ReportFile(bundle.report_file), ReportFile(repo.release / REPORT)
     ours, theirs = local.report, remote.report
-    if ours and not ours.variants and variants and not bundle.release and not theirs:
+    variants = {dataset.variant for dataset in (*plan.kept_datasets, *bundle.datasets.values())}
+    if ours and not ours.variants and variants and not bundle.release and not (theirs and theirs.splits):
         ours = None  # it counts only its exports, and would misstate the repo's native data
-    report = _joined_reports(bundle, ours, theirs)
+    report = _joined(plan, ours, theirs)
     if report and variants:
-        _add_variants(report, bundle, present, notes)
+        _add_variants(report, plan)
         report.variants = {name: figures for name, figures in report.variants.items() if name in variants}
-    elif not variants and holdings.exports:
-        report = _report_of_mirror(report, bundle, holdings.exports)
+    elif not variants and plan.exports:
+        report = _report_of_mirror(report, plan)
+
     values: dict[str, object] = {key: value for key, value in local.data.items() if key not in (KEY, *remote.data)}
     kept = [key for key, value in local.data.items() if key != KEY and repr(remote.data.get(key, value)) != repr(value)]
     if REPORT in bundle.included:
         values, kept = values | {key: local.data[key] for key in kept}, []
         if ours and report:
             report.facts = ours.facts
+    has_history = bundle.retired or not bundle.history.is_empty
     if report:
-        of_source = ReportFile(bundle.converted_from.root / REPORT).report if bundle.converted_from else ours
-        if of_source:
-            report.removed = list({gone.key: gone for gone in (*report.removed, *of_source.removed)}.values())
+        report = report.with_history(history)
         report.forget_removed()
-    if report and report != theirs:
-        report.check(f"{REPORT}, merged with the one in {holdings.repo_id}")
-        values[KEY] = report
+        if bundle.release and plan.changes_samples:  # the example and the pictures must be of these samples
+            report.facts.pictured = [key for key in report.facts.pictured if key in pictured(bundle.release, report)]
+            look_at_release(bundle.release, report)
+        if report != theirs:
+            report.check(f"{REPORT}, merged with the one in {repo.repo_id}")
+            values[KEY] = report
+    elif has_history and history != repo.history and not history.is_empty:
+        values[KEY] = history.in_values(remote)
     if ours and report:
         merged_facts = asdict(report.facts)
         kept += [f"facts.{name}" for name, fact in asdict(ours.facts).items() if fact != merged_facts[name]]
     if kept:
-        notes.append(
-            f'The repo\'s {REPORT} keeps its own {", ".join(kept)}. To publish yours, add `include="{REPORT}"`.'
-        )
-    return report, remote.with_values(values) if values else b""
+        remedy = f'To publish yours, add `include="{REPORT}"`.'
+        plan.notes.append(f"The repo's {REPORT} keeps its own {', '.join(kept)}. {remedy}")
+    return report if report and report.splits else None, remote.with_values(values) if values else b""
 
 
-def _report_of_mirror(known: Report | None, bundle: Bundle, exports: dict[str, Manifest]) -> Report | None:
-    """A repo without native data counts its exports. One that is made on the way up has its source's facts."""
-    if not known and bundle.converted_from:
-        known = ReportFile(bundle.converted_from.root / REPORT).report
-        if known:
-            known.facts.repo_id, known.facts.pictured, known.example = None, [], None
-    if not known:
-        return None
-    report = counted_exports(exports, known)
-    example = known.example
-    if example and report.splits.get(example.split) == known.splits.get(example.split):  # so its sample is still there
-        report.example = example
-    return report
-
-
-def _joined_reports(bundle: Bundle, ours: Report | None, theirs: Report | None) -> Report | None:
-    base = theirs or ours
+def _joined(plan: UploadPlan, ours: Report | None, theirs: Report | None) -> Report | None:
+    """Return the figures of the data that is sent, or else the repo's, with what either report states."""
+    bundle, base = plan.bundle, theirs or ours
     if not base:
         return None
+    if not base.splits and ours:  # the repo's has only facts or a history
+        base = ours.with_stated(base)
     report = replace(base, facts=replace(base.facts), variants=base.variants | (ours.variants if ours else {}))
     if bundle.computed_report:
         _update_figures(report, bundle.computed_report, bundle.is_whole_release)
     if ours:
         report.selection = ours.selection or report.selection
         report.skipped = ours.skipped or report.skipped
-        report.appended = max(ours.appended, report.appended)
-        stated = {name: fact for name, fact in asdict(ours.facts).items() if fact}
-        report.facts = replace(report.facts, **stated)
-        if ours.variants or not report.variants:  # samples of native data say more than those of an export
+        report.appended = ours.appended if plan.changes_samples else max(ours.appended, report.appended)
+        report.facts = replace(report.facts, **{name: fact for name, fact in asdict(ours.facts).items() if fact})
+        if ours.splits and (ours.variants or not report.variants):  # native samples say more than an export's
             report.metadata, report.captions_only = ours.metadata or report.metadata, ours.captions_only
-            if ours.facts.pictured == report.facts.pictured:
+            if ours.facts.pictured == report.facts.pictured and (plan.changes_samples or not plan.lineage.lacking):
                 report.example = ours.example or report.example
     return report
 
 
-def _add_variants(report: Report, bundle: Bundle, present: list[Dataset], notes: list[str]) -> None:
-    """The repo's own variants, where no report describes them yet."""
-    for name in sorted({dataset.variant for dataset in present} - report.variants.keys()):
-        datasets = [dataset for dataset in present if dataset.variant == name]
-        stamp = "".join(shard.stamp() for dataset in datasets for shard in dataset.shards)
-        try:
-            figures = bundle.remote_variants.get(stamp) or variant_figures(datasets)
-        except DataError as error:
-            notes.append(f"The report leaves out the repo's variant {name}: {error.file}: {error.problem}.")
-            continue
-        bundle.remote_variants[stamp] = figures
-        if figures.samples == report.samples:
-            report.variants[name] = figures
-
-
 def _update_figures(report: Report, computed: Report, is_whole_release: bool) -> None:
-    """Figures come from the data that is being sent, even if the local report is older."""
+    """Take the figures from the data that is being sent, even if the local report is older."""
     lacks_splits = not is_whole_release and computed.splits.keys() < report.splits.keys()
     for name, variant in computed.variants.items():
         known = report.variants.get(name)
@@ -189,3 +192,35 @@ def _update_figures(report: Report, computed: Report, is_whole_release: bool) ->
         report.samples, report.splits, report.columns = computed.samples, computed.splits, computed.columns
         report.graphs, report.captions_only = computed.graphs, computed.captions_only
         report.repairs = computed.repairs or report.repairs
+
+
+def _add_variants(report: Report, plan: UploadPlan) -> None:
+    """Describe the repo's own variants, where no report does yet."""
+    present, known = [dataset for dataset in plan.kept_datasets if not dataset.fault], plan.bundle.remote_variants
+    for name in sorted({dataset.variant for dataset in present} - report.variants.keys()):
+        datasets = [dataset for dataset in present if dataset.variant == name]
+        stamp = "".join(shard.stamp() for dataset in datasets for shard in dataset.shards)
+        try:
+            known[stamp] = known.get(stamp) or variant_figures(datasets)
+        except DataError as error:
+            plan.notes.append(f"The report leaves out the repo's variant {name}: {error.file}: {error.problem}.")
+            continue
+        if known[stamp].samples == report.samples:
+            report.variants[name] = known[stamp]
+
+
+def _report_of_mirror(known: Report | None, plan: UploadPlan) -> Report | None:
+    """Count the exports of a repo without native data. One that is made on the way up has its source's figures."""
+    source = plan.bundle.converted_from
+    of_source = ReportFile(source.root / REPORT).report if source and (not known or plan.changes_samples) else None
+    if of_source:
+        of_source.facts.repo_id, of_source.facts.pictured, of_source.example = None, [], None
+        known = replace(of_source, facts=known.facts) if known else of_source
+    if not known:
+        return None
+    report, example = counted_exports(plan.exports, known), known.example
+    own = ReportFile(plan.bundle.report_file).report
+    is_current = not plan.changes_samples or (own is not None and own.example == example)
+    if example and is_current and report.splits.get(example.split) == known.splits.get(example.split):
+        report.example = example
+    return report

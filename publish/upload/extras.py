@@ -5,51 +5,48 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-import pyarrow as pa
-
 from card.report import REPORT
 from gbc_shards import limits
 from gbc_shards.errors import GbcError
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import MANIFEST
 from gbc_shards.front_matter import README
-from gbc_shards.keys import among, key_list
 from gbc_shards.native.dataset import INFO, SHARD_FILES
 from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, release_root
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.source import Source
+from publish.mentions import KeyFinder, is_picture, spellings
 from publish.upload.bundle import Bundle
-from publish.upload.files import Role
+from publish.upload.snapshot import RepoSnapshot
 
-_PICTURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"%PDF")
 _GRAPH = re.compile(r"vertex_id|vertices|<gbc |# \[image\]")
-_QUOTED = re.compile(r"""(?=["']([^"'\n\\]+)\\?["'])""")
 
 
-def include(bundle: Bundle, folder: Location, names: Iterable[Source]) -> None:
-    """Add these files and folders, which lie in `folder`. They keep their paths below it."""
+def include(bundle: Bundle, repo: RepoSnapshot, folder: Location, names: Iterable[Source]) -> None:
+    """Add these files and folders, which lie in `folder`. Those in its release go to the repo's release."""
     for name in names:
         path = _path_in(folder, os.fspath(name))
         paths = [path] if (folder / path).exists() else [f"{path}/{file}" for file in (folder / path).files()]
         if not paths:
             raise GbcError(f"`include` names {name}, which has no files.")
-        merged = (folder / README, folder / REPORT, release_root(folder) / REPORT)  # with the repo's own
-        for inner in paths:
-            file = folder / inner
+        release = release_root(folder)
+        merged = (folder / README, folder / REPORT, release / REPORT)  # with the repo's own
+        for file in (folder / inner for inner in paths):
+            target = _path_in_repo(file, folder, release, repo)
             if file in merged:
                 bundle.included[file.name] = file
-            elif inner not in bundle.files:
-                _check_is_no_data(bundle, inner)
-                bundle.included[inner] = file
-                bundle.add(inner, file, Role.INDEX)
+            elif target not in bundle.files:
+                _check_is_no_data(bundle, repo, target)
+                bundle.included[target] = file
+                bundle.add(target, file, is_data=False)
 
 
 def _path_in(folder: Location, name: str) -> str:
-    """A name may start from the folder, or from the working directory, as a shell completes it."""
+    """Find what a name means. It may start from the folder, from its release, or from the working directory."""
     root = folder.local_path
     if not root:
         raise GbcError(f"`include` takes files of a local source, and {folder} is not one. Publish them from a folder.")
-    for start in (root, Path.cwd()):
+    for start in (root, Path(str(release_root(folder))), Path.cwd()):
         path = Path(os.path.abspath(start / Path(name).expanduser()))
         if root in path.parents and path.exists():
             inner = path.relative_to(root)
@@ -59,30 +56,40 @@ def _path_in(folder: Location, name: str) -> str:
     raise GbcError(f"`include` names {name}, which is no file or folder inside {folder}.")
 
 
-def _check_is_no_data(bundle: Bundle, path: str) -> None:
-    """Data goes up only as its manifest lists it, so that it has been verified."""
+def _path_in_repo(file: Location, folder: Location, release: Location, repo: RepoSnapshot) -> str:
+    """Keep a file's place, whether the release lies in a folder of its own here, in the repo, or in both."""
+    if release != folder:
+        return (
+            repo.in_release(file.path.removeprefix(release.path)[1:])
+            if file.path.startswith(f"{release.path}/")
+            else file.path
+        )
+    first = file.path.partition("/")[0]
+    is_in_release = (repo.release / first).files() and not (repo.top / first).files()
+    return repo.in_release(file.path) if is_in_release else file.path
+
+
+def _check_is_no_data(bundle: Bundle, repo: RepoSnapshot, path: str) -> None:
+    """Refuse data, which goes up only as its manifest lists it, so that it has been verified."""
     parts = PurePosixPath(path).parts
     is_listing = parts[-1] in (INFO, *SHARD_FILES) or path == MANIFEST or path.endswith((ALL_GRAPHS, GRAPH_TABLE))
-    if is_listing or parts[0] in FORMATS or bundle.owns(path) or path.startswith(f"{bundle.in_release(SPLITS)}/"):
+    if is_listing or parts[0] in FORMATS or bundle.owns(path) or path.startswith(f"{repo.in_release(SPLITS)}/"):
         raise GbcError(f"`include` takes in {path}, which readers would take for part of the dataset. Move it away.")
 
 
 def check_searchable(file: Location) -> None:
     """Refuse a file in which a held-out graph would go unnoticed."""
     is_text = file.stat().size <= limits.VALUE_BYTES and b"\0" not in file.head(limits.VALUE_BYTES)
-    if not is_text and not file.head(4).startswith(_PICTURES):
+    if not is_text and not is_picture(file):
         problem = "it is not a picture or a text of up to 64 MiB, so it cannot be searched for held-out graphs"
         raise GbcError(f"{file}: {problem}. Leave it out, or send it yourself with `hf upload`.")
 
 
-def check_no_graph_of(file: Location, keys: pa.ChunkedArray, kind: str) -> None:
-    """Refuse a file that has both graphs and one of these keys. `kind` says in the message what they are."""
-    text = "" if file.head(4).startswith(_PICTURES) else file.head(limits.VALUE_BYTES).decode(errors="replace")
-    if _GRAPH.search(text):
-        words = {file.name, *_QUOTED.findall(text), *re.split(r"""[\s,;"'\\]+""", text)}
-        stems = {os.path.splitext(word)[0] for word in words}  # a graph names its image, as in test/123.jpg
-        names = words | stems | {stem.rpartition("/")[2] for stem in stems}
-        found = among(keys, key_list(names))
-        if len(found):
-            problem = f"it has graphs, and names the {kind} sample {found[0].as_py()!r}"
-            raise GbcError(f"{file}: {problem}. Take that out of it, or leave the file out.")
+def check_no_graph_of(file: Location, keys: dict[str, list[str]]) -> None:
+    """Refuse a file that has both graphs and one of these keys, which are given by what the message calls them."""
+    text = "" if is_picture(file) else file.head(limits.VALUE_BYTES).decode(errors="replace")
+    if any(map(_GRAPH.search, spellings(text))):
+        for kind, own in keys.items():
+            if key := KeyFinder(own).first_in(f"{file.name}\n{text}"):
+                problem = f"it has graphs, and names the {kind} sample {key!r}"
+                raise GbcError(f"{file}: {problem}. Take that out of it, or leave the file out.")

@@ -1,4 +1,4 @@
-"""One run of `publish`, once it has its bundle: check and show the plan, stage what must be converted, and finish."""
+"""One run of `publish` or `retire`, once it has its bundle: check and show the plan, and then carry it out."""
 
 from dataclasses import dataclass, field
 
@@ -6,15 +6,18 @@ from huggingface_hub import constants
 
 from gbc_shards.errors import LOG, GbcError
 from gbc_shards.front_matter import README
-from gbc_shards.storage.hub import HubTree
 from publish.upload.bundle import Bundle
+from publish.upload.checks import check_plan
 from publish.upload.client import Client
-from publish.upload.plan import UploadPlan
-from publish.upload.pull_requests import Proposal
-from publish.upload.safety import check_plan
-from publish.upload.sending import send
-from publish.upload.staging import Staging
-from publish.upload.summary import Published, storage_warning, summary
+from publish.upload.converting import Conversions
+from publish.upload.documents import describe
+from publish.upload.files import Commit, RepoFile, not_yet_in
+from publish.upload.plan import UploadPlan, plan_data
+from publish.upload.snapshot import RepoSnapshot
+from publish.upload.summary import Published, storage_warning, summary, withdrawal_notes
+from publish.upload.transaction import Transaction
+
+_MOST_ROUNDS = 20  # past that many, someone else commits faster than we plan
 
 
 @dataclass
@@ -23,74 +26,111 @@ class Publication:
 
     client: Client
     bundle: Bundle
-    head: HubTree | None  # None if the repo is yet to be created
-    staging: Staging | None  # if the bundle's exports are converted on the way up
-    proposal: Proposal | None  # if the change is offered, and not committed
-    replace: bool
-    public: bool
-    tag: str | None
-    _plan: UploadPlan = field(init=False)
+    repo: RepoSnapshot
+    transaction: Transaction
+    conversions: Conversions | None = None
+    public: bool = False
+    tag: str | None = None
+    workers: int | None = None
+    plan: UploadPlan = field(init=False)
 
     def preview(self, dry_run: bool) -> Published:
-        """What is still to be done. Raises if it must not be done."""
-        client, staging = self.client, self.staging
-        proposed = self.proposal.head if self.proposal else None
-        if staging and self.head:
-            staging.find_in(self.head, proposed if self.proposal else client.head(staging.branch))
-            staging.fill(self.bundle, self.head)
-        self._plan = self._checked_plan(self.head)
-        result = summary(self._plan, self.tag, proposed.listing if proposed else None)
-        result.to_read = staging.bytes_to_read() if staging else 0
-        if self.public and self.head:
+        """Return what is still to be done. Raises if it must not be done."""
+        client, conversions, transaction = self.client, self.conversions, self.transaction
+        drafts = transaction.earlier_drafts() if self.repo.tree and (conversions or transaction.is_proposal) else []
+        if conversions:
+            conversions.find_on_hub(draft.start for draft in drafts)
+        plan = self._checked_plan(self.repo, self.bundle.replace or dry_run)
+        result = summary(plan, drafts[0].start.listing if drafts else {})
+        result.to_read = conversions.bytes_to_read() if conversions else 0
+        if self.public and self.repo.tree:
             result.notes.append("The repo exists, so `public=True` leaves its visibility as it is.")
-        if warning := storage_warning(client, self._plan, sum(result.uploads.values()), self.public):
-            result.notes.append(warning)
-            if not dry_run:
-                LOG.warning(warning)  # now, since the notes are seen only after the upload
+        warnings = [*(conversions.warnings if conversions else ()), *plan.warnings]
+        warnings += storage_warning(client, plan, sum(result.uploads.values()), self.public)
+        result.notes = [*(conversions.notes if conversions else ()), *result.notes, *warnings]
+        result.notes += withdrawal_notes(client, plan)
+        for warning in warnings if not dry_run else ():
+            LOG.warning(warning)  # now, since the notes are seen only after the upload
         return result
 
-    def carry_out(self, preview: Published, workers: int | None, progress: bool) -> Published:
-        """Change the repo, or its pull request, and say what was done."""
-        client, staging, proposal, result = self.client, self.staging, self.proposal, preview
-        head = self.head or client.create(self.public)
-        if staging and staging.missing:
-            if not proposal:
-                client.create_branch(staging.branch, head)
-            revision = proposal.revision() if proposal else staging.branch
-            staging.stage(client, revision, head, workers, progress)
-            head = client.pinned()
-            staging.fill(self.bundle, head)
-            try:
-                self._plan = self._checked_plan(head)
-            except GbcError as error:
-                raise GbcError(f"{error} The converted files wait on {revision}; delete it if you give up.") from None
-            result = self._with_real_figures(preview)
-        if not proposal:
-            head, result.commits = send(client, self._plan, head, self.replace)
-            if staging:
-                client.delete_branch(staging.branch)
-        elif self._plan.last_commit().paths:
-            head, result.commits = proposal.complete(self._plan, lambda: self._checked_plan(client.pinned()))
-            result.pull_request = f"{constants.ENDPOINT}/datasets/{client.repo_id}/discussions/{proposal.number}"
+    def carry_out(self, result: Published, progress: bool) -> Published:
+        """Change the repo, or its pull request, and complete the `result` of `preview`."""
+        client, transaction, plan = self.client, self.transaction, self.plan
+        if not self.repo.tree:
+            plan = self._checked_plan(self._read_repo(create=True), self.bundle.replace)
+        if plan.commit().paths:
+            assert plan.repo.tree
+            # This also shows at once whether we may write, which a draft would show only when it is merged.
+            asked = list(plan.uploads) if ".gitignore" in plan.repo.listing else [README]
+            client.check_not_ignored(asked, plan.uploads.keys(), transaction.is_proposal)
+        if self.conversions and self.conversions.missing:
+            plan = self._convert(self.conversions, plan, result, progress)
+        change = self._apply(plan)
+        transaction.finish(change)
+        head, draft = self.plan.repo.tree, transaction.draft
+        assert head
+        if transaction.is_proposal and change.paths and draft:
+            result.pull_request = f"{constants.ENDPOINT}/datasets/{client.repo_id}/discussions/{draft.number}"
+            head = draft.head()
         if self.tag:
             client.tag(self.tag, head)
-        result.commit = head.commit
+        result.commit, result.commits = head.commit, transaction.commits
+        result.notes += transaction.notes
         return result
 
-    def _checked_plan(self, head: HubTree | None) -> UploadPlan:
-        client, plan = self.client, UploadPlan(self.bundle, head, self.client.repo_id)
-        check_plan(plan, self.replace)
-        tagged = client.head(self.tag) if self.tag and head else None
-        if tagged and (tagged != head or plan.last_commit().paths):
-            raise GbcError(f"{client.repo_id}: the tag {self.tag} already marks another commit. Choose a new tag.")
-        if README in plan.documents:
-            client.check_card(plan.documents[README].decode())
+    def _convert(self, conversions: Conversions, plan: UploadPlan, result: Published, progress: bool) -> UploadPlan:
+        """Make and upload the files, and plan again with their real sizes and hashes."""
+        assert plan.repo.tree
+        draft = self.transaction.open_draft(plan.repo.tree, plan.commit())
+        conversions.upload(draft, progress)
+        try:
+            plan = self._checked_plan(self._read_repo(), self.bundle.replace)
+        except GbcError as error:
+            raise GbcError(f"{error} The converted files wait on {draft.revision}.") from None
+        real = summary(plan, {})
+        converted = {path: file.size for path, file in plan.uploads.items() if isinstance(file, RepoFile)}
+        result.uploads = {path: size for path, size in converted.items() if path in result.uploads} | real.uploads
+        result.deletions, result.replaced, result.card_diff = real.deletions, real.replaced, real.card_diff
         return plan
 
-    def _with_real_figures(self, preview: Published) -> Published:
-        """Once the files are converted, their sizes and their manifests are known."""
-        result = summary(self._plan, self.tag)
-        staged = {path: self.bundle.files[path].size for path in self._plan.uploads if path in preview.uploads}
-        result.uploads, result.notes = staged | result.uploads, list(dict.fromkeys([*preview.notes, *result.notes]))
-        result.is_new_repo, result.to_read = preview.is_new_repo, preview.to_read
-        return result
+    def _apply(self, plan: UploadPlan) -> Commit:
+        """Make the change, and return what a proposal offers.
+
+        Every round starts from the repo's real state, so a lost reply, someone else's commit and a rerun after a crash
+        all take the same path.
+        """
+        for _ in range(_MOST_ROUNDS):
+            change = plan.commit()
+            assert plan.repo.tree
+            if not change.paths:
+                return change
+            has_landed = self.transaction.apply(change, plan.repo.tree)
+            if has_landed and self.transaction.is_proposal:
+                return change
+            repo = self._read_repo()
+            lost = not_yet_in(repo.listing, {path: file for path, file in plan.uploads.items() if file.is_data})
+            if has_landed and lost:
+                raise GbcError(
+                    f"{repo.repo_id}: {min(lost)} differs from what was just sent. Check who else writes to it."
+                )
+            if has_landed:
+                self.transaction.draft = None
+            plan = plan if repo.tree == plan.repo.tree else self._checked_plan(repo, self.bundle.replace)
+        raise GbcError(f"{self.repo.repo_id} keeps changing while we publish. Check who else writes to it.")
+
+    def _read_repo(self, create: bool = False) -> RepoSnapshot:
+        tree = self.client.create(self.public) if create else self.client.pinned()
+        return self.repo if tree == self.repo.tree else RepoSnapshot.read(tree.repo, tree, self.bundle.root)
+
+    def _checked_plan(self, repo: RepoSnapshot, may_replace: bool) -> UploadPlan:
+        client = self.client
+        self.plan = plan = plan_data(self.bundle, repo)
+        describe(plan)
+        if not self.bundle.retired:  # which only takes copies away, and so is how a contradiction is ended
+            check_plan(plan, may_replace, self.workers)
+        tagged = client.head(self.tag) if self.tag and repo.tree else None
+        if tagged and (tagged != repo.tree or plan.commit().paths):
+            raise GbcError(f"{client.repo_id}: the tag {self.tag} already marks another commit. Choose a new tag.")
+        if README in plan.uploads:
+            client.check_card(plan.card.text)
+        return plan

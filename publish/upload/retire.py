@@ -5,16 +5,15 @@ from collections.abc import Callable
 from card.report import REPORT, ReportFile
 from gbc_shards.errors import GbcError
 from gbc_shards.export.configs import export_folder
-from gbc_shards.front_matter import README
 from gbc_shards.native.release import DEFAULT_VARIANT
 from gbc_shards.storage.hub import Token, trimmed
 from gbc_shards.storage.source import repo_named
-from publish.upload.bundle import Bundle, absent_folder, release_folder
+from publish.upload.bundle import Bundle, export_name
 from publish.upload.client import Client
-from publish.upload.plan import UploadPlan
-from publish.upload.safety import check_plan
-from publish.upload.sending import send
-from publish.upload.summary import Published, summary
+from publish.upload.publication import Publication
+from publish.upload.snapshot import RepoSnapshot, absent_folder
+from publish.upload.summary import Published
+from publish.upload.transaction import Transaction
 
 
 def retire(
@@ -54,50 +53,42 @@ def retire(
         head = client.head()
         if not head:
             raise GbcError(f"There is no dataset {repo_id}. Check the name; if it is private, run `hf auth login`.")
-        nothing = absent_folder()
-        bundle = Bundle(nothing, release_folder(nothing, head))
-        bundle.retired = _folders_named(name, UploadPlan(bundle, head, repo_id))
-        bundle.default = default
-        plan = UploadPlan(bundle, head, repo_id)
-        if not plan.exports and not any(map(plan.keeps, (*plan.remote_datasets, *plan.unreadable_datasets))):
+        repo = RepoSnapshot.read(repo_id, head)
+        bundle = Bundle(absent_folder(), default, replace=True, retired=_folders_named(name, repo))
+        publication = Publication(client, bundle, repo, Transaction(client, f"the retirement of {name}"))
+        result = publication.preview(dry_run=not yes)
+        if not publication.plan.exports and not publication.plan.kept_datasets:
             raise GbcError(
                 f"{name} is all the data that {repo_id} has. Publish what replaces it first, or delete the repo."
             )
-        check_plan(plan, may_replace=True)
-        if README in plan.documents:
-            client.check_card(plan.documents[README].decode())
-        result = summary(plan)
-        others = sorted(filter(bundle.owns, plan.untouched))
+        others = sorted(filter(bundle.owns, publication.plan.untouched))
         if others:
             result.notes.insert(0, f"Files that no manifest names stay: {len(others):,}, such as {others[0]}.")
-        if yes:
-            if on_plan:
-                on_plan(result)
-            head, result.commits = send(client, plan, head, replace=True)
-            result.commit = head.commit
-        return result
+        if yes and on_plan:
+            on_plan(result)
+        return publication.carry_out(result, progress=False) if yes else result
 
 
-def _folders_named(name: str, repo: UploadPlan) -> set[str]:
-    """The card and the report count too, since they may list what was deleted by other means."""
-    made_from = {folder: manifest.variant for folder, manifest in repo.remote_exports.items()}
-    for config_name, config in repo.old_card.entries("configs").items():
+def _folders_named(name: str, repo: RepoSnapshot) -> set[str]:
+    """Find what a name stands for. The card and the report count too: they may list what was deleted by other means."""
+    made_from = {folder: export.manifest.variant for folder, export in repo.exports.items()}
+    for config_name, config in repo.card.entries("configs").items():
         if folder := export_folder(config):
             made_from.setdefault(folder, config_name)
-    report = ReportFile(repo.head / repo.bundle.in_release(REPORT)).report
-    natives = {variant: repo.bundle.in_release(variant) for variant in (report.variants if report else ())}
-    natives |= {d.variant: d.folder.parent.path for d in (*repo.remote_datasets, *repo.unreadable_datasets)}
+    report = ReportFile(repo.release / REPORT).report
+    natives = {variant: repo.in_release(variant) for variant in (report.variants if report else ())}
+    natives |= {d.variant: d.folder.parent.path for d in repo.datasets}
     natives.pop(DEFAULT_VARIANT, None)  # a lone dataset is the repo itself
 
     choices: dict[str, set[str]] = {}
     for folder, variant in made_from.items():
-        for choice in (folder or "buckets", folder.rpartition("/")[2] or "buckets", variant):
+        for choice in (export_name(folder), export_name(folder).rpartition("/")[2], variant):
             choices.setdefault(choice, set()).add(folder)
     for variant, folder in natives.items():
         choices.setdefault(variant, set()).add(folder)
     spelt = name.strip().strip("/")
     found = [spelt] if spelt in choices else [choice for choice in choices if choice.lower() == spelt.lower()]
     if len(found) != 1:
-        listed = ", ".join(sorted({*natives, *(folder or "buckets" for folder in made_from)})) or "none"
+        listed = ", ".join(sorted({*natives, *map(export_name, made_from)})) or "none"
         raise GbcError(f"{repo.repo_id} has no variant or export {name!r}. It has: {listed}.")
     return choices[found[0]]

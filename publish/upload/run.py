@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from gbc_shards.errors import GbcError, redacted
-from gbc_shards.export.convert import Options
 from gbc_shards.export.format import SUBSET
+from gbc_shards.export.request import Options
 from gbc_shards.native.release import open_release
 from gbc_shards.storage.hub import Token, trimmed
 from gbc_shards.storage.location import Location
@@ -16,12 +16,13 @@ from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate, repo_named
 from gbc_shards.verify import verify
 from publish.upload import extras
-from publish.upload.bundle import Bundle, absent_folder, release_folder
-from publish.upload.client import Client
+from publish.upload.bundle import Bundle
+from publish.upload.client import CAN_PROPOSE, PROPOSAL_NEEDS, Client
+from publish.upload.converting import Conversions, scratch_folder
 from publish.upload.publication import Publication
-from publish.upload.pull_requests import Proposal
-from publish.upload.staging import Staging, scratch_folder
+from publish.upload.snapshot import RepoSnapshot, absent_folder
 from publish.upload.summary import Published
+from publish.upload.transaction import Transaction
 
 
 def publish(
@@ -32,6 +33,7 @@ def publish(
     dry_run: bool = False,
     public: bool = False,
     replace: bool = False,
+    force: bool = False,
     pull_request: bool = False,
     tag: str | None = None,
     include: Source | Sequence[Source] = (),
@@ -68,7 +70,9 @@ def publish(
         to: The format to convert to while uploading. Only a few of its files are on the disk at a time.
         dry_run: Work out what would change, and change nothing.
         public: Make a new repo public. An existing one keeps its visibility.
-        replace: Allow published data to be changed or deleted. Adding variants or splits does not need it.
+        replace: Allow published data to be changed or deleted. Adding variants or splits does not need it. The
+            repo's exports that `folder` lacks are then brought up to date too, each with its own settings.
+        force: Publish a folder that lacks the repo's latest changes, and so undo them. Removed samples stay refused.
         pull_request: Propose the change as one pull request, which needs no write access.
         tag: A tag for the published commit.
         include: More files or folders in `folder` to publish. "README.md" replaces the prose of the repo's card.
@@ -86,45 +90,46 @@ def publish(
         A `Published`: the files sent and deleted, the commit, notes, and code that loads the dataset.
 
     Raises:
-        GbcError: If the data has faults, would leak held-out graphs or contradicts the repo, or the Hub refuses.
+        GbcError: If the data has faults, would leak held-out graphs, is behind the repo or contradicts it, or if the
+            Hub refuses.
     """
-    repo_id, notes = repo_named(repo_id), list[str]()
+    repo_id = repo_named(repo_id)
     options = Options(to or "", variant, split, where, keys, shuffle, limit, image, caption, base, shard_size)
-    _check_arguments(folder, options, revision, tag, subset_name, pull_request)
-    with Client(repo_id, trimmed(token), timeout) as client, ExitStack() as stack:
+    _check_arguments(options, revision, tag, subset_name, pull_request)
+    client = Client(repo_id, trimmed(token), timeout, PROPOSAL_NEEDS if pull_request else CAN_PROPOSE)
+    with client, ExitStack() as stack:
         source = open_release(locate(folder, revision, token, storage_options)) if to else None
         place = (source.top or source.root) if source else _verified(folder, workers, progress)
-        head = client.head()
-        if pull_request and not head:
+        bundle = Bundle(absent_folder() if source else place, default, replace or force, force, converted_from=source)
+        repo = RepoSnapshot.read(repo_id, client.head(), bundle.root)
+        if pull_request and not repo.tree:
             raise GbcError(f"There is no dataset {repo_id} to propose a change to. Check the name, and your login.")
-        repo, staging = Location(head) if head else absent_folder(), None
-        if source:
-            scratch = stack.enter_context(scratch_folder(repo_id))
-            staging = Staging.planned(source, scratch, options, repo, subset_name, workers, notes)
-            bundle = Bundle(scratch.root, release_folder(scratch.root, head), default)
-            staging.fill(bundle, head)
-        else:
-            bundle = Bundle(place, release_folder(place, head), default)
+        if not source:
             bundle.gather(repo, subset_name)
+        conversions = None
+        if source or (bundle.release and repo.exports):
+            conversions = Conversions(bundle, repo, stack.enter_context(scratch_folder(repo_id)), workers)
+            if source:
+                conversions.add_asked(source, options, subset_name)
+            conversions.add_updates()
         if subset_name and not any(folder.endswith(f"{SUBSET}-{subset_name}") for folder in bundle.exports):
             raise GbcError("`subset_name` names a config made with `where`, `keys` or `limit`, and there is none.")
-        extras.include(bundle, place, [include] if isinstance(include, str | os.PathLike) else include)
+        extras.include(bundle, repo, place, [include] if isinstance(include, str | os.PathLike) else include)
 
-        proposal = Proposal(client, bundle.subject) if pull_request else None
-        publication = Publication(client, bundle, head, staging, proposal, replace or dry_run, public, tag)
+        transaction = Transaction(client, bundle.subject, pull_request)
+        publication = Publication(client, bundle, repo, transaction, conversions, public, tag, workers)
         preview = publication.preview(dry_run)
-        preview.notes[:0] = notes
         if dry_run:
             return preview
-        if staging:
-            staging.check_room(workers, bundle)
+        if conversions:
+            conversions.check_room()
         if on_plan:
             on_plan(preview)
-        return publication.carry_out(preview, workers, progress)
+        return publication.carry_out(preview, progress)
 
 
 def _check_arguments(
-    folder: Source, options: Options, revision: str | None, tag: str | None, subset_name: str | None, pull_request: bool
+    options: Options, revision: str | None, tag: str | None, subset_name: str | None, pull_request: bool
 ) -> None:
     for name, word in (("tag", tag), ("subset_name", subset_name)):
         if word is not None and not re.fullmatch(r"\w[\w.-]{0,99}", word):
@@ -142,7 +147,8 @@ def _verified(folder: Source, workers: int | None, progress: bool) -> Location:
             f"{redacted(folder)}: there is no such folder. To convert another source on the way up, add `to`."
         )
     root = Output.at(folder).root
-    if faults := verify(root.local_path or folder, workers=workers, progress=progress).faults:
+    found = verify(root.local_path or folder, workers=workers, progress=progress).faults
+    if faults := [fault for fault in found if fault.check != "card"]:  # the configs are made anew from the exports
         first = next((fault for fault in faults if fault.check == "held-out"), faults[0])
         raise GbcError(f"Nothing was published: {first}. `gbc-webmix verify` lists every fault.")
     return root

@@ -5,27 +5,16 @@ from dataclasses import dataclass
 
 from gbc_shards.export.configs import export_folder
 from gbc_shards.front_matter import README
-from gbc_shards.storage.output import STATE
+from gbc_shards.history import History
+from gbc_shards.storage.location import Location
+from publish.upload.bundle import export_name
 from publish.upload.client import Client
-from publish.upload.files import Listing, RepoFile, not_yet_in
+from publish.upload.files import Document, Listing, RepoFile, not_yet_in
 from publish.upload.plan import UploadPlan
+from publish.upload.snapshot import holds_samples
+from publish.upload.transaction import is_upload_request
 
 _FREE_PRIVATE_BYTES = 100e9
-_HISTORY_NOTE = """\
-The repo's older commits still serve every graph and sample that this replaces or withdraws. The following purges \
-them, and cannot be undone. Afterwards, delete any other branch and the refs of pull requests on the repo's pages.
-
-from huggingface_hub import HfApi
-api, repo = HfApi(), dict(repo_id="{repo}", repo_type="dataset")
-def hashes(revision):
-    files = api.list_repo_tree(revision=revision, recursive=True, **repo)
-    return {{file.lfs.sha256 if file.lfs else file.xet_hash for file in files if hasattr(file, "lfs")}}
-withdrawn = set().union(*(hashes(commit.commit_id) for commit in api.list_repo_commits(**repo))) - hashes("main")
-api.permanently_delete_lfs_files(lfs_files=[f for f in api.list_lfs_files(**repo) if f.file_oid in withdrawn], **repo)
-for tag in api.list_repo_refs(**repo).tags:
-    api.delete_tag(tag=tag.name, **repo)
-api.super_squash_history(**repo)
-"""
 
 
 @dataclass
@@ -61,56 +50,78 @@ class Published:
     pull_request: str | None = None
 
 
-def summary(plan: UploadPlan, tag: str | None = None, proposed: Listing | None = None) -> Published:
-    """The uploads leave out what the Hub copies from another branch, and what a pull request has `proposed` already."""
-    files, notes = plan.bundle.files, plan.notes.copy()
-    sizes = {path: files[path].size for path in plan.uploads if not isinstance(files[path], RepoFile)}
-    sizes |= {path: len(content) for path, content in plan.documents.items() if not path.startswith(STATE)}
-    unsent = not_yet_in(proposed or {}, plan.uploads | plan.documents)
-    for folder, export in plan.bundle.exports.items():
-        if export.manifest.is_subset:
+def summary(plan: UploadPlan, staged: Listing) -> Published:
+    """Sum a plan up. The uploads leave out what the Hub copies, and what an earlier run has `staged` already."""
+    bundle, notes = plan.bundle, plan.notes.copy()
+    for folder, export in bundle.exports.items():
+        if folder in bundle.updated:
+            notes.append(f"The repo's {export_name(folder)} is brought up to date too, with its own settings.")
+        elif export.manifest.is_subset:
             chosen = [f"`{name}`" for name in ("where", "keys", "limit") if getattr(export.manifest.settings, name)]
             what = f"only a subset of {export.manifest.variant}, made with {' and '.join(chosen)}"
-            notes.append(f"{folder or 'buckets'} is {what}.")
-    if plan.replaced:
-        tag_again = f'api.create_tag(tag="{tag}", **repo)\n' if tag else ""
-        notes.append(_HISTORY_NOTE.format(repo=plan.repo_id) + tag_again)
+            notes.append(f"{export_name(folder)} is {what}.")
+    if bundle.force and plan.lineage.lacking:
+        notes.append(f"This undoes: {'; '.join(map(str, plan.lineage.lacking))}.")
+    unsent = not_yet_in(staged, plan.uploads)
+    used = {file.source for file in bundle.local_files()} | {bundle.card_folder / README, bundle.report_file}
+    used |= {figure.source for path, figure in bundle.figures.items() if path in plan.wanted}
     return Published(
-        uploads={path: size for path, size in sizes.items() if path in unsent},
+        uploads={path: file.size for path, file in unsent.items() if not isinstance(file, RepoFile)},
         deletions=plan.deletions,
         replaced=plan.replaced,
-        left_behind=plan.bundle.left_behind(),
+        left_behind=[path for path in bundle.root.files() if bundle.root / path not in used],
         card_diff=_card_diff(plan),
         snippet=_snippet(plan),
         notes=notes,
-        is_new_repo=plan.tree is None,
+        is_new_repo=plan.repo.tree is None,
     )
 
 
-def storage_warning(client: Client, plan: UploadPlan, coming: int, public: bool) -> str | None:
-    """What to say if the coming bytes would take a private repo past the free storage."""
+def storage_warning(client: Client, plan: UploadPlan, coming: int, public: bool) -> list[str]:
+    """Say so if the coming bytes would take a private repo past the free storage."""
     if not coming:
-        return None
-    is_private, in_all_commits = client.storage() if plan.tree else (not public, 0)
-    in_newest_commit = sum(file.size for file in plan.remote.values())  # the Hub's own count can lag behind
+        return []
+    is_private, in_all_commits = client.storage() if plan.repo.tree else (not public, 0)
+    in_newest_commit = sum(file.size for file in plan.repo.listing.values())  # the Hub's own count can lag behind
     stored = max(in_all_commits, in_newest_commit) + coming
     if not is_private or stored <= _FREE_PRIVATE_BYTES:
-        return None
-    return (
-        f"{plan.repo_id} would store {stored / 1e9:,.0f} GB as a private repo, and a free account has 100 GB for all "
-        "its private repos. Make it public, or check your plan: the Hub stops the upload at that limit."
-    )
+        return []
+    return [
+        f"{plan.repo.repo_id} would store {stored / 1e9:,.0f} GB as a private repo, and a free account has 100 GB for "
+        "all its private repos. Make it public, or check your plan: the Hub stops the upload at that limit."
+    ]
+
+
+def withdrawal_notes(client: Client, plan: UploadPlan) -> list[str]:
+    """Say where withdrawn data lives on: in older commits, and in open requests. An append withdraws nothing."""
+    repo, kinds = plan.repo, {change.kind for change in plan.lineage.news}
+    is_takedown = len(plan.lineage.history.removed) > len(repo.history.removed)
+    if not plan.replaced or (kinds == {"added"} and not is_takedown and not plan.lineage.lacking):
+        return []
+    notes = [f"The repo's older commits still serve what this withdraws. `gbc-webmix purge {repo.repo_id}` deletes it."]
+    published, removed, risky = {file.oid for file in repo.listing.values()}, set(plan.lineage.history.removed_keys), []
+    for request in client.requests() if is_takedown else ():
+        tree = None if is_upload_request(request) else client.head(f"refs/pr/{request.num}")
+        has_data = tree and any(holds_samples(path) and f.oid not in published for path, f in tree.listing.items())
+        if tree and has_data and not removed <= set(History.read(Location(tree) / repo.release.path).removed_keys):
+            risky.append(f"{request.num} ({request.title[:100]!r}, by {request.author})")
+    if risky:
+        notes.append(f"Merging these open pull requests could bring removed samples back: {', '.join(risky)}.")
+    return notes
 
 
 def _card_diff(plan: UploadPlan) -> str:
-    old = plan.old_card.text if README in plan.remote else ""
-    new = plan.documents[README].decode() if README in plan.documents else old
-    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), f"{plan.repo_id}/{README}", README, lineterm="")
+    old = plan.repo.card.text if README in plan.repo.listing else ""
+    sent = plan.uploads.get(README)
+    new = sent.content.decode() if isinstance(sent, Document) else old
+    lines = difflib.unified_diff(
+        old.splitlines(), new.splitlines(), f"{plan.repo.repo_id}/{README}", README, lineterm=""
+    )
     return "\n".join(lines)
 
 
 def _snippet(plan: UploadPlan) -> str:
-    repo, configs = f'"{plan.repo_id}"', plan.card.entries("configs")
+    repo, configs = f'"{plan.repo.repo_id}"', plan.card.entries("configs")
     ours = [name for name, config in configs.items() if export_folder(config) in plan.bundle.exports]
     if ours:
         what = repo if plan.card.default_config in ours or len(configs) == 1 else f'{repo}, "{ours[0]}"'

@@ -5,6 +5,7 @@ the clients were seen to need; its rules imitate the Hub's documentation. `reset
 """
 
 import base64
+import fnmatch
 import hashlib
 import json
 import re
@@ -21,6 +22,7 @@ R = r"(?P<repo>[^/]+/[^/]+)"
 API = "/api/datasets/" + R
 ROUTES = [
     ("POST", "/api/repos/create", "create"),
+    ("DELETE", "/api/repos/delete", "delete_repo"),
     ("GET", "/api/whoami-v2", "whoami"),
     ("POST", "/api/validate-yaml", "validate"),
     ("POST", API + "/preupload/(?P<rev>[^/]+)", "preupload"),
@@ -120,6 +122,8 @@ class LoopbackHub:
         self.quota = None  # the bytes that uploads may bring all blobs to
         self.page, self.chunk = 1000, None  # entries in a page of a listing, and bytes in a part of an upload
         self.cas, self.xet_v2 = None, False  # "local:///dir" lets Xet uploads run
+        self.absent_routes = set()  # which answer 501, as those of pull requests do on KohakuHub
+        self.deletes_request_refs = False  # the Hub is known to do that only on its pages
 
     def start(self):
         threading.Thread(target=self.srv.serve_forever, args=(0.02,), daemon=True).start()
@@ -220,6 +224,16 @@ class LoopbackHub:
         self.repos[repo]["private"] = j.get("private", j.get("visibility") == "private")
         return 200, {"url": url}, {}
 
+    def r_delete_repo(self, q):
+        self.at(repo := f"{q.json()['organization']}/{q.json()['name']}")
+        del self.repos[repo]
+        return 200, {}, {}
+
+    def is_tracked(self, files, path):
+        """Whether a revision's `.gitattributes` sends that path to large-file storage."""
+        rules = self.blobs[files[".gitattributes"]["key"]].decode().splitlines() if ".gitattributes" in files else []
+        return any(fnmatch.fnmatch(path, rule.split()[0]) for rule in rules if "filter=lfs" in rule)
+
     def r_validate(self, q):
         if fault := card_fault(q.json()["content"]):
             return 400, {"errors": [{"message": fault}], "warnings": []}, {}
@@ -229,6 +243,7 @@ class LoopbackHub:
         files, out = self.at(repo, rev)[2], []
         for f in q.json()["files"]:
             big = f["path"].endswith(LFS_EXT) or f["size"] > 10_000_000 or b"\0" in base64.b64decode(f["sample"])
+            big = big or self.is_tracked(files, f["path"])
             ignored = ".gitignore" in files and f["path"].encode() in self.blobs[files[".gitignore"]["key"]].split()
             e = {
                 "path": f["path"],
@@ -290,7 +305,7 @@ class LoopbackHub:
         r, head, files = self.at(repo, rev)
         if rev not in r["branches"]:
             raise Refusal(404, "not a branch", "RevisionNotFound")
-        files = dict(files)
+        files, added_large = dict(files), []
         for line in q.body.splitlines():
             j = json.loads(line)
             k, v = j["key"], j["value"]
@@ -313,6 +328,7 @@ class LoopbackHub:
                     else {"lfs": {"oid": oid, "size": size, "pointerSize": len(ptr)}}
                 )
                 files[v["path"]] = {"key": oid, "oid": git_oid(ptr), "size": size, **big}
+                added_large.append(v["path"])
             elif k in ("deletedFile", "deletedFolder"):
                 gone = [
                     p
@@ -323,6 +339,11 @@ class LoopbackHub:
                     raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
                 for p in gone:
                     del files[p]
+        untracked = [p for p in added_large if not p.endswith(LFS_EXT) and not self.is_tracked(files, p)]
+        if untracked:  # the Hub appends a rule for each by itself
+            rules = self.blobs[files[".gitattributes"]["key"]] if ".gitattributes" in files else b""
+            rules += "".join(f"{p} filter=lfs diff=lfs merge=lfs -text\n" for p in untracked).encode()
+            files[".gitattributes"] = self.regular(rules)
         reply, page = {}, f"{self.url}/datasets/{repo}"
         if q.query.get("create_pr") == ["1"]:
             num = self.open_pull(q, repo, json.loads(q.body.splitlines()[0])["value"]["summary"])
@@ -366,7 +387,9 @@ class LoopbackHub:
         return 200, {"count": len(pulls), "start": 0, "discussions": pulls}, {}
 
     def r_pull(self, q, repo, num):
-        return 200, self.at(repo)[0]["pulls"][int(num) - 1] | {"filesWithConflicts": self.merged(repo, num)[1]}, {}
+        r = self.at(repo)[0]
+        conflicts = self.merged(repo, num)[1] if f"refs/pr/{num}" in r["branches"] else []
+        return 200, r["pulls"][int(num) - 1] | {"filesWithConflicts": conflicts}, {}
 
     def r_pull_status(self, q, repo, num):
         self.pull_still_open(repo, num)["status"] = q.json()["status"]
@@ -413,10 +436,19 @@ class LoopbackHub:
         gone = q.json()["deletions"]
         for key in gone["sha"]:
             self.blobs.pop(key, None)
-        if gone["rewriteHistory"]:  # the real Hub's commits would get new ids too
-            commits = self.at(repo)[0]["commits"]
-            for sha, files in commits.items():
-                commits[sha] = {path: file for path, file in files.items() if file["key"] not in gone["sha"]}
+        if gone["rewriteHistory"]:  # a commit that loses a file gets another id
+            r, renamed = self.at(repo)[0], {}
+            for sha, files in list(r["commits"].items()):
+                kept = {path: file for path, file in files.items() if file["key"] not in gone["sha"]}
+                if kept != files:
+                    renamed[sha] = git_oid(sha.encode())
+                    r["commits"][renamed[sha]] = kept
+                    del r["commits"][sha]
+            r["parents"] = {renamed.get(sha, sha): renamed.get(old, old) for sha, old in r["parents"].items()}
+            for kind in ("branches", "tags"):
+                r[kind] = {name: renamed.get(sha, sha) for name, sha in r[kind].items()}
+            for pull in r["pulls"]:
+                pull["from"] = renamed.get(pull["from"], pull["from"])
         return 200, {}, {}
 
     def r_info(self, q, repo, rev):
@@ -456,6 +488,8 @@ class LoopbackHub:
         return 200, {}, {}
 
     def r_delete_ref(self, q, repo, kind, name):
+        if name.startswith("refs/pr/") and not self.deletes_request_refs:
+            raise Refusal(400, f"Invalid reference for a branch: {name}")
         if not self.at(repo)[0]["tags" if kind == "tag" else "branches"].pop(name, None):
             raise Refusal(404, "Invalid rev id", "RevisionNotFound")
         return 200, {}, {}
@@ -559,6 +593,8 @@ class Handler(BaseHTTPRequestHandler):
                             raise Refusal(503, "Service unavailable")
                         if isinstance(fault, tuple):
                             raise Refusal(fault[0], fault[2] if fault[2:] else "injected", headers=fault[1])
+                        if name in hub.absent_routes:
+                            raise Refusal(501, "Not implemented")
                         hub.check_token(self, name, hit.groupdict().get("repo"))
                         reply = getattr(hub, "r_" + name)(
                             self, **{k: v and unquote(v) for k, v in hit.groupdict().items()}

@@ -1,9 +1,10 @@
 """What an edit does to a release's samples, and the corrected graphs that it takes from a file."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,24 +13,25 @@ import pyarrow as pa
 
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.graph.model import COUNT_NAMES, graph_counts, named_counts
-from gbc_shards.graph.record import RecordDecoder, encode_record
+from gbc_shards.graph.record import encode_record
 from gbc_shards.graph.repair import REPAIRS, repair
 from gbc_shards.images.pixels import has_shape
 from gbc_shards.jobs.journal import Journal
 from gbc_shards.jobs.tasks import Task, run_tasks
 from gbc_shards.keys import KeyIndex, joined, key_list
 from gbc_shards.native.dataset import Dataset
+from gbc_shards.native.held_out import keys_by_graph
 from gbc_shards.native.manifest import read_keys
 from gbc_shards.native.reader import Reader
 from gbc_shards.native.samples import Part
 from gbc_shards.native.store import Store, store_writer
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
-from gbc_shards.values import identical
+from gbc_shards.verify.copies import is_same_graph as is_same_graph
 from publish.building.pack.graph_file import Chunk, GraphFile, parse_line
 
 _CHUNK_LINES = 256
-_STORE = "corrections.db"
+_STORE, _UNWANTED = "corrections.db", "unwanted"
 _FIGURES = pa.schema({"key": pa.string()} | dict.fromkeys(("graph_bytes", *COUNT_NAMES, *REPAIRS), pa.int64()))
 
 
@@ -38,10 +40,10 @@ class Correction(msgspec.Struct, array_like=True, gc=False):
 
     line: int
     key: str
-    record: bytes
-    counts: dict[str, Any]  # as the metadata has them
-    repairs: dict[str, int]
-    stated_size: Any
+    record: bytes = b""
+    counts: dict[str, Any] = {}  # as the metadata has them
+    repairs: dict[str, int] = {}
+    stated_size: Any = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Corrections:
 
     figures: pa.Table = field(default_factory=_FIGURES.empty_table)  # each key, with its values in the manifests
     file: Location | None = None
+    sha256: str = ""  # of the graphs
 
     def reader(self) -> Callable[[str], Correction | None]:
         """Gives the correction of a key, if it has one."""
@@ -110,20 +113,9 @@ class StoredGraphs:
         return None
 
 
-def is_same_graph(record: bytes | None, other: bytes | None) -> bool:
-    """Another writer, or another version of zstd, gives one graph other bytes."""
-    if record == other or record is None or other is None:
-        return record == other
-    try:
-        graph, other_graph = (RecordDecoder()(stored) for stored in (record, other))
-    except DataError:  # a damaged graph is one to correct
-        return False
-    return identical(graph and graph.json_form(), other_graph and other_graph.json_form())
-
-
 def read_corrections(
     file: GraphFile,
-    stored: StoredGraphs,
+    datasets: list[Dataset],
     removed: set[str],
     scratch: Output,
     workers: int | None,
@@ -132,6 +124,8 @@ def read_corrections(
 ) -> Corrections:
     """Repair the graphs of a file, and keep those that would change a sample. `notes` is told of the others."""
     journal, tables = Journal(scratch, "graphs"), [_FIGURES.empty_table()]
+    journal.save_piece(_UNWANTED, [*removed, *keys_by_graph(datasets, with_graph=False).to_pylist()])
+    _unwanted_keys.cache_clear()
     tasks = (
         Task(partial(_repair_chunk, journal, file, chunk), file.name, sum(len(text) for _, text in chunk.lines))
         for chunk in file.chunks(_CHUNK_LINES)
@@ -139,16 +133,17 @@ def read_corrections(
     pieces = run_tasks(tasks, workers, progress, unit="B", total=file.json_bytes)
     if not pieces:
         raise GbcError(f"{file.name}: there is no graph in it. Check the file.")
-    sorter = _Sorter(file, stored, removed)
+    sorter, digest = _Sorter(file, StoredGraphs(datasets), removed), hashlib.sha256()
     with scratch.staged(_STORE) as staged, store_writer(staged, "corrections") as add:
         for name in pieces:
             taken = list(filter(sorter.takes, journal.piece(name, list[Correction])))
             for correction in taken:
                 add(correction.key, msgspec.msgpack.encode(correction))
+                digest.update(correction.record)
             tables.append(pa.Table.from_pylist(list(map(_figures, taken)), _FIGURES))
             journal.discard([name])
     notes += notes_on(sorter.remarks, "graphs")
-    return Corrections(pa.concat_tables(tables).combine_chunks(), scratch.root / _STORE)
+    return Corrections(pa.concat_tables(tables).combine_chunks(), scratch.root / _STORE, digest.hexdigest())
 
 
 def _repair_chunk(journal: Journal, file: GraphFile, chunk: Chunk) -> str:
@@ -163,9 +158,15 @@ def _repair_chunk(journal: Journal, file: GraphFile, chunk: Chunk) -> str:
             raise _bad_line(file, number, error.problem if isinstance(error, DataError) else str(error)) from None
         size = line.graph.get("img_size")
         corrections.append(Correction(number, line.key, record, graph_counts(linked), repairs, size))
-    name = str(chunk.lines[0][0])
-    journal.save_piece(name, corrections)
+    name, unwanted = str(chunk.lines[0][0]), _unwanted_keys(journal)
+    journal.save_piece(name, [Correction(c.line, c.key) if c.key in unwanted else c for c in corrections])
     return name
+
+
+@lru_cache(maxsize=1)
+def _unwanted_keys(journal: Journal) -> set[str]:
+    """Those of held-out and removed samples, whose graphs must not reach the disk even for a moment."""
+    return set(journal.piece(_UNWANTED, list[str]))
 
 
 def _figures(correction: Correction) -> dict[str, Any]:

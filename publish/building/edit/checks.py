@@ -9,10 +9,10 @@ from gbc_shards.jobs.journal import Journal
 from gbc_shards.native.dataset import GRAPHS, IMAGES, META
 from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
 from gbc_shards.native.manifest import summarize_manifest
-from gbc_shards.native.release import DEFAULT_VARIANT, Release, release_root, split_list_names, split_name
+from gbc_shards.native.release import Release, release_root, split_list_names, split_name
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
-from gbc_shards.verify.keys import disagreement
+from gbc_shards.verify.copies import first_disagreement
 
 
 def check_no_stopped_variant(output: Output) -> None:
@@ -25,10 +25,8 @@ def check_no_stopped_variant(output: Output) -> None:
 
 def check_not_a_part(release: Release) -> None:
     """Refuse a variant's or a split's folder, and a release whose card and exports lie above it."""
-    first = release.datasets[0]
-    if first.variant != DEFAULT_VARIANT and first.folder.levels_below(release.root) < 2:
-        whole = first.folder.parent.parent
-        raise GbcError(f"{release.root} is a part of a release, whose parts must stay alike. Give {whole}.")
+    if release.whole != release.root:
+        raise GbcError(f"{release.root} is a part of a release, whose parts must stay alike. Give {release.whole}.")
     above = release.root.parent
     if release.root == release.top and _lists_exports(above) and release_root(above).path == release.root.name:
         raise GbcError(f"{release.root} has its card and its exports in the folder above it. Give {above}.")
@@ -60,10 +58,9 @@ def check_all_here(release: Release) -> None:
         lacking = splits - {dataset.split for dataset in datasets}
         if lacking:
             raise DataError(f"split {min(lacking)} is missing", remedy, datasets[0].folder.parent)
-    for variant in release.variants[1:]:
-        problem = disagreement(release.of(variant), release.of(release.variants[0]))
-        if problem:
-            raise GbcError(f"The variants contradict each other: {problem}. Run `gbc-webmix verify`.")
+    fault = first_disagreement(release.datasets, release.history) if len(release.variants) > 1 else None
+    if fault:
+        raise GbcError(f"The variants contradict each other: {fault}. Run `gbc-webmix verify`.")
 
 
 def finished_manifest(place: Location) -> Manifest:

@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 
 from gbc_shards import limits
 from gbc_shards.errors import GbcError
+from gbc_shards.graph.repair import REPAIRS
 from gbc_shards.jobs.tasks import Task, run_tasks
 from gbc_shards.keys import among, key_list
 from gbc_shards.native.archive import ArchiveWriter
@@ -262,7 +263,9 @@ def _corrected(table: pa.Table, corrections: Corrections) -> pa.Table:
     new = figures.take(pc.index_in(table["key"].cast(pa.string()), figures["key"].combine_chunks()))
     for name in set(figures.column_names[1:]) & set(table.column_names):
         if pa.types.is_integer(table[name].type):
-            table = _with_column(table, name, pc.coalesce(new[name], table[name].cast(pa.int64())))
+            # A corrected graph may start from the stored one, which needs no repair but has had some.
+            combine = pc.max_element_wise if name in REPAIRS else pc.coalesce
+            table = _with_column(table, name, combine(new[name], table[name].cast(pa.int64())))
     return table
 
 

@@ -8,16 +8,18 @@ from typing import Any
 import pyarrow.compute as pc
 
 from gbc_shards.errors import GbcError
+from gbc_shards.history import History
 from gbc_shards.images.encoding import AVIF_SPEED, Encoding
 from gbc_shards.jobs.journal import Job, Journal
 from gbc_shards.native.dataset import INFO, Dataset, Provenance
 from gbc_shards.native.manifest import read_manifest
 from gbc_shards.native.release import Release, dataset_folders, open_dataset, open_release, release_root
+from gbc_shards.report_file import REPORT
 from gbc_shards.rows.survey import survey
 from gbc_shards.storage.location import is_in_hub_cache
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
-from gbc_shards.verify.keys import disagreement
+from gbc_shards.verify.copies import first_disagreement
 from publish.building.shards import check_whole
 from publish.building.variant.reencoding import Estimate, Reencoding
 from publish.report import write_report
@@ -63,14 +65,16 @@ def variant(
         revision, token, storage_options: For a Hub source, and for fsspec.
     """
     encoding = _encoding(name, speed)
-    if from_variant and "/" in from_variant:
-        release = open_release(locate(from_variant, revision, token, storage_options))
-        from_variant = None
-    else:
-        release = open_release(locate(source, revision, token, storage_options))
-        is_own = release.root.tree.is_local and not is_in_hub_cache(release.root)
-        if out is None and not (is_own and release.datasets[0].folder.levels_below(release.root) == 2):
-            raise GbcError(f"{release.root} is not a local release. Give `out`, the folder to make {encoding} in.")
+    is_other_source = bool(from_variant and "/" in from_variant)
+    place = locate(from_variant if from_variant and is_other_source else source, revision, token, storage_options)
+    release, from_variant = open_release(place), None if is_other_source else from_variant
+    is_own = release.root.tree.is_local and not is_in_hub_cache(release.root)
+    if (
+        out is None
+        and not is_other_source
+        and not (is_own and release.datasets[0].folder.levels_below(release.root) == 2)
+    ):
+        raise GbcError(f"{release.root} is not a local release. Give `out`, the folder to make {encoding} in.")
     output = Output.at(source if out is None else out, storage_options)
     if out is None or output.root == release.top:
         output = Output(release_root(output.root))
@@ -78,6 +82,7 @@ def variant(
         raise GbcError(f"{output.root} is a dataset, and cannot hold a variant. Give another `out`.")
     journal, notes = Journal(output, str(encoding)), []
     with output.locked():
+        release = open_release(place)  # again, since an edit may have ended before we had the lock
         stopped, finished = journal.job() if journal.is_hidden else None, None
         if not stopped and dataset_folders(journal.location):
             finished = open_release(journal.location).datasets[0].provenance
@@ -85,7 +90,8 @@ def variant(
         work = Reencoding(journal, found, encoding, scheduler or workers, progress)
         _check_same_input(journal, stopped or finished, work.provenance)
         others = [open_dataset(output.root, folder) for folder in dataset_folders(output.root)]
-        problem = disagreement(work.datasets, others) if output.root != release.root else None
+        is_elsewhere = output.root != release.root
+        problem = is_elsewhere and others and first_disagreement([*others, *work.datasets], History.read(output.root))
         if problem:
             raise GbcError(f"{output.root} holds another release than the source: {problem}. Choose another `out`.")
         if finished:
@@ -94,6 +100,8 @@ def variant(
             _check_pixels(work.datasets, encoding)
         made = finished or work.run(on_estimate)
         try:
+            if is_elsewhere and not others and not release.history.is_empty:
+                output.write(REPORT, release.history.in_report(output.root))
             write_report(open_release(output.root), output)
         except GbcError as error:
             notes.append(f"The variant is complete, but the report is not updated: {error}")

@@ -18,6 +18,7 @@ _OUTAGE_SECONDS, _FIRST_CONTACT_SECONDS = 15 * 60, 5
 _OTHER_TRIES = 4
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.25, 20, 3600
 _QUIET_SECONDS, _SECONDS_BETWEEN_LINES = 5, 60
+_SECONDS_IN = {"second": 1, "minute": 60, "hour": 3600}
 _jitter = random.SystemRandom()  # differs among forked workers, and leaves the user's seed alone
 _last_lines: dict[str, float] = {}  # when each source was last logged
 
@@ -34,11 +35,11 @@ class Failure(Exception):
     ) -> None:
         super().__init__(cause)
         self.is_outage, self.status = is_outage or means_outage(status), status
-        self.asked_wait = min(_asked_wait(headers or {}), _LONGEST_ASKED_WAIT)
+        self.asked_wait = asked_wait(headers or {}, cause) or 0
 
 
 @dataclass
-class Patience:
+class RetryPolicy:
     """A source that has never answered may be a typing error. Workers get this along with their source."""
 
     source: str
@@ -85,7 +86,8 @@ LOG.addFilter(_is_due)
 
 
 def means_outage(status: int | None) -> bool:
-    return status is not None and (status in (408, 429) or status >= 500)
+    """Whether a request with that status may work later. 501 says that the server will never do it."""
+    return status is not None and (status in (408, 429) or (status >= 500 and status != 501))
 
 
 def one_line(said: object) -> str:
@@ -94,11 +96,17 @@ def one_line(said: object) -> str:
     return "".join(filter(str.isprintable, text))[:300].rstrip(".")
 
 
-def _asked_wait(headers: Mapping[str, str]) -> float:
-    """The Hub names it as `RateLimit: "resolvers";r=0;t=120`, and others as seconds or a date in `Retry-After`."""
-    if spent := re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("ratelimit", "")):
-        return float(spent[1])
+def asked_wait(headers: Mapping[str, str], message: str) -> float | None:
+    """Return the seconds that a server asks us to wait, up to an hour, if it names any.
+
+    The Hub names them as `RateLimit: "api";r=0;t=120`, or for commits in its message. Others use `Retry-After`.
+    """
+    waits = [float(seconds) for seconds in re.findall(r"\br=0\s*;\s*t=(\d+)", headers.get("ratelimit", ""))]
+    if said := re.search(
+        r"retry [\w ]*?\bin (?:about |less than |almost |over )?(\d+|an?) (second|minute|hour)", message
+    ):
+        waits.append((int(said[1]) if said[1].isdigit() else 1) * _SECONDS_IN[said[2]])
     asked = headers.get("retry-after", "")
     with suppress(ValueError):
-        return float(asked) if asked.isdigit() else parsedate_to_datetime(asked).timestamp() - time.time()
-    return 0
+        waits.append(float(asked) if asked.isdigit() else parsedate_to_datetime(asked).timestamp() - time.time())
+    return min(max(0, *waits), _LONGEST_ASKED_WAIT) if waits else None
