@@ -32,10 +32,11 @@ class Layout:
         return cls(files, len(rows) - sum(map(len, files.values())))
 
     @classmethod
-    def listed(cls, entry: SplitEntry, rows: np.ndarray) -> "Layout":
+    def listed(cls, format: Format, split: str, entry: SplitEntry, rows: np.ndarray) -> "Layout":
         """Cut rows at the boundaries that a manifest lists."""
         parts = np.split(rows, np.cumsum([file.rows for file in entry.files])[:-1])
-        return cls({file.path: part for file, part in zip(entry.files, parts, strict=True)}, entry.left_out)
+        names = format.renumbered(split, [file.path for file in entry.files])
+        return cls(dict(zip(names, parts, strict=True)), entry.left_out)
 
     @property
     def rows(self) -> np.ndarray:

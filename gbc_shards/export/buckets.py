@@ -10,7 +10,7 @@ import numpy as np
 
 from gbc_shards.export.manifest import BucketEntry, FileEntry, Manifest
 from gbc_shards.export.tar import TarFiles, encoded_sidecars, sidecars
-from gbc_shards.export.webdataset import SHARING_STAGES, decoding_stages, opening_lines
+from gbc_shards.export.webdataset import decoding_stages, opening_lines
 from gbc_shards.images.buckets import BUCKETS, DEFAULT_BASE, assign
 from gbc_shards.native.manifest import read_manifest
 from gbc_shards.native.samples import Rows, as_array
@@ -39,7 +39,7 @@ def batches(tars):
             {decoding}, wds.map(cropped), wds.batched(32),
         )
 dataset = wds.DataPipeline(  # of (images, captions, metas); give a DataLoader batch_size=None
-    {sharing}, batches,
+    wds.SimpleShardList(urls), wds.split_by_node, wds.split_by_worker, wds.shuffle(100), batches,
 )"""
 
 
@@ -142,5 +142,4 @@ class Buckets(TarFiles):
             urls=urls,
             caption="meta['gbc_prompt'] or ''" if self.settings.caption == "prompt" else "caption",
             decoding=decoding_stages(manifest),
-            sharing=SHARING_STAGES,
         )

@@ -251,7 +251,7 @@ class SplitPlanner:
         if not news and not _has_same_outline(listed, source, passing[: settings.limit]):
             return None
         if not news and not listed.edited and listed.rows == len(fresh.rows):
-            return Layout.listed(listed, fresh.rows)  # which needs no list of keys
+            return Layout.listed(self.format, dataset.split, listed, fresh.rows)  # which needs no list of keys
         old = self._earlier_layout(dataset, earlier)
         if old is None or not self.format.takes_rows_of(source):
             return None if news else fresh
@@ -268,7 +268,8 @@ class SplitPlanner:
             return None
         if len(not_among(not_among(keys, present), key_list(self.history.removed_keys))):
             return None
-        layout = Layout.listed(earlier.manifest.splits[dataset.split], key_rows(keys, present))
+        listed = earlier.manifest.splits[dataset.split]
+        layout = Layout.listed(self.format, dataset.split, listed, key_rows(keys, present))
         is_in_order = all((np.diff(rows[rows >= 0]) > 0).all() for rows in map(as_array, layout.files.values()))
         return layout if is_in_order or self.format.settings.shuffle is not None else None
 

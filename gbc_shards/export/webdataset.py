@@ -1,7 +1,6 @@
 """WebDataset tars, with the indexes that open_clip and wids read."""
 
 import json
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +16,23 @@ from gbc_shards.rows.schema import DESC, GRAPH, IMAGE, INTEGER, META, OPTIONAL_M
 from gbc_shards.rows.survey import SplitSurvey
 from gbc_shards.storage.location import Location
 
-# For a snippet: each worker of each rank takes its own tars.
-SHARING_STAGES = "wds.SimpleShardList(urls), wds.split_by_node, wds.split_by_worker, wds.shuffle(100)"
+# Sharing by samples, and not by tars, keeps the ranks even for any number of them, and after an edit.
+_SNIPPET = """\
+import itertools, json, random
+{opening}
+folder = {folder!r}
+with wds.gopen(folder + '/sizes.json') as index:
+    sizes = json.load(index)
+def share():  # each worker of each rank reads its own run of samples, so ranks differ by one sample at most
+    rank, ranks, worker, workers = wds.utils.pytorch_worker_info()
+    part, (rows, extra) = worker * ranks + rank, divmod(sum(sizes.values()), ranks * workers)
+    first, last = (n * rows + min(n, extra) for n in (part, part + 1))
+    tars = list(zip(sizes, itertools.accumulate(sizes.values(), initial=0)))
+    for name, at in random.sample(tars, len(tars)):
+        if first < at + sizes[name] and at < last:
+            samples = wds.tarfile_samples([{{'url': folder + '/' + name}}])
+            yield from itertools.islice(samples, max(first - at, 0), last - at)
+dataset = wds.DataPipeline(share, {decoding})"""
 _UNTYPED_NOTE = (
     "Some .json or .graph.json members are free-form, so the card declares them as plain JSON. "
     "`load_dataset` rounds the floats in those to ten decimals; other readers, and Parquet, keep them exact."
@@ -109,26 +123,9 @@ class WebDataset(TarFiles):
         return {path: f"{json.dumps(index, indent=1)}\n".encode() for path, index in indexes.items()}
 
     def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
-        name, split = next(iter(manifest.splits.items()))
-        start, count = f"{out}/{self.folder}/{name}/{name}-", len(split.files)
-        if re.search(r"[{}$\\]|::", start):  # which webdataset would expand, unless they come in a list
-            return _samples_snippet(out, f"[{start!r} + f'{{n:06d}}.tar' for n in range({count})]", manifest)
-        numbers = f"{{000000..{count - 1:06d}}}" if count > 1 else "000000"
-        return _samples_snippet(out, repr(f"{start}{numbers}.tar"), manifest)
-
-
-def _samples_snippet(out: str, urls: str, manifest: Manifest) -> str:
-    """A pipeline, because `WebDataset` takes other options in each version and fails on a worker without a tar."""
-    lines = ["import gbc_webmix"] if _needs_our_decoder(manifest) else []
-    lines += [
-        *opening_lines(out),
-        f"urls = {urls}",
-        "dataset = wds.DataPipeline(",
-        f"    {SHARING_STAGES},",
-        f"    wds.tarfile_to_samples(), {decoding_stages(manifest)},",
-        ")",
-    ]
-    return "\n".join(lines)
+        imports = ["import gbc_webmix"] if _needs_our_decoder(manifest) else []
+        folder, opening = f"{out}/{self.folder}/{next(iter(manifest.splits))}", [*imports, *opening_lines(out)]
+        return _SNIPPET.format(opening="\n".join(opening), folder=folder, decoding=decoding_stages(manifest))
 
 
 def opening_lines(out: str) -> list[str]:

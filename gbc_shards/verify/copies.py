@@ -101,7 +101,7 @@ def leaks(holding_out: Sequence[SplitCopy], copies: Sequence[SplitCopy]) -> Iter
     for copy in (copy for copy in copies if not copy.held_out):
         namesake = next((other for other in secret if other.split == copy.split), None)
         elsewhere = [other.keys for other in secret if other.owner != copy.owner or other not in copies]
-        if namesake:
+        if namesake and not copy.is_damaged:  # which has a fault for each graph already
             yield Fault("held-out", copy.file, None, f"it has graphs, but {namesake.file} holds out split {copy.split}")
         elif elsewhere:
             for key in among(copy.keys, joined(elsewhere)).to_pylist():

@@ -206,7 +206,7 @@ def test_an_owners_card_gets_only_what_it_lacks(release):
     convert(release, release, variant=SMALL, split="val", workers=1)
     left_out = with_facts(release, name="Scenes", license="cc-by-4.0", citation="@misc{a}", considerations=["Few."])
     text = text_of(release)
-    added = ["example", "loading", "structure", "exports", "columns", "variants", "graphs", "evaluation", "citation"]
+    added = ["loading", "example", "structure", "exports", "columns", "variants", "graphs", "evaluation", "citation"]
     assert blocks_in(text) == added and text.index("end citation") < text.index("## Bias")
     theirs = {name for name, cause in left_out.items() if "has its own" in cause}
     assert theirs == {"summary", "usage", "metadata", "splits", "sources", "considerations", "license"}
@@ -236,7 +236,7 @@ def test_a_card_and_a_report_of_the_first_version(release):
     card(release)
     found = blocks_in(text_of(release))
     assert {"summary", "splits", "example", "metadata"} <= set(found) and "usage" not in found
-    assert "Old." not in text_of(release) and report(release).version == 2
+    assert "Old." not in text_of(release) and report(release).version == 3
 
 
 def test_deletions_on_either_side_hold_in_the_repos_card(release):

@@ -69,7 +69,7 @@ def test_the_report_is_computed_from_the_manifests_alone(release):
     succeeds("report", release)
     found = json.loads((release / "export_report.json").read_text())["gbc_webmix"]
     sizes = [len(row["graph"]["vertices"]) for row in data.expected("train") + data.expected("val")]
-    assert (found["version"], found["samples"], found["facts"]["license"]) == (2, 34, None)
+    assert (found["version"], found["samples"], found["facts"]["license"]) == (3, 34, None)
     assert found["splits"]["train"] == {"samples": 24, "shards": 3, "graphs": 24, "by_set": {"coyo": 9, "laion": 15}}
     assert found["variants"][LARGE]["image_bytes"] == sum(
         len(data.image_of(key, LARGE)) for split in data.SPLITS for key in keys(split)
@@ -100,7 +100,7 @@ def test_other_keys_keep_their_bytes_and_facts_survive(release):
         ("{", "not valid"),
         ("[]", "not a JSON object"),
         ('{"gbc_webmix": {"facts": {"licence": "mit"}}}', "unknown field `licence`"),
-        ('{"gbc_webmix": {"version": 3}}', "Upgrade"),
+        ('{"gbc_webmix": {"version": 4}}', "Upgrade"),
     ],
 )
 def test_a_report_that_cannot_be_read_is_left_alone(release, text, says):

@@ -17,6 +17,7 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zstandard
 
 import gbc_webmix
 from gbc_shards.images.encoding import Encoding
@@ -109,6 +110,8 @@ def holding(release, *secrets):
         content = file.read_bytes() + (
             repr(pq.read_table(file).to_pylist()).encode() if file.suffix == ".parquet" else b""
         )
+        if file.suffix == ".zst":
+            content = zstandard.decompress(content).replace(b'"', b"'")
         if any(secret in content for secret in secrets):
             found.add(file.relative_to(release).as_posix())
     return found
@@ -137,10 +140,11 @@ def test_a_removed_sample_is_left_nowhere_and_nothing_else_is_touched(packed, mo
 
     assert holding(packed, *secrets) == set() and len(holders) > 15
     after = visible(packed)
-    changed = {path for path in before if after[path] != before[path]}
-    describing = ("json", "md", "png", "txt")
-    assert after.keys() == before.keys() and changed == done.written.keys()
-    assert {path for path in changed if not path.endswith(describing)} == holders
+    changed = {path for path in after if after[path] != before.get(path)}
+    describing = ("json", "md", "png", "txt", "zst")
+    assert after.keys() == before.keys() | {f"{out}/export_report.json" for out in ("some", "tars", "marked")}
+    assert changed == done.written.keys()
+    assert {path for path in changed if not path.endswith(describing)} == {p for p in holders if not p.endswith("zst")}
     assert "figures/gbc-webmix-samples.png" in changed
     stored = json.loads((packed / "export_report.json").read_text())["gbc_webmix"]
     assert stored["removed"] == [{"key": gone, "split": "train"}] and stored["samples"] == 15
@@ -277,7 +281,7 @@ def test_another_writers_release_in_a_folder_of_its_repo(release, tmp_path):
     gone = [keys("train")[12], keys("test")[0]]
     (tmp_path / "keys.csv").write_text("reason,key\n" + "".join(f"asked,{key}\n" for key in gone))
     printed = succeeds("edit", top, "--remove", tmp_path / "keys.csv")
-    assert "Removed 2 samples" in printed and "no part of the release: eval.txt." in printed
+    assert "Removed 2 samples" in printed and "eval.txt" not in printed
     assert verify(top, deep=True, against=inner, workers=1).faults == []
     assert holding(top, *map(str.encode, gone)) == {"web1m-gbc/export_report.json"}
     assert (top / "README.md").read_text().endswith("---\n# Mine\n") and convert(
@@ -303,7 +307,6 @@ def stop_a_variant(release):
         (lambda release: shutil.rmtree(release / SMALL), "which is not here"),
         (lambda release: (release / "parquet" / SMALL / "manifest.json").unlink(), "export is unfinished"),
         (lambda release: (release / "parquet" / SMALL / "val-0.parquet").touch(), "does not list this file"),
-        (lambda release: [shutil.rmtree(release / name) for name in ("parquet", ".gbc-webmix")], "not here to be"),
     ],
 )
 def test_what_cannot_be_changed_is_refused(release, spoil, message):

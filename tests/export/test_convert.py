@@ -6,6 +6,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zstandard
 
 import gbc_webmix
 from gbc_webmix import GbcError, convert
@@ -33,7 +34,7 @@ def test_stock_datasets_reads_every_split(release, out, to):
 
 
 def test_nothing_of_ours_is_imported_and_one_row_of_a_large_file_exits_cleanly(large, out):
-    convert(large, out)
+    convert(large, out, shard_size="200MB")
     (file,) = out.rglob("*.parquet")
     assert file.stat().st_size > 100e6 and pq.read_metadata(file).num_row_groups == 1
     code = (
@@ -47,14 +48,18 @@ def test_the_manifest_describes_the_files(release, out):
     convert(release, out, variant=SMALL, shard_size="20kB")
     folder = out / "parquet" / SMALL
     manifest = manifest_of(folder)
-    assert (manifest["format"], manifest["version"]) == ("gbc-webmix-export", 3)
+    assert (manifest["format"], manifest["version"]) == ("gbc-webmix-export", 4)
     assert {name: (s["rows"], s["held_out"]) for name, s in manifest["splits"].items()} == {
         "train": (24, False),
         "val": (6, False),
         "test": (4, True),
     }
     files = [file for split in manifest["splits"].values() for file in split["files"]]
-    assert sorted(path.name for path in folder.iterdir()) == sorted([*(f["path"] for f in files), "manifest.json"])
+    lists = [split["keys"] for split in manifest["splits"].values()]
+    assert json.loads(zstandard.decompress((folder / lists[0]["path"]).read_bytes())) == keys("train")
+    assert sorted(path.name for path in folder.iterdir()) == sorted(
+        [*(f["path"] for f in files + lists), "manifest.json"]
+    )
     for file in files:
         content = (folder / file["path"]).read_bytes()
         assert (len(content), hashlib.sha256(content).hexdigest()) == (file["bytes"], file["sha256"])
@@ -86,7 +91,8 @@ def test_files_stay_near_the_shard_size(source, request, out):
     size = {"release": 30_000, "large": 3_000_000}[source]
     export = convert(request.getfixturevalue(source), out, "arrow", split="train", shard_size=f"{size}B").exports[0]
     files = export.manifest.splits["train"].files
-    assert len(files) % 2 == 0 and len({file.rows for file in files}) == 1
+    assert len(files) in (8, 16, 64)
+    assert max(file.rows for file in files) - min(file.rows for file in files) <= 1
     assert all(size / 3 < file.bytes < size * 1.3 for file in files)
 
 

@@ -125,7 +125,7 @@ def test_keys_as_people_save_them(release, out, tmp_path, text):
         (b"\n", "no key in it"),
         (f"key,note\n{A},a\ncoyo-1,b\n".encode(), "line 3: 'coyo-1' is no key"),
         (f"key,note\n{A},a\n,b\n".encode(), "the row ',b' has no key"),
-        (f"{A},{B}\n{C},coyo-1\n".encode(), "line 2: 'coyo-1' is no key"),
+        (f"{A},{B}\n{C},coyo-1\n".encode(), "line 1: it has several keys"),
         (None, "cannot read"),
     ],
 )
@@ -168,7 +168,8 @@ def test_shuffle_mixes_shards_and_keeps_rows_whole(release, tmp_path):
 
 def test_jsonl_is_ground_truth_without_the_held_out_split(release, out):
     summary = convert(release, out, "jsonl")
-    assert sorted(path.name for path in (out / "jsonl").iterdir()) == ["manifest.json", "train.jsonl", "val.jsonl"]
+    names = ["keys-train.zst", "keys-val.zst", "manifest.json", "train.jsonl", "val.jsonl"]
+    assert sorted(path.name for path in (out / "jsonl").iterdir()) == names
     assert list(run_snippet(summary.exports[0].snippet)) == [
         {"key": row["key"], "graph": row["graph"]} for row in TRAIN
     ]

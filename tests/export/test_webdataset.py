@@ -97,7 +97,7 @@ def test_the_indexes_for_open_clip_and_wids(release, out, tmp_path):
     folder = shutil.copytree(out / "webdataset" / SMALL / "train", tmp_path / "moved")
     sizes = json.loads((folder / "sizes.json").read_text())
     assert sizes == {path.name: len(members(path)) // 5 for path in folder.glob("*.tar")}
-    assert len(sizes) % 4 == 0 and len(set(sizes.values())) == 1
+    assert list(sizes.values()) == [2] * 8 + [1] * 8
     dataset = wids.ShardListDataset(str(folder / "wids.json"), cache_dir=str(tmp_path / "cache"))
     assert [dataset[n][".json"]["key"] for n in range(len(dataset))] == keys("train")
     assert dataset[5][".jpg"].size == data.SIZES[SMALL]

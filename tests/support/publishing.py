@@ -9,6 +9,7 @@ import gbc_webmix
 from tests.support import data
 
 OWNERS_CARD = b"---\n# mine\nlicense: mit\nlanguage: [no]\n---\n# The owner's card\n"
+ZSTD = b"\x28\xb5\x2f\xfd"
 NOW = {"Retry-After": "0"}
 
 
@@ -23,8 +24,14 @@ def stock_keys(repo, revision=None, name=None, split="train"):
 
 
 def sent(hub):
-    """How many large files were uploaded."""
-    return sum(entry[0] == "put" for entry in hub.log)
+    """How many large files were uploaded, apart from the exports' lists of keys."""
+    oids = [entry[2].split("/")[2] for entry in hub.log if entry[0] == "put"]
+    return sum(not hub.blobs.get(oid, b"").startswith(ZSTD) for oid in oids)
+
+
+def owners_part(card):
+    """A card's prose without our section on loading."""
+    return card.partition(b"\n---\n")[2].partition(b"\n<!-- gbc-webmix:begin loading")[0]
 
 
 def visible(hub, repo, revision=None):

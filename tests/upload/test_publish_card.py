@@ -37,7 +37,7 @@ def test_a_mirror_gets_the_credit_and_its_source_none(hub, repo, release, out):
     convert(repo, out, variant=SMALL, split="test", workers=1)
     card(out)
     publish(out, repo, workers=1)
-    assert blocks_in(published(hub, repo)) == [] and "export_report.json" not in hub.files(repo)
+    assert blocks_in(published(hub, repo)) == ["loading"] and "export_report.json" not in hub.files(repo)
 
 
 def test_buckets_keep_their_card(hub, repo, release, out):

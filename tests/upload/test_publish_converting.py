@@ -12,7 +12,7 @@ import pytest
 from gbc_webmix import GbcError, convert, publish, verify
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
-from tests.support.publishing import NOW, OWNERS_CARD, sent, stock_keys, visible
+from tests.support.publishing import NOW, OWNERS_CARD, owners_part, sent, stock_keys, visible
 from tests.support.run import COMMAND, hashes, succeeds
 
 A_FILE_A_ROW = {"variant": SMALL, "split": "val", "shard_size": "1B", "workers": 1}
@@ -34,7 +34,7 @@ def test_the_readmes_command(hub, owned):
     assert stock_keys(owned) == keys("train") and verify(owned, deep=True, against=owned, workers=1).faults == []
     after = visible(hub, owned)
     assert {path for path in before if after[path] != before[path]} == {"README.md"}
-    assert after["README.md"].endswith(b"\n---\n# The owner's card\n") and branches(hub, owned) == ["main"]
+    assert owners_part(after["README.md"]) == b"# The owner's card\n" and branches(hub, owned) == ["main"]
 
     hub.log = []
     again = publish(owned, owned, to="parquet", workers=1)
@@ -81,12 +81,12 @@ def test_after_kill_9_another_machine_goes_on(hub, owned, tmp_path, options):
     process = subprocess.Popen(command, env=os.environ | {"HF_HOME": str(home)}, stdout=subprocess.DEVNULL)
     before, hub.hooks["commit"] = hub.files(owned), process.kill
     assert process.wait(60) == -signal.SIGKILL and hub.files(owned) == before
-    assert [pull["status"] for pull in hub.repos[owned]["pulls"]] == ["draft"] * len(options)
+    assert [pull["status"] for pull in hub.repos[owned]["pulls"]] == ["draft"]
 
     hub.hooks = {}
     done = publish(owned, owned, to="parquet", variant=SMALL, shard_size="1B", pull_request=bool(options), workers=1)
     assert len([path for path in done.uploads if path.endswith(".parquet")]) == 34 - 1
-    assert [pull["status"] for pull in hub.repos[owned]["pulls"]] == ["open"] * len(options)
+    assert [pull["status"] for pull in hub.repos[owned]["pulls"]] == ["open" if options else "merged"]
     assert stock_keys(owned, "refs/pr/1" if options else None) == keys("train")
 
 
@@ -141,7 +141,7 @@ def test_a_change_that_no_manifest_shows_is_noticed(hub, repo, tmp_path):
 def test_a_staged_file_is_not_mistaken_for_an_older_one_of_its_size(hub, repo, tmp_path):
     old, new = (data.write_graphs(tmp_path / t, [data.simple_graph() | {"short_caption": t}]) for t in ("tar", "rat"))
     publish(old, repo, to="jsonl", workers=1)  # a file in git has no sha256 in the listing, like one in Xet
-    with pytest.raises(GbcError, match=r"add `replace=True`.* wait on gbc-webmix-upload-"):
+    with pytest.raises(GbcError, match="add `replace=True`"):
         publish(new, repo, to="jsonl", workers=1)
     publish(new, repo, to="jsonl", replace=True, workers=1)
     assert b'"rat"' in hub.files(repo)["jsonl/train.jsonl"] and verify(repo, workers=1).faults == []
@@ -186,7 +186,7 @@ def test_refusals_come_before_anything_is_sent(hub, owned, release, tmp_path):
 
 def test_a_source_that_is_corrected_meanwhile(hub, owned):
     path = f"{SMALL}/val/shards/shard_00000/meta.db"
-    hub.hooks["branch"] = lambda: hub.put(owned, {path: hub.files(owned)[path] + bytes(4096)})
+    hub.hooks["new_pull"] = lambda: hub.put(owned, {path: hub.files(owned)[path] + bytes(4096)})
     with pytest.raises(GbcError, match="no longer what was converted"):
         publish(owned, owned, to="parquet", **A_FILE_A_ROW)
     assert stock_keys(owned, split="val") is None
@@ -205,7 +205,7 @@ def test_a_damaged_source_keeps_what_was_staged(hub, repo, release):
     with pytest.raises(GbcError, match="CRC"):
         publish(f"{repo}-source", repo, to="parquet", **A_FILE_A_ROW)
     assert not visible(hub, repo)
-    assert 0 < len(visible(hub, repo, branches(hub, repo)[1])) < 6
+    assert 0 < len(visible(hub, repo, "refs/pr/1")) < 6
 
 
 @pytest.mark.parametrize("converting", [False, True])
@@ -229,29 +229,39 @@ def test_a_guest_proposes_and_the_owner_merges(hub, owned, release, out, convert
     assert publish(source, owned, token="hf_guest", pull_request=True, workers=1, **options).pull_request is None
 
 
-def test_a_request_follows_other_settings_and_the_owners_edits(hub, owned):
+def test_a_request_that_is_open_for_merging_never_changes(hub, owned):
     publish(owned, owned, to="parquet", pull_request=True, **A_FILE_A_ROW)
-    options = A_FILE_A_ROW | {"to": "parquet", "pull_request": True, "shard_size": None}
-    assert publish(owned, owned, **options).pull_request.endswith("/1")
-    assert len([path for path in hub.files(owned, "refs/pr/1") if path.startswith("parquet/")]) == 2
+    offered = hub.files(owned, "refs/pr/1")
+    done = publish(owned, owned, **A_FILE_A_ROW | {"to": "parquet", "pull_request": True, "shard_size": None})
+    assert done.pull_request.endswith("/2") and "pull request 1 stays open" in str(done.notes)
+    assert hub.files(owned, "refs/pr/1") == offered
+    assert len([path for path in hub.files(owned, "refs/pr/2") if path.endswith("-of-00001.parquet")]) == 1
 
+
+def test_a_request_that_the_owners_edit_conflicts_with_is_made_again(hub, owned):
+    publish(owned, owned, to="parquet", pull_request=True, **A_FILE_A_ROW)
     hub.put(owned, {"README.md": OWNERS_CARD + b"Added meanwhile.\n"})
     hub.log = []
-    done = publish(owned, owned, **options)
+    done = publish(owned, owned, to="parquet", pull_request=True, **A_FILE_A_ROW)
     assert done.pull_request.endswith("/2") and done.to_read == sent(hub) == 0
     assert [pull["status"] for pull in hub.repos[owned]["pulls"]] == ["closed", "open"]
     hub.r_merge(None, owned, 2)
-    assert hub.files(owned)["README.md"].endswith(b"Added meanwhile.\n") and stock_keys(owned, split="val") == keys(
-        "val"
-    )
+    assert b"Added meanwhile.\n" in hub.files(owned)["README.md"] and stock_keys(owned, split="val") == keys("val")
 
 
-def test_a_rerun_undoes_what_the_request_no_longer_proposes(hub, repo, tmp_path):
-    for captions in ("aa", "bb", "ac"):
+def test_a_rerun_undoes_what_its_draft_no_longer_proposes(hub, repo, tmp_path):
+    def propose(captions):
         graphs = [data.simple_graph() | {"short_caption": letter} for letter in captions]
         source, options = data.write_graphs(tmp_path / captions, graphs), {"pull_request": captions != "aa"}
         publish(source, repo, to="parquet", shard_size="1B", replace=True, workers=1, **options)
-    hub.r_merge(None, repo, 1)
+
+    propose("aa")
+    hub.faults["pull_status"] = [(400, {})]
+    with pytest.raises(GbcError, match="HTTP 400"):
+        propose("bb")
+    propose("ac")
+    assert [pull["status"] for pull in hub.repos[repo]["pulls"]] == ["merged", "open"]
+    hub.r_merge(None, repo, 2)
     assert [row["short_caption"] for row in datasets.load_dataset(repo, streaming=True)["train"]] == ["a", "c"]
 
 
@@ -273,5 +283,8 @@ def test_over_xet(hub, repo, release, tmp_path, only_xet_hashes):
     assert sum(path.endswith(".parquet") for path in files) == 3 and not sent(hub)
     assert only_xet_hashes == any("xetHash" in file for file in files.values())
     assert publish(release, repo, to="parquet", variant=SMALL, workers=1).commits == 0
+    convert(release, tmp_path / "out", variant=SMALL, workers=1)
+    for path in (tmp_path / "out").rglob("*.zst"):  # the Hub would serve these from Xet's own storage
+        hub.blobs[files[path.relative_to(tmp_path / "out").as_posix()]["key"]] = path.read_bytes()
     result = verify(repo, workers=1)
-    assert result.ok and only_xet_hashes == ("no sha256 for 3 files" in str(result.notes))
+    assert result.ok and only_xet_hashes == ("no sha256 for 6 files" in str(result.notes))

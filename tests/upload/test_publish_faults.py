@@ -35,10 +35,11 @@ PATHS = {
 
 
 @pytest.mark.parametrize("fault", ["drop", (400, NOW)], ids=["a lost reply", "a stop and a rerun"])
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", [*PATHS, "converting, without pull requests"])
 def test_a_fault_at_every_step(hub, repo, folders, path, fault, monkeypatch):
     monkeypatch.setattr(time, "sleep", lambda seconds: None)
-    present, change = PATHS[path]
+    present, change = PATHS[path.partition(",")[0]]
+    hub.absent_routes = {"new_pull", "pulls"} if "without" in path else set()
 
     def start(name):
         hub.choose_fault = lambda route: None
@@ -48,10 +49,10 @@ def test_a_fault_at_every_step(hub, repo, folders, path, fault, monkeypatch):
         return visible(hub, name)
 
     def outcome(name):
-        offered = [pull["num"] for pull in hub.repos[name]["pulls"] if pull["status"] != "closed"]
-        assert [pull["status"] for pull in hub.repos[name]["pulls"]] == ["open"] * ("propos" in path)
+        offered = [pull for pull in hub.repos[name]["pulls"] if pull["status"] not in ("closed", "merged")]
+        assert [pull["status"] for pull in offered] == ["open"] * ("propos" in path)
         assert [branch for branch in hub.repos[name]["branches"] if "/pr/" not in branch] == ["main"]
-        return visible(hub, name, f"refs/pr/{offered[0]}" if offered else None)
+        return visible(hub, name, f"refs/pr/{offered[0]['num']}" if offered else None)
 
     old = start(repo)
     change(folders, repo)

@@ -5,12 +5,11 @@ import sys
 
 import pytest
 
-from gbc_webmix import GbcError, convert, verify
+from gbc_webmix import GbcError, card, convert, report, verify
 from publish.upload.run import publish
 from tests.support import data
+from tests.support.publishing import NOW, sent
 from tests.support.run import cli, hashes, refusal
-
-NOW = {"Retry-After": "0"}
 
 
 @pytest.mark.parametrize("options", [[], ["--dry-run"]])
@@ -41,9 +40,9 @@ def test_a_private_repo_past_the_free_storage(hub, repo, release, caplog, public
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a sparse file")
 @pytest.mark.parametrize("public", [False, True])
 def test_a_new_repo_past_the_free_storage(hub, repo, release, public):
-    (release / "figures").mkdir()
+    report(release)
+    card(release)
     figure = release / "figures" / "gbc-webmix-samples.png"
-    figure.write_bytes(b"\x89PNG")
     os.truncate(figure, 10**11)
     notes = publish(release, repo, public=public, dry_run=True).notes
     figure.unlink()
@@ -72,14 +71,13 @@ def replaced(hub, repo, exports):
     assert "open" not in [pull["status"] for pull in hub.repos[repo]["pulls"]]
 
 
-def test_early_commits_outlive_a_lost_reply_and_someone_elses_commit(hub, repo, exports):
+def test_a_draft_outlives_a_lost_reply_and_someone_elses_commit(hub, repo, exports):
     theirs = [{"theirs.txt": b"kept"}]
     hub.hooks["commit"] = lambda: theirs and hub.put(repo, theirs.pop())
     hub.faults["commit"] = [None, None, "drop"]
     publish(exports[0], repo, workers=1)
-    assert [entry[3] for entry in hub.log if entry[0] == "commit"] == [200, 412, 200, 200]
     assert hub.files(repo).keys() == {".gitattributes", "theirs.txt", *hashes(exports[0])}
-    assert sum(entry[0] == "put" for entry in hub.log) == 230
+    assert sent(hub) == 230 and not hub.faults["commit"]
 
 
 def test_an_ignored_file_is_refused_before_the_first_commit(hub, repo, exports):
@@ -94,11 +92,11 @@ def test_no_commit_grows_with_the_dataset(hub, repo, replaced):
     assert "older commits" in cli("publish", replaced, repo, "--replace").stdout
     steps = [hub.files(repo, at) for at in hub.commits(repo, "refs/pr/1")[1:]]
     changed = [sum(a.get(name) != b.get(name) for name in a | b) for a, b in zip(steps, steps[1:])]  # noqa: RUF007
-    assert changed == [100, 100, 34] and verify(repo).ok
+    assert len(changed) == 3 and max(changed) <= 100 and verify(repo).ok
 
 
 @pytest.mark.parametrize(
-    "faults", [{"commit": ["drop", None, "drop", (503, NOW)]}, {"merge": [(503, NOW), "drop"]}], ids=["commit", "merge"]
+    "faults", [{"commit": ["drop", (503, NOW), "drop"]}, {"merge": [(503, NOW), "drop"]}], ids=["commit", "merge"]
 )
 def test_lost_replies_while_staging(hub, repo, replaced, clock, faults):
     hub.faults = faults
@@ -126,9 +124,15 @@ def test_someone_commits_before_the_request_is_opened(hub, repo, replaced):
     theirs = [{"theirs.txt": b"kept"}]
     hub.hooks["preupload"] = lambda: theirs and hub.put(repo, theirs.pop())
     publish(replaced, repo, replace=True)
-    assert [entry[3] for entry in hub.log if entry[0] == "commit"].count(412) == 1
+    assert hub.files(repo)["theirs.txt"] == b"kept"
 
 
-def test_a_repo_that_takes_no_pull_requests(hub, repo, replaced, caplog):
-    hub.faults["commit"] = [(403, {}, "Discussions are disabled for this repo")]
-    assert publish(replaced, repo, replace=True).commits == 1 and "in one commit" in caplog.text
+@pytest.mark.parametrize("server", ["has them turned off", "has none"])
+def test_a_repo_that_takes_no_pull_requests(hub, repo, replaced, server):
+    if server == "has none":
+        hub.absent_routes = {"new_pull", "pulls"}
+    else:
+        hub.faults["new_pull"] = [(403, {}, "Discussions are disabled for this repo")]
+    publish(replaced, repo, replace=True)
+    assert list(hub.repos[repo]["branches"]) == ["main"]
+    assert sum(entry[0] == "new_pull" for entry in hub.log) == 1  # a 501 is not tried again

@@ -14,7 +14,7 @@ import gbc_webmix
 from gbc_webmix import GbcError, card, convert, publish, report, retire, verify
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
-from tests.support.publishing import OWNERS_CARD, packed_twice, stock_keys, visible
+from tests.support.publishing import OWNERS_CARD, owners_part, packed_twice, stock_keys, visible
 from tests.support.run import COMMAND, cli, refusal, succeeds
 
 
@@ -47,7 +47,7 @@ def test_splits_that_cannot_join_are_refused_even_with_replace(hub, repo, releas
         publish(release, repo, to="parquet", variant=SMALL, split="train", image="32-jpeg-q90", replace=True)
     shutil.rmtree(release / SMALL / "train")
     (release / SMALL / "val").rename(release / SMALL / "train")
-    with pytest.raises(GbcError, match="would have it in two"):
+    with pytest.raises(GbcError, match="the key is in split val too"):
         publish(release / SMALL, repo, to="parquet", split="train", replace=True)
     assert stock_keys(repo, split="val") == keys("val")
 
@@ -103,7 +103,7 @@ def test_an_owner_publishes_prose_and_folders_by_naming_them(hub, owned, release
     monkeypatch.chdir(release.parent)
     publish(release, owned, include=["README.md", "release/eval/", "export_report.json"], workers=1)
     files = hub.files(owned)
-    assert files["README.md"].endswith(b"# The owner's card\nCorrected.\n") and stock_keys(owned) == keys("train")
+    assert owners_part(files["README.md"]) == b"# The owner's card\nCorrected.\n" and stock_keys(owned) == keys("train")
     assert b"vertices" in files["eval/score.py"] and "eval/deep/keys.txt" in files
     assert json.loads(files["export_report.json"])["theirs"] == 2
 
@@ -169,7 +169,11 @@ def full(hub, repo, release):
     return repo
 
 
-def test_retiring_a_variant_shows_first_and_leaves_no_trace(hub, full, release):
+def lines_with(word, card):
+    return [line for line in card.decode().splitlines() if word.lower() in line.lower()]
+
+
+def test_retiring_a_variant_shows_first_and_leaves_only_a_line_of_history(hub, full, release):
     hub.put(full, {f"{SMALL}/notes.txt": b"theirs"})
     before = hub.files(full)
     shown = cli("retire", full, SMALL, stdin=subprocess.DEVNULL)
@@ -180,7 +184,8 @@ def test_retiring_a_variant_shows_first_and_leaves_no_trace(hub, full, release):
     assert typed(b"y\n", "retire", full, SMALL.upper()).returncode == 0
     after = hub.files(full)
     assert after.keys() == {path for path in before if SMALL not in path} | {f"{SMALL}/notes.txt"}
-    assert SMALL.encode() not in after["README.md"] + after["export_report.json"]
+    assert lines_with(SMALL, after["README.md"]) == lines_with("Retired", after["README.md"]) != []
+    assert list(json.loads(after["export_report.json"])["gbc_webmix"]["variants"]) == [LARGE]
     assert defaults(full) == (LARGE, LARGE) and stock_keys(full) == keys("train") and verify(full, workers=1).ok
     publish(release / LARGE, full, workers=1)
     assert hub.files(full) == after
@@ -191,10 +196,9 @@ def test_retiring_one_export(hub, full):
     before = hub.files(full)
     assert "Retired" in succeeds("retire", full, f"parquet/{LARGE}/", "--yes")
     assert hub.files(full).keys() == {path for path in before if not path.startswith(f"parquet/{LARGE}")}
-    assert (
-        datasets.get_dataset_config_names(full) == [SMALL]
-        and f"parquet/{LARGE}".encode() not in hub.files(full)["README.md"]
-    )
+    text = hub.files(full)["README.md"]
+    assert datasets.get_dataset_config_names(full) == [SMALL]
+    assert lines_with(f"parquet/{LARGE}", text) == lines_with("Retired", text)
     with pytest.raises(GbcError, match=f"no variant or export 'parquet'. It has: .*parquet/{SMALL}"):
         retire(full, "parquet", yes=True)
 
@@ -203,7 +207,8 @@ def test_retiring_what_was_deleted_by_other_means(hub, full):
     hub.put(full, {path: None for path in hub.files(full) if SMALL in path})
     assert stock_keys(full) is None
     retire(full, SMALL, yes=True)
-    assert stock_keys(full) == keys("train") and SMALL.encode() not in hub.files(full)["README.md"]
+    text = hub.files(full)["README.md"]
+    assert stock_keys(full) == keys("train") and lines_with(SMALL, text) == lines_with("Retired", text)
 
 
 def test_verify_reads_only_the_small_files_of_a_repo(hub, repo, large, out):
@@ -263,9 +268,6 @@ def test_a_takedown_without_downloading_the_export(hub, repo, tmp_path):
     old, new = packed_twice(tmp_path)
     publish(old, repo, workers=1)
     publish(repo, repo, to="parquet", workers=1)
-    with pytest.raises(GbcError, match="first bring that export up to date"):
-        publish(new, repo, replace=True, workers=1)
-    assert "may still be in original/train" in str(publish(new, repo, to="parquet", replace=True, workers=1).notes)
     publish(new, repo, replace=True, workers=1)
     assert stock_keys(repo) == [f"k{n}" for n in range(1, 12)] and verify(repo, workers=1).faults == []
 
@@ -283,7 +285,8 @@ def test_a_mirror_learns_of_a_takedown(hub, repo, tmp_path):
     old, new = packed_twice(tmp_path)
     for to in ("parquet", "jsonl"):
         publish(old, repo, to=to, workers=1)
-    assert "may still be in jsonl" in str(publish(new, repo, to="parquet", replace=True, workers=1).notes)
+    publish(new, repo, to="parquet", replace=True, workers=1)
+    assert b'"k0"' not in hub.files(repo)["jsonl/train.jsonl"] and "k0" not in stock_keys(repo)
     with pytest.raises(GbcError, match="'k0', which was taken down"):
         publish(old, repo, to="parquet", replace=True, workers=1)
 

@@ -133,7 +133,7 @@ def test_a_variant_cannot_join_another_release(release, tmp_path):
     unheld = shutil.copytree(release / LARGE, tmp_path / "unheld" / LARGE)
     shutil.rmtree(unheld / "test")
     data.write_graphs(unheld / "test", [data.simple_graph()] * 4, keys=keys("test"))
-    with pytest.raises(GbcError, match="held out in one and stored in the other"):
+    with pytest.raises(GbcError, match=r"it has graphs, but .* holds out split test"):
         variant(release, NEW, from_variant=str(unheld))
     with pytest.raises(GbcError, match="its keys differ"):
         variant(data.write_graphs(tmp_path / "other", [None]), "8-webp-q80", out=release)
