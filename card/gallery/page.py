@@ -1,4 +1,4 @@
-"""The page itself: the samples as JSON, with the markup, the style and the scripts that lie beside this file."""
+"""Write the page: the samples as JSON, with the markup, the styles and the scripts from `static`."""
 
 import base64
 import hashlib
@@ -25,6 +25,8 @@ from gbc_shards.rows.batch import Batch
 from gbc_shards.values import check_nesting
 
 MARK = "Drawn by gbc-webmix show"  # in each file that `show` writes, so that a later call may replace it
+_STYLES = ("page", "sample", "graph")
+_SCRIPTS = ("elements", "boxes", "labels", "figure", "view", "comparison", "layouts", "sample", "grid", "page")
 _THREADS = 8
 _MOST_STORED_BYTES = 250_000  # a larger image file is made anew
 _LONGEST_EDGE = 1280
@@ -43,7 +45,8 @@ def page_html(title: str, picks: list[Pick], choice: Choice, notes: list[str]) -
         "notes": notes,
         "samples": samples,
     }
-    style, script = _source("page.css"), "\n".join(map(_source, ("labels.js", "view.js", "page.js")))
+    style = "\n".join(_source(f"{name}.css") for name in _STYLES)
+    script = "\n".join(_source(f"{name}.js") for name in _SCRIPTS)
     policy = (
         f"default-src 'none'; img-src data:; style-src '{_hash(style)}'; script-src '{_hash(script)}'; "
         "base-uri 'none'; form-action 'none'"
@@ -59,7 +62,7 @@ def in_frame(page: str) -> str:
 
 
 def _source(name: str) -> str:
-    return files(__package__).joinpath(name).read_text("utf-8")
+    return (files(__package__) / "static" / name).read_text("utf-8")
 
 
 def _hash(text: str) -> str:

@@ -23,7 +23,7 @@ from gbc_shards.native.manifest import as_numpy, read_keys
 from gbc_shards.scoring import check_scipy, score_each
 from gbc_shards.scoring.inputs import Entries, Entry, GivenGraph, ReducedGraph, as_written, keyed_lines, read_rows
 from gbc_shards.scoring.report import mean_scores
-from gbc_shards.scoring.tracks import ImageResult
+from gbc_shards.scoring.tracks import STRUCTURE_PARTS, ImageResult
 from gbc_shards.storage.source import Source
 
 _MISSING_SHARE = 0.25  # of a page, or a file that covers part of a split would show nothing but what it lacks
@@ -119,16 +119,17 @@ def _notes(results: dict[str, ImageResult], scores: dict[str, float], chosen: li
 
 
 def _prediction_view(result: ImageResult, entry: Entry, line: bytearray | None, salvage: bool) -> dict[str, Any]:
-    """`pairs` counts the regions of each graph in the order of their positions."""
+    """Describe a prediction for the page. `counts` (hits, predicted, true) and `pairs` are those at an IoU of 0.5."""
     graph, text = as_written(zstandard.decompress(line), salvage) if line else (None, None)
-    scores = mean_scores(result.tallies)
+    scores, tally = mean_scores(result.tallies), result.tallies[0]
     is_drawn = graph and isinstance(entry, ReducedGraph)
     return {
         "status": result.status,
         "problem": result.problem,
         "oddities": entry.oddities if isinstance(entry, ReducedGraph) else [],
         "score": scores.score,
-        "parts": {name: part.f1 for name, part in scores.parts.items()},
+        "f1": {name: part.f1 for name, part in scores.parts.items()},
+        "counts": dict(zip(STRUCTURE_PARTS, np.vstack([tally.hits[0], tally.counts]).T.tolist(), strict=True)),
         "pairs": result.detections.pairs.tolist(),
         "graph": graph_view(_linked(graph)) if graph and is_drawn else None,
         "text": text and (text[:_MOST_TEXT] + "…" if len(text) > _MOST_TEXT else text),

@@ -1,4 +1,4 @@
-"""Which samples a gallery holds, and what it holds of them. `test_gallery_browser.py` looks at the page."""
+"""Which samples a gallery holds, and what it holds of them. The other files here look at the page."""
 
 import base64
 import io

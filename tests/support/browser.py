@@ -6,6 +6,7 @@ import os
 import re
 import select
 import subprocess
+from contextlib import contextmanager
 
 _FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
@@ -69,18 +70,51 @@ class Browser:
     def reported(self, method):
         return [event["params"] for event in self.events if event["method"] == method]
 
-    def open(self, file, width=1280, height=800, scheme="light", scale=1):
-        self.resize(width, height, scale)
+    def open(self, file, width=1280, height=800, scale=1, phone=False, address=""):
+        """Load a page afresh, as the only entry of the history. A `phone` has a touch screen."""
+        self.resize(width, height, scale, phone)
+        self.call("Emulation.setTouchEmulationEnabled", enabled=phone)
+        self.prefer("light")
+        self._mouse("mouseMoved", (0, 0))
+        # With a new query each time, since an address that differs only after its # loads nothing.
+        self._load("Page.navigate", url=f"{file.as_uri()}?{self._calls}{address}")
+        self.call("Page.resetNavigationHistory")
+
+    def prefer(self, scheme):
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
-        self.call("Input.dispatchMouseEvent", type="mouseMoved", x=0, y=0)
+
+    def reload(self):
+        self._load("Page.reload")
+
+    def _load(self, method, **params):
         self.events.clear()
-        self.call("Page.navigate", url=file.as_uri())
+        self.call(method, **params)
         while not self.reported("Page.loadEventFired"):
             self._next()
 
-    def resize(self, width, height, scale=1):
+    @contextmanager
+    def awaiting(self, event, **options):
+        """Wait, at the end of the block, until the page has had this event and handled it."""
+        listen = f"addEventListener('{event}', () => setTimeout(done), {{once: true, capture: true}})"
+        self.value(f"void (window.awaited = new Promise(done => {listen}))", **options)
+        yield
+        self.value("window.awaited", **options)
+
+    def history(self):
+        """The number of the current entry, and all entries."""
+        found = self.call("Page.getNavigationHistory")
+        return found["currentIndex"], found["entries"]
+
+    def go(self, by):
+        """Press Back (-1) or Forward (1), within one page."""
+        at, entries = self.history()
+        assert 0 <= at + by < len(entries), "the history ends here"
+        with self.awaiting("popstate"):
+            self.call("Page.navigateToHistoryEntry", entryId=entries[at + by]["id"])
+
+    def resize(self, width, height, scale=1, phone=False):
         self.call(
-            "Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=scale, mobile=False
+            "Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=scale, mobile=phone
         )
 
     def value(self, script, **options):
@@ -92,19 +126,52 @@ class Browser:
         """The script's value for each element `e` that matches."""
         return self.value(f"[...document.querySelectorAll({json.dumps(selector)})].map(e => {script})", **options)
 
-    def rectangles(self, selector):
-        return self.each(selector, "(r => [r.left, r.top, r.right, r.bottom])(e.getBoundingClientRect())")
+    def rectangles(self, selector, **options):
+        return self.each(selector, "(r => [r.left, r.top, r.right, r.bottom])(e.getBoundingClientRect())", **options)
 
     def settle(self):
         self.value("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
-    def point(self, selector, number=0, at=(0.5, 0.5), click=False):
-        """Moves the mouse over an element, to whatever lies on top there."""
-        left, top, right, bottom = self.rectangles(selector)[number]
-        place = {"x": left + at[0] * (right - left), "y": top + at[1] * (bottom - top)}
-        self.call("Input.dispatchMouseEvent", type="mouseMoved", **place)
-        for kind in ("mousePressed", "mouseReleased") if click else ():
-            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
+    def place(self, selector, number=0, at=(0.5, 0.5), **options):
+        """A point of an element, given in fractions of its sides. Input goes to whatever lies on top there."""
+        left, top, right, bottom = self.rectangles(selector, **options)[number]
+        return left + at[0] * (right - left), top + at[1] * (bottom - top)
+
+    def _mouse(self, kind, place, **options):
+        self.call("Input.dispatchMouseEvent", type=kind, x=place[0], y=place[1], **options)
+
+    def point(self, *target, **options):
+        self._mouse("mouseMoved", self.place(*target, **options))
+
+    def click(self, *target, **options):
+        place = self.place(*target, **options)
+        self._mouse("mousePressed", place, button="left", clickCount=1)
+        self._mouse("mouseReleased", place, button="left", clickCount=1)
+
+    def drag_over(self, selector, number=0, **options):
+        """Drag the mouse from an element's left edge to its right one, and return the text that is then selected."""
+        start, end = (self.place(selector, number, (x, 0.5), **options) for x in (0.001, 0.999))
+        self._mouse("mousePressed", start, button="left", clickCount=1)
+        self._mouse("mouseMoved", end, button="left")
+        self._mouse("mouseReleased", end, button="left", clickCount=1)
+        return self.value("getSelection().toString()", **options)
+
+    def tap(self, *target, **options):
+        x, y = self.place(*target, **options)
+        with self.awaiting("click"):
+            self.call("Input.dispatchTouchEvent", type="touchStart", touchPoints=[{"x": x, "y": y}])
+            self.call("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
+
+    def clipboard(self, **options):
+        """What Ctrl-V pastes."""
+        self.value("pasted = null; document.onpaste = e => (pasted = e.clipboardData.getData('text'))", **options)
+        self.call("Input.dispatchKeyEvent", type="keyDown", key="v", modifiers=2, commands=["paste"])
+        return self.value("pasted", **options)
+
+    def type(self, text):
+        """Replace the text of the field that has the focus."""
+        self.call("Input.dispatchKeyEvent", type="keyDown", key="a", modifiers=2, commands=["selectAll"])
+        self.call("Input.insertText", text=text)
 
     def press(self, *keys):
         for key in keys:

@@ -1,30 +1,22 @@
-// Where the names go on a picture. A rectangle is [left, top, right, bottom], in pixels of the picture as it is shown.
+// Places the names on a picture. All sizes are in pixels of the picture as it is shown.
 
 const SMALL_AREA = 72 * 72; // no name may touch a box that is smaller than this,
 const SMALL_SIDE = 28; // or thinner than this,
 const MOST_COVERED = 0.2; // and all names together may cover this share of any other box
-const TINY_SIDE = 12; // a box this small gets a ring, which is kept free too
-const RING = 9;
 const MOST_LABELS = 120;
 const LABELLED_SHARE = 0.075; // of the picture, beyond which names wait until they are pointed at
 
-const area = ([left, top, right, bottom]) => Math.max(0, right - left) * Math.max(0, bottom - top);
-const shared = (a, b) => area([Math.max(a[0], b[0]), Math.max(a[1], b[1]), Math.min(a[2], b[2]), Math.min(a[3], b[3])]);
-const grown = ([left, top, right, bottom], by) => [left - by, top - by, right + by, bottom + by];
-const clamp = (value, least, most) => Math.max(least, Math.min(value, most));
-const isTiny = ([left, top, right, bottom]) => Math.max(right - left, bottom - top) < TINY_SIDE;
 const isSmall = (box) => area(box) < SMALL_AREA || Math.min(box[2] - box[0], box[3] - box[1]) < SMALL_SIDE;
-const withRing = (box) => (isTiny(box) ? grown(box, RING) : box);
 
-/** As many labels as leave the picture clear, from the top of the tree down. */
+/** Returns as many labels as leave the picture clear, from the top of the tree down. */
 function fewEnough(labels, bounds) {
   let room = LABELLED_SHARE * area(bounds);
   return [...labels].sort((a, b) => a.depth - b.depth).filter(({ width, height }) => (room -= width * height) >= 0);
 }
 
 /**
- * A place for each label that can have one, as a map from the label to its rectangle. A label is {box, width, height},
- * `boxes` are all those on the picture, and `taken` are the places of labels that stay where they are.
+ * Finds a place for each label that can have one, as a map from the label to its rectangle. A label is
+ * {box, width, height}, `boxes` are all those on the picture, and `taken` are the places of labels that stay.
  */
 function placeLabels(labels, boxes, bounds, taken = []) {
   const obstacles = boxes.map((box) => ({ box: withRing(box), spare: isSmall(box) ? 0 : MOST_COVERED * area(box) }));
@@ -45,7 +37,7 @@ function placeLabels(labels, boxes, bounds, taken = []) {
   return places;
 }
 
-/** Best first: on the box's corners, then beside it, then ever further away. */
+/** Lists a label's places, best first: on the box's corners, then beside it, then ever further away. */
 function candidates({ box, width, height }, bounds) {
   const [left, top, right, bottom] = withRing(box);
   const middle = [(left + right - width) / 2, (top + bottom - height) / 2];
@@ -65,7 +57,7 @@ function candidates({ box, width, height }, bounds) {
   });
 }
 
-/** The two ends of the shortest line from a label to its box. They coincide where the two touch. */
+/** Returns the two ends of the shortest line from a label to its box. They coincide where the two touch. */
 function leader(place, box) {
   const nearest = ([left, top, right, bottom], [x, y]) => [clamp(x, left, right), clamp(y, top, bottom)];
   const end = nearest(box, [(place[0] + place[2]) / 2, (place[1] + place[3]) / 2]);
