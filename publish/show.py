@@ -145,8 +145,8 @@ def show(
 
 
 def default_page() -> str:
-    """The file that the command writes when none is named, unless that would replace someone else's."""
-    if _is_anothers(Output.at(".").root / GALLERY):
+    """Return the file that the command writes when none is named, and refuse to replace someone else's."""
+    if _is_foreign_file(Output.at(".").root / GALLERY):
         raise GbcError(f"{GALLERY} exists, and is not an earlier gallery. Name the file to write with `out`.")
     return GALLERY
 
@@ -169,14 +169,14 @@ def _picture_file(picture: Image.Image, picture_format: str) -> bytes:
 
 def _check_not_of_source(path: Path, source: Path | None) -> None:
     folder = Output.at(path.parent).root
-    if source and _is_inside(str(folder), source) and _is_anothers(folder / path.name):
+    if source and _is_inside(str(folder), source) and _is_foreign_file(folder / path.name):
         raise GbcError(f"{path} is a file of the source. Choose another `out`, or delete it first.")
 
 
-def _is_anothers(file: Location) -> bool:
+def _is_foreign_file(file: Location) -> bool:
     return file.exists() and MARK.encode() not in file.head(1024)
 
 
 def _is_inside(folder: str, other: Path) -> bool:
-    """As written, or once links are followed."""
+    """Whether `folder` lies in `other`, as written or once links are followed."""
     return Path(folder).is_relative_to(other) or Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(other))

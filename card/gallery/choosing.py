@@ -1,4 +1,4 @@
-"""Which samples a gallery shows, found by reading as little as will do."""
+"""Choose the samples that a gallery shows, reading as little as possible."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,13 +44,13 @@ class Choice:
     _columns: dict[Dataset, Columns] = field(default_factory=dict)
 
     def columns(self, dataset: Dataset) -> Columns:
-        """A split is checked once it is needed. One with graphs that another variant holds out is refused."""
+        """Return a split's columns, and refuse a split with graphs that another variant holds out."""
         if dataset not in self._columns:
             self._columns[dataset] = variant_columns(self.release, dataset.variant, [dataset])
         return self._columns[dataset]
 
     def passing(self, dataset: Dataset, among: np.ndarray, reader: Reader | None = None) -> np.ndarray:
-        """Those of the rows that meet the condition, in the order given."""
+        """Return the rows that meet the condition, in the order given."""
         # Each worker would fetch ahead on its own, past the end of its share.
         is_short_and_remote = len(among) < _REMOTE_ALONE and not dataset.folder.tree.is_local
         workers = 1 if is_short_and_remote else self.workers
@@ -58,12 +58,12 @@ class Choice:
         return among[np.isin(among, passed)]
 
     def ordered(self, dataset: Dataset) -> np.ndarray:
-        """Every row, shuffled if that was asked for."""
+        """Return every row, shuffled if that was asked for."""
         return as_array(Subset(shuffle=self.subset.shuffle).rows(dataset, self.columns(dataset)))
 
 
 def sample_reader() -> Reader:
-    """For reading picks. It gives no trace of a held-out graph, since a page may be passed on."""
+    """Make a reader for picks. It gives no trace of a held-out graph, since a page may be passed on."""
     return Reader(open_shards=32, screened=True, scattered=True)
 
 
@@ -81,7 +81,7 @@ def find_key(datasets: list[Dataset], key: str) -> Pick:
 
 
 def find_samples(datasets: list[Dataset], choice: Choice) -> list[Pick]:
-    """From each split in turn, until there are enough."""
+    """Take samples from each split in turn, until there are enough."""
     picks: list[Pick] = []
     for dataset in datasets:
         wanted = (choice.subset.limit or 0) - len(picks)
@@ -96,7 +96,7 @@ def find_samples(datasets: list[Dataset], choice: Choice) -> list[Pick]:
 
 
 def _search(dataset: Dataset, choice: Choice, wanted: int) -> np.ndarray:
-    """The first rows that pass. Shuffled in a remote split, they are drawn from one stretch that starts anywhere."""
+    """Find the first rows that pass. A remote shuffle draws them from one stretch that starts anywhere."""
     seed = choice.subset.shuffle
     if seed is None or dataset.folder.tree.is_local or not dataset.samples:
         return _first_passing(dataset, choice.ordered(dataset), choice, wanted)[:wanted]
@@ -106,7 +106,7 @@ def _search(dataset: Dataset, choice: Choice, wanted: int) -> np.ndarray:
 
 
 def _first_passing(dataset: Dataset, order: np.ndarray, choice: Choice, wanted: int) -> np.ndarray:
-    """The rows of `order` that pass, as far as it must be searched to have `wanted` of them."""
+    """Search the rows of `order` until at least `wanted` have passed, and return all that did."""
     if choice.subset.where is None:
         return order
     found, searched, reader = order[:0], 0, Reader()

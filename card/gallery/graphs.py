@@ -8,7 +8,7 @@ from gbc_shards.graph.regions import captions_of
 
 
 def graph_view(graph: Graph) -> dict[str, Any]:
-    """Every vertex is shown, whatever is wrong with the graph. Its `id` is its position.
+    """Describe every vertex for the page, whatever is wrong with the graph. Its `id` is its position.
 
     The nodes come in the prompt's order. Each stands under its `parent`, and is also part of its `others`.
     """

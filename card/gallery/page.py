@@ -34,7 +34,7 @@ _MOST_FACTS, _FACT_LENGTH = 500, 2000
 
 
 def page_html(title: str, picks: list[Pick], choice: Choice, notes: list[str]) -> str:
-    """One page that needs no other file. Its policy lets nothing be fetched, and no script run but its own."""
+    """Write a page that needs no other file. Its policy lets nothing be fetched, and no script run but its own."""
     reader = sample_reader()
     samples = list(map_ahead(partial(_sample_view, reader, choice), picks, _THREADS, _THREADS))
     data = {
@@ -56,7 +56,7 @@ def page_html(title: str, picks: list[Pick], choice: Choice, notes: list[str]) -
 
 
 def in_frame(page: str) -> str:
-    """For a notebook, which the page can then neither reach nor restyle."""
+    """Wrap the page in a sandboxed frame, so that it can neither reach nor restyle a notebook."""
     style = "width: 100%; height: 720px; border: 1px solid #8884; border-radius: 8px; box-sizing: border-box"
     return f'<iframe title="Gallery" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
@@ -70,7 +70,7 @@ def _hash(text: str) -> str:
 
 
 def _sample_view(reader: Reader, choice: Choice, pick: Pick) -> dict[str, Any]:
-    """Each sample is read alone, so that nothing between two of them is fetched."""
+    """Describe a sample for the page. It is read alone, so that nothing between two samples is fetched."""
     batch = Batch(pick.read(reader, Part.ALL), choice.columns(pick.dataset))
     (width,), (height,) = batch.sizes
     graph = batch.graphs[0]
@@ -95,7 +95,7 @@ def _sample_view(reader: Reader, choice: Choice, pick: Pick) -> dict[str, Any]:
 
 
 def _picture_url(data: Any, codec: str, size: tuple[int, int]) -> str | None:
-    """The stored file, unless it is large, or a browser might turn it away from its boxes or not read it at all."""
+    """Return the image as a data URL, re-encoded if it is large or a browser might rotate it or fail to read it."""
     if codec in UNDECODABLE:
         return None
     kept = plain_without_encoding(data, size) if len(data) <= _MOST_STORED_BYTES else None
@@ -107,7 +107,7 @@ def _picture_url(data: Any, codec: str, size: tuple[int, int]) -> str | None:
 
 
 def _facts(name: str, value: Any) -> Iterator[tuple[str, str]]:
-    """Each value as text, under its dotted name, as a condition would spell it."""
+    """Yield each value as text, under its dotted name, as a condition would spell it."""
     if isinstance(value, dict):
         for field, part in value.items():
             yield from _facts(f"{name}.{field}", part)

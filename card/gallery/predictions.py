@@ -33,7 +33,7 @@ _MOST_TEXT = 100_000  # characters of a prediction that are shown
 def worst_predictions(
     datasets: list[Dataset], choice: Choice, file: Source, salvage: bool, progress: bool, only: Pick | None
 ) -> tuple[list[Pick], list[str]]:
-    """The samples to show, worst first, and notes on all that were scored. Shuffled, the samples are random ones."""
+    """Return the samples to show, worst first, and notes on all that were scored. A shuffle takes random ones."""
     check_scipy()
     given: Entries = {}
     lines: dict[str, bytearray] = {}
@@ -75,7 +75,7 @@ def worst_predictions(
 def _scored_splits(
     datasets: list[Dataset], answered: pa.Array, file: Source, only: Pick | None
 ) -> list[tuple[Dataset, np.ndarray]]:
-    """The splits that the predictions are for, and for each of their rows whether it has one."""
+    """Find the splits that the predictions are for, and for each of their rows whether it has one."""
     splits, unplaced, example = [], len(answered), ""
     for dataset in sorted(datasets, key=lambda dataset: dataset.samples):  # the largest is seldom needed
         if dataset.samples and (unplaced or only):
@@ -97,7 +97,7 @@ def _scored_splits(
 
 
 def _worst(results: dict[str, ImageResult], scores: dict[str, float], limit: int) -> list[str]:
-    """Among equal scores, what was predicted comes before what is missing."""
+    """Return the keys with the lowest scores. Among equals, what was predicted comes before what is missing."""
     missing = [key for key, result in results.items() if result.status == "missing"]
     answered = [key for key, result in results.items() if result.status != "missing"]
     room = max(limit - len(answered), min(ceil(limit * _MISSING_SHARE), limit - 1))
@@ -137,7 +137,7 @@ def _prediction_view(result: ImageResult, entry: Entry, line: bytearray | None, 
 
 
 def _linked(graph: GivenGraph) -> Graph:
-    """`score` also reads numbers as ids, lists as boxes, plain text as descs, and a vertex's `name`."""
+    """Link a predicted graph, which may have numbers as ids, lists as boxes, plain text as descs, and `name`s."""
     vertices = msgspec.to_builtins(graph.vertices) or []
     for vertex in vertices:
         vertex["vertex_id"] = str(vertex["vertex_id"])

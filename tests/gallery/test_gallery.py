@@ -32,7 +32,8 @@ def test_choosing(release):
     assert show(release, where="split = 'val'").keys == keys("val")
     shuffled = show(release, shuffle=1, limit=9).keys
     assert shuffled == show(release, shuffle=1, limit=9).keys != show(release, shuffle=2, limit=9).keys
-    assert len(set(shuffled) & set(keys("train"))) == 9 and shuffled != sorted(shuffled, key=keys("train").index)
+    assert len(set(shuffled) & set(keys("train"))) == 9
+    assert shuffled != sorted(shuffled, key=keys("train").index)
     passing = [key for key in show(release, shuffle=1).keys if "coyo" in key]
     assert show(release, shuffle=1, where="set = 'coyo'", split="train").keys == passing
 
@@ -69,7 +70,8 @@ def test_refusals(_release, arguments, message):
 def test_the_command_replaces_only_its_own_page_unless_asked(release, tmp_path):
     page = tmp_path / "gallery.html"
     page.write_text("mine")
-    assert "--out" in refusal("show", release, cwd=tmp_path) and page.read_text() == "mine"
+    assert "--out" in refusal("show", release, cwd=tmp_path)
+    assert page.read_text() == "mine"
     show(release, keys("val")[1], page, variant=LARGE)
     assert [(sample["key"], sample["width"]) for sample in samples_on(page.read_text())] == [(keys("val")[1], 144)]
     options = ("--split", "val", "--limit", 2, "--shuffle", 3, "--where", "width > 0")
@@ -102,7 +104,9 @@ def test_a_held_out_sample_gives_nothing_away(tmp_path):
     source = data.write_graphs(tmp_path, [None], [meta], [{"detail_caption": "A secret.", "vertices": 2}])
     page = show(source).html
     (sample,) = samples_on(page)
-    assert sample["heldOut"] and sample["graph"] is sample["prompt"] is None and "secret" not in page
+    assert sample["heldOut"]
+    assert sample["graph"] is sample["prompt"] is None
+    assert "secret" not in page
     assert [name for name, _ in sample["facts"]] == ["width", "height", "codec", "meta.url"]
 
 
@@ -135,8 +139,11 @@ def test_pictures_are_stored_ones_unless_a_browser_could_get_them_wrong(tmp_path
     native.write_dataset(tmp_path, [native.Sample(file[3], *file, None, {}) for file in files], 10)
     *urls, absent = [sample["picture"] for sample in samples_on(show(tmp_path).html)]
     kept, upright, shrunk = [base64.b64decode(url.partition(",")[2]) for url in urls]
-    assert kept == files[0][0] and absent is None and Image.open(io.BytesIO(shrunk)).size == (1280, 20)
-    assert Image.open(io.BytesIO(upright)).size == (24, 16) and not Image.open(io.BytesIO(upright)).getexif()
+    assert kept == files[0][0]
+    assert absent is None
+    assert Image.open(io.BytesIO(shrunk)).size == (1280, 20)
+    assert Image.open(io.BytesIO(upright)).size == (24, 16)
+    assert not Image.open(io.BytesIO(upright)).getexif()
 
 
 def test_predictions_have_the_scores_of_score(release, tmp_path):
@@ -154,7 +161,8 @@ def test_predictions_have_the_scores_of_score(release, tmp_path):
             key: (row["status"], row["structure"]["score"]) for key, row in wanted.items()
         }
         scores = [prediction["score"] for prediction in shown.values()]
-        assert scores == sorted(scores) and scores[-1] == 1
+        assert scores == sorted(scores)
+        assert scores[-1] == 1
         assert shown[rows[3]["key"]]["status"] == ("salvaged" if salvage else "unparsed")
     assert show(release, predictions=file, limit=1).keys == [rows[3]["key"]]
     assert show(release, rows[1]["key"], predictions=file).keys == [rows[1]["key"]]
@@ -168,7 +176,8 @@ def test_missing_predictions_do_not_fill_the_page(release, tmp_path):
     )
     shown = show(release, predictions=file, limit=8)
     assert [sample["prediction"]["status"] for sample in samples_on(shown.html)] == ["missing"] * 2 + ["scored"] * 6
-    assert shown.notes[1] == "Samples without a prediction: 15, with 2 on the page." and shown.notes[2].endswith(": 1.")
+    assert shown.notes[1] == "Samples without a prediction: 15, with 2 on the page."
+    assert shown.notes[2].endswith(": 1.")
     assert len({tuple(show(release, predictions=file, limit=4, shuffle=seed).keys) for seed in range(3)}) == 3
 
 

@@ -17,7 +17,7 @@ def test_text_stays_text_and_nothing_is_fetched(browser, hub, tmp_path):
     graph = data.graph(vertices, [("", text, text), ("", text, "r"), ("r", text, text)]) | {"short_caption": text}
     source = data.write_graphs(tmp_path / "<u>", [graph], [{text: text}], keys=[text])
     (file := tmp_path / "p.jsonl").write_text(json.dumps({"key": text, "prompt": text}))
-    show(source, where=f"key = '{text}'", predictions=file, out=tmp_path / "page.html")
+    shown = show(source, where=f"key = '{text}'", predictions=file, out=tmp_path / "page.html")
     browser.open(tmp_path / "page.html")
     of_graph = [".label", ".tree .name", ".flag", ".texts p", ".said"]
     for selector in (".key", "#key", ".caption", *of_graph, ".prompt", ".quote", "dd"):
@@ -43,8 +43,14 @@ def test_text_stays_text_and_nothing_is_fetched(browser, hub, tmp_path):
     browser.value(f"document.body.insertAdjacentHTML('beforeend', {json.dumps(markup)})")
     assert browser.value(f"fetch('{hub.url}', {{mode: 'no-cors'}}).then(() => 'fetched', () => 'refused')") == "refused"
     browser.settle()
-    assert not hub.log
     assert not browser.value("top.ran")
+
+    (tmp_path / "notebook.html").write_text(shown._repr_html_())
+    browser.open(tmp_path / "notebook.html")
+    assert browser.each("body > *", "e.tagName") == ["IFRAME"]
+    frame = browser.reported("Runtime.executionContextCreated")[-1]["context"]
+    assert browser.each("[open] #key", contextId=frame["id"]) == [text]
+    assert not hub.log
 
 
 def test_in_a_notebook(browser, source, tmp_path):
