@@ -67,6 +67,7 @@ def test_in_a_notebook(browser, source, tmp_path):
     assert browser.each("[open] #key", **one) == ["k1"]
     assert browser.value("document.activeElement.tagName") == "INPUT"
 
+    history = browser.history()
     browser.click("#filter", **many)
     browser.type("collar")
     browser.click(".card", **many)
@@ -76,4 +77,4 @@ def test_in_a_notebook(browser, source, tmp_path):
     with browser.awaiting("close", **many):
         browser.click("#close", **many)
     assert browser.each("li:not([hidden]) .key", **many) == ["k0"]
-    assert len(browser.history()[1]) == 1
+    assert browser.history() == history

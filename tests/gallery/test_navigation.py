@@ -55,7 +55,8 @@ def test_the_address_and_the_history_keep_the_place(browser, page):
     with browser.awaiting("popstate"):
         browser.click("#close")
     assert browser.value("location.hash") == "#filter=dog"
-    assert browser.history()[0] == 0
+    at, entries = browser.history()
+    assert len(entries[at + 1 :]) == 1  # closing went back, and the two samples left one entry
 
 
 def test_the_grid_follows_the_arrows(browser, page):

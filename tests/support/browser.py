@@ -12,7 +12,10 @@ _FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync", "--disable-dev-shm-usage", "--remote-debugging-pipe"),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    "--disable-features=IsolateSandboxedIframes",  # so that a notebook's frame is part of its page's session
+    "--disable-extensions",
+    # The first keeps a notebook's frame in its page's session. The others would start processes that no test uses.
+    "--disable-features=IsolateSandboxedIframes,BackForwardCache,RenderDocument,SpareRendererForSitePerProcess,"
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI",
 ]
 _KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40}
 _SECONDS = 60
@@ -71,14 +74,13 @@ class Browser:
         return [event["params"] for event in self.events if event["method"] == method]
 
     def open(self, file, width=1280, height=800, scale=1, phone=False, address=""):
-        """Load a page afresh, as the only entry of the history. A `phone` has a touch screen."""
+        """Load a page afresh. A `phone` has a touch screen."""
         self.resize(width, height, scale, phone)
         self.call("Emulation.setTouchEmulationEnabled", enabled=phone)
         self.prefer("light")
         self._mouse("mouseMoved", (0, 0))
         # With a new query each time, since an address that differs only after its # loads nothing.
         self._load("Page.navigate", url=f"{file.as_uri()}?{self._calls}{address}")
-        self.call("Page.resetNavigationHistory")
 
     def prefer(self, scheme):
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
@@ -108,7 +110,6 @@ class Browser:
     def go(self, by):
         """Press Back (-1) or Forward (1), within one page."""
         at, entries = self.history()
-        assert 0 <= at + by < len(entries), "the history ends here"
         with self.awaiting("popstate"):
             self.call("Page.navigateToHistoryEntry", entryId=entries[at + by]["id"])
 
