@@ -23,7 +23,7 @@ from gbc_shards.native.manifest import as_numpy, read_keys
 from gbc_shards.scoring import check_scipy, score_each
 from gbc_shards.scoring.inputs import Entries, Entry, GivenGraph, ReducedGraph, as_written, keyed_lines, read_rows
 from gbc_shards.scoring.report import mean_scores
-from gbc_shards.scoring.tracks import ImageResult
+from gbc_shards.scoring.tracks import STRUCTURE_PARTS, ImageResult
 from gbc_shards.storage.source import Source
 
 _MISSING_SHARE = 0.25  # of a page, or a file that covers part of a split would show nothing but what it lacks
@@ -33,7 +33,7 @@ _MOST_TEXT = 100_000  # characters of a prediction that are shown
 def worst_predictions(
     datasets: list[Dataset], choice: Choice, file: Source, salvage: bool, progress: bool, only: Pick | None
 ) -> tuple[list[Pick], list[str]]:
-    """The samples to show, worst first, and notes on all that were scored. Shuffled, the samples are random ones."""
+    """Return the samples to show, worst first, and notes on all that were scored. A shuffle takes random ones."""
     check_scipy()
     given: Entries = {}
     lines: dict[str, bytearray] = {}
@@ -75,7 +75,7 @@ def worst_predictions(
 def _scored_splits(
     datasets: list[Dataset], answered: pa.Array, file: Source, only: Pick | None
 ) -> list[tuple[Dataset, np.ndarray]]:
-    """The splits that the predictions are for, and for each of their rows whether it has one."""
+    """Find the splits that the predictions are for, and for each of their rows whether it has one."""
     splits, unplaced, example = [], len(answered), ""
     for dataset in sorted(datasets, key=lambda dataset: dataset.samples):  # the largest is seldom needed
         if dataset.samples and (unplaced or only):
@@ -97,7 +97,7 @@ def _scored_splits(
 
 
 def _worst(results: dict[str, ImageResult], scores: dict[str, float], limit: int) -> list[str]:
-    """Among equal scores, what was predicted comes before what is missing."""
+    """Return the keys with the lowest scores. Among equals, what was predicted comes before what is missing."""
     missing = [key for key, result in results.items() if result.status == "missing"]
     answered = [key for key, result in results.items() if result.status != "missing"]
     room = max(limit - len(answered), min(ceil(limit * _MISSING_SHARE), limit - 1))
@@ -119,16 +119,17 @@ def _notes(results: dict[str, ImageResult], scores: dict[str, float], chosen: li
 
 
 def _prediction_view(result: ImageResult, entry: Entry, line: bytearray | None, salvage: bool) -> dict[str, Any]:
-    """`pairs` counts the regions of each graph in the order of their positions."""
+    """Describe a prediction for the page. `counts` (hits, predicted, true) and `pairs` are those at an IoU of 0.5."""
     graph, text = as_written(zstandard.decompress(line), salvage) if line else (None, None)
-    scores = mean_scores(result.tallies)
+    scores, tally = mean_scores(result.tallies), result.tallies[0]
     is_drawn = graph and isinstance(entry, ReducedGraph)
     return {
         "status": result.status,
         "problem": result.problem,
         "oddities": entry.oddities if isinstance(entry, ReducedGraph) else [],
         "score": scores.score,
-        "parts": {name: part.f1 for name, part in scores.parts.items()},
+        "f1": {name: part.f1 for name, part in scores.parts.items()},
+        "counts": dict(zip(STRUCTURE_PARTS, np.vstack([tally.hits[0], tally.counts]).T.tolist(), strict=True)),
         "pairs": result.detections.pairs.tolist(),
         "graph": graph_view(_linked(graph)) if graph and is_drawn else None,
         "text": text and (text[:_MOST_TEXT] + "…" if len(text) > _MOST_TEXT else text),
@@ -136,7 +137,7 @@ def _prediction_view(result: ImageResult, entry: Entry, line: bytearray | None, 
 
 
 def _linked(graph: GivenGraph) -> Graph:
-    """`score` also reads numbers as ids, lists as boxes, plain text as descs, and a vertex's `name`."""
+    """Link a predicted graph, which may have numbers as ids, lists as boxes, plain text as descs, and `name`s."""
     vertices = msgspec.to_builtins(graph.vertices) or []
     for vertex in vertices:
         vertex["vertex_id"] = str(vertex["vertex_id"])
