@@ -107,7 +107,7 @@ def test_a_held_out_sample_gives_nothing_away(tmp_path):
     assert sample["heldOut"]
     assert sample["graph"] is sample["prompt"] is None
     assert "secret" not in page
-    assert [name for name, _ in sample["facts"]] == ["width", "height", "codec", "meta.url"]
+    assert [name for name, _ in sample["facts"]] == ["width", "height", "codec", "img_url", "meta.url"]
 
 
 def test_graphs_that_another_variant_holds_out_are_refused(release):

@@ -231,7 +231,7 @@ def test_what_was_retired_comes_back_only_on_purpose(hub, repo, mine):
 
 
 UPDATED = {
-    PARQUET: {"to": "parquet", "shuffle": 0, "shard_size": "3kB"},
+    PARQUET: {"to": "parquet", "shuffle": 0, "shard_size": "12kB"},
     "webdataset/original": {"to": "webdataset", "shuffle": 1, "shard_size": "15kB", "caption": "prompt"},
     "arrow/original-subset": {"to": "arrow", "keys": ["k0", "k1", "k2", "k5"], "shard_size": "1B"},
     "parquet/graphs-subset": {"to": "parquet", "image": "none", "where": "short_caption LIKE 'Caption%'"},

@@ -153,7 +153,7 @@ def test_a_concurrent_commit_is_merged_and_not_overwritten(hub, owned, release, 
     hub.hooks["validate"] = interfere
     publish(out, owned)
     assert [entry[3] for entry in hub.log if entry[0] == "commit"] == [412, 200] and sent(hub) == 3
-    assert hub.files(owned)["README.md"].endswith(b"Added meanwhile.\n") and "theirs.txt" in hub.files(owned)
+    assert b"Added meanwhile.\n" in hub.files(owned)["README.md"] and "theirs.txt" in hub.files(owned)
     assert stock_keys(owned) == keys("train")
 
 

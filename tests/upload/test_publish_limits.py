@@ -42,7 +42,7 @@ def test_a_private_repo_past_the_free_storage(hub, repo, release, caplog, public
 def test_a_new_repo_past_the_free_storage(hub, repo, release, public):
     report(release)
     card(release)
-    figure = release / "figures" / "gbc-webmix-samples.png"
+    figure = release / "figures" / "gbc-webmix-graphs.png"
     os.truncate(figure, 10**11)
     notes = publish(release, repo, public=public, dry_run=True).notes
     figure.unlink()
