@@ -15,7 +15,7 @@ from tests.support.hub import LoopbackHub
 
 gc.disable()  # until the libraries and the tests are imported
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, as would our children
-_hub = LoopbackHub().start()
+_hub, _users_environment = LoopbackHub().start(), dict(os.environ)
 # Set before the clients are imported, and inherited by subprocesses: the suite never leaves loopback.
 _home = tempfile.mkdtemp(prefix="gbc-webmix-tests-")
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
@@ -68,6 +68,12 @@ def hub():
     """The Hub that `HF_ENDPOINT` names."""
     yield _hub
     _hub.reset()
+
+
+@pytest.fixture
+def users_environment() -> dict:
+    """The variables that pytest was started with, which lead to the real Hub."""
+    return _users_environment
 
 
 @pytest.fixture
