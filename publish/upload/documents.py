@@ -44,8 +44,8 @@ def _figures(plan: UploadPlan, report: Report | None) -> dict[str, File]:
     """Return the bundle's figures. Its picture shows graphs, so a new one is drawn from the data that is sent."""
     bundle, listing, path = plan.bundle, plan.repo.listing, FIGURES["samples"]
     figures: dict[str, File] = dict(bundle.figures)
-    if path in not_yet_in(listing, figures) or (path in listing and plan.changes_samples):
-        figures.pop(path, None)
+    if path in figures and (path in not_yet_in(listing, figures) or plan.changes_samples):
+        del figures[path]
         samples = list(pictured(bundle.release, report).values()) if bundle.release and report else []
         if samples:
             figures[path] = Document(sheet_of_samples(samples))

@@ -11,7 +11,7 @@ import sys
 import tarfile
 import zipfile
 import zlib
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 import pyarrow as pa
@@ -29,7 +29,7 @@ from publish.upload.run import publish
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
 from tests.support.packing import graph_line, write_inputs
-from tests.support.run import hashes, native_rows, stock_rows, succeeds
+from tests.support.run import hashes, native_rows, python, stock_rows, succeeds
 
 SIZES = {"train": 12, "val": 2, "test": 2}
 COPY = "16-webp-q80"
@@ -386,6 +386,84 @@ def test_a_kill_at_every_write(tmp_path, monkeypatch, command):
     for copy in copies if command == "edit" else copies[::5]:  # they end alike, and `pack` has tests of its own
         change(copy)
         assert hashes(copy) == new and not (copy / ".gbc-webmix" / "edit").exists()
+
+
+def test_no_kill_leaves_a_held_out_graph(tmp_path, monkeypatch):
+    graphs, images = inputs(tmp_path, ["train-0", "test-0"])
+    pack(graphs, release := tmp_path / "release", images, hold_out="test", workers=1)
+    corrected = write_graphs(tmp_path / "new.jsonl", [line("train-0", "Mended."), line("test-0", "The answer.")])
+    with copies_at_each_write(release, monkeypatch) as copies:
+        edit(release, graphs=corrected, workers=1)
+    assert len(copies) > 10
+    for file in (file for copy in copies for file in copy.rglob("*") if file.is_file()):
+        assert not [text for text in with_frames_decompressed(file.read_bytes()) if b"The answer." in text], file
+    assert any(
+        b"Mended." in text for text in with_frames_decompressed(next(release.rglob("train/**/graphs.db")).read_bytes())
+    )
+
+
+def with_frames_decompressed(content):
+    """The bytes of a file, and those of every zstd frame in it."""
+    yield content
+    for match in re.finditer(re.escape(zstandard.FRAME_HEADER), content):
+        with suppress(zstandard.ZstdError):
+            yield zstandard.ZstdDecompressor().decompressobj().decompress(content[match.start() :])
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome"),
+    [
+        ("key,duplicate_of\n{0},{1}\n", 1),
+        ("reason;Key\r\n{1};{0}\r\n", 1),
+        ("{0}\ta court order\n", 1),
+        ("{0},{1}\n", "several keys"),
+        ("{0} {1}\n{2} {1}\n", "several keys"),
+        ("{0},asked\n{2},same as {1}\n", "line 2: it has several keys"),
+    ],
+)
+def test_only_a_tables_key_column_is_removed(release, tmp_path, text, outcome):
+    (tmp_path / "keys.csv").write_text(text.format(*keys("train")))
+    if outcome == 1:
+        edit(release, remove=tmp_path / "keys.csv", workers=1)
+    else:
+        with pytest.raises(GbcError, match=outcome):
+            edit(release, remove=tmp_path / "keys.csv", workers=1)
+    assert [row["key"] for row in native_rows(release)] == keys("train")[outcome == 1 :]
+
+
+def test_the_owners_files_that_hold_a_removed_key_are_named_and_no_others(release):
+    gone = keys("train")[1]
+    (release / "eval").mkdir()
+    (release / "eval" / "hard.jsonl").write_text(json.dumps({"key": gone}))
+    (release / "eval" / "easy.jsonl").write_text(json.dumps({"key": gone + "0"}))
+    (release / "notes.txt").write_text("Nothing of note.")
+    notes = str(edit(release, remove=[gone], workers=1).notes)
+    assert "eval/hard.jsonl" in notes
+    assert not re.search("easy|notes.txt", notes)
+
+
+EDITS_BEFORE_THE_LOCK = """
+import sys, gbc_webmix
+release, key, command = sys.argv[1:]
+edited = []
+def watch(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("lock") and ".gbc-webmix" in str(arguments[0]) and not edited:
+        edited.append(key)
+        gbc_webmix.edit(release, remove=[key], workers=1)
+sys.addaudithook(watch)
+if command == "convert":
+    gbc_webmix.convert(release, release, workers=1)
+else:
+    gbc_webmix.variant(release, "16-jpeg-q80", workers=1)
+assert edited
+"""
+
+
+@pytest.mark.parametrize("command", ["convert", "variant"])
+def test_an_edit_that_ends_just_before_another_command_has_the_lock(release, command):
+    python(EDITS_BEFORE_THE_LOCK, release, keys("train")[0], command)
+    assert verify(release, deep=True, against=release, workers=1).faults == []
+    assert not holding(release, f"'{keys('train')[0]}'".encode())
 
 
 KILLED_AS_FOLDERS_RETURN = """

@@ -1,16 +1,20 @@
 import hashlib
+import io
 import json
 import shutil
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
+from PIL import Image
 
 import gbc_webmix
-from gbc_webmix import GbcError, convert
+from gbc_webmix import GbcError, convert, verify
 from tests.support import data
+from tests.support import reference_writer as native
 from tests.support.data import LARGE, SMALL, keys, shard
 from tests.support.reference_writer import graph_record
 from tests.support.run import hashes, native_rows, python, refusal, stock_rows, succeeds
@@ -284,3 +288,37 @@ def test_an_old_receipt_does_not_make_an_index_ours(release, out):
     with pytest.raises(GbcError, match="no part of the export"):
         convert(release, out, "webdataset", variant=SMALL, split="val", image="keep")
     assert file.read_text() == "the user's"
+
+
+def test_shuffle_false_keeps_the_order_and_numpys_integers_are_integers(release, tmp_path):
+    options = {"variant": SMALL, "split": "train", "workers": 1}
+    convert(release, tmp_path / "false", shuffle=False, **options)
+    assert [row["key"] for row in stock_rows(tmp_path / "false")] == keys("train")
+    for name, number in (("python", int), ("numpy", np.int64)):
+        convert(release, tmp_path / name, shuffle=number(3), limit=number(9), shard_size=number(10**6), **options)
+    assert hashes(tmp_path / "numpy") == hashes(tmp_path / "python")
+
+
+@pytest.mark.parametrize("to", ["parquet", "webdataset"])
+@pytest.mark.parametrize(("rows", "shard_size"), [(132, "100kB"), (700, "20kB")])
+def test_the_usual_numbers_of_ranks_get_equal_shares(tmp_path, out, to, rows, shard_size):
+    source = data.write_graphs(tmp_path / "source", [data.simple_graph()] * rows, per_shard=500)
+    convert(source, out, to, image="keep", shard_size=shard_size, workers=1)
+    counts = [file["rows"] for file in manifest_of(out / to / "default")["splits"]["train"]["files"]]
+    assert len(counts) in (4, 8, 16, 32) if rows < 200 else len(counts) % 64 == 0
+    for ranks in (n for n in (2, 4, 8, 16, 32, 64) if n <= len(counts)):
+        shares = [sum(counts[rank::ranks]) for rank in range(ranks)]
+        assert max(shares) - min(shares) <= 1
+
+
+@pytest.mark.parametrize("to", ["parquet", "arrow"])
+def test_a_stock_reader_does_not_turn_another_writers_image_away_from_its_boxes(tmp_path, out, to):
+    exif, stored = Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6
+    Image.open(io.BytesIO(data.picture(48, 32))).save(stored, "JPEG", exif=exif)
+    sample = native.Sample("turned", stored.getvalue(), 48, 32, "jpeg", data.simple_graph(), {})
+    convert(native.write_dataset(tmp_path / "source", [sample]), out, to, workers=1)
+    (row,) = datasets.load_dataset(str(out), split="train", streaming=True)
+    assert row["image"].size == (row["width"], row["height"]) == (48, 32)
+    assert row["image"].tobytes() == Image.open(stored).tobytes()
+    assert verify(out, deep=True, against=tmp_path / "source", workers=1).faults == []

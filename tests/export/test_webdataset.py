@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import tarfile
+from operator import itemgetter
 
 import datasets
 import pytest
@@ -12,6 +13,7 @@ import torch
 import webdataset as wds
 import wids
 from PIL import Image
+from torch.utils.data import DataLoader
 
 import gbc_webmix
 from gbc_webmix import convert, verify
@@ -52,6 +54,20 @@ def test_the_snippet_gives_each_rank_its_own_tars(release, out, monkeypatch):
         monkeypatch.setenv("RANK", rank)
         found += [meta["key"] for _, _, meta in run_snippet(snippet)]
     assert sorted(found) == sorted(keys("train"))
+
+
+@pytest.mark.parametrize(("ranks", "workers"), [(3, 0), (2, 2)])
+def test_the_snippets_ranks_end_together_after_an_edit(release, monkeypatch, ranks, workers):
+    snippet = convert(release, release, "webdataset", variant=SMALL, shard_size="40kB", workers=1).exports[0].snippet
+    gbc_webmix.edit(release, remove=keys("train")[:6], workers=1)
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    found = []
+    for rank in range(ranks):
+        monkeypatch.setenv("RANK", str(rank))
+        loader = DataLoader(run_snippet(snippet), batch_size=None, num_workers=workers, collate_fn=itemgetter(2))
+        found.append([meta["key"] for meta in loader])
+    assert [len(share) for share in found] == [18 // ranks] * ranks
+    assert sorted(key for share in found for key in share) == sorted(keys("train")[6:])
 
 
 def test_members_are_the_same_in_every_split(release, out):
