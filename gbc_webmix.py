@@ -17,6 +17,8 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 import datasets
@@ -114,6 +116,10 @@ def __getattr__(name: str) -> Any:
     # There is no `__dir__` to match: `datasets` fetches every name that a builder's module lists.
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    for package in ("publish", "card") if _LAZY[name].startswith("publish.") else ():
+        spec = find_spec(package)  # which does not run the user's file, as an import would
+        if spec and spec.origin and Path(spec.origin).parent != Path(__file__).with_name(package):
+            raise GbcError(f"Your own {spec.origin} hides the package `{package}` that `{name}` needs, so rename it.")
     return getattr(import_module(_LAZY[name]), name)
 
 

@@ -3,13 +3,15 @@
 import ast
 import inspect
 import re
+import subprocess
+import sys
 import typing
 
 import pytest
 
 import gbc_webmix
 from gbc_webmix import GbcError
-from tests.support.data import ROOT
+from tests.support.data import ROOT, SMALL
 from tests.support.run import python, refusal, succeeds
 
 
@@ -115,3 +117,12 @@ def test_a_field_of_a_file_is_not_taken_for_an_option(tmp_path, out):
     (tmp_path / "rows.csv").write_text("key\na")
     message = refusal("select", tmp_path / "rows.csv", "--recipe", tmp_path / "recipe.toml", "--out", out)
     assert "unknown field `workers`" in message
+
+
+@pytest.mark.parametrize("name", ["publish", "card"])
+def test_a_users_script_that_hides_our_package_is_named(release, tmp_path, name):
+    script = tmp_path / f"{name}.py"
+    script.write_text(f"import gbc_webmix\nprint(gbc_webmix.info({str(release)!r}).default_variant)\ngbc_webmix.card")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.stdout == f"{SMALL}\n"
+    assert done.stderr.endswith(f"Your own {script} hides the package `{name}` that `card` needs, so rename it.\n")

@@ -5,13 +5,14 @@ import shutil
 import datasets
 import pytest
 
-from gbc_webmix import convert, verify
+from gbc_webmix import GbcError, convert, edit, verify
 from publish.readme import card
 from publish.report import report
 from publish.selection import read_selection
 from publish.upload.run import publish
 from tests.support.data import ROOT
 from tests.support.run import stock_rows
+from tests.support.upkeep import download
 
 
 @pytest.fixture(params=sorted((ROOT / "tests" / "stored").iterdir()), ids=lambda path: path.name)
@@ -70,3 +71,19 @@ def test_version_3_keeps_its_objects_its_edit_and_what_its_repo_was_made_from(hu
     assert [gone.key for gone in report(tmp_path / "release").removed] == ["k4"]
     hub.put_folder(repo, tmp_path / "repo")
     assert publish(repo, repo, to="jsonl", dry_run=True).to_read == 0
+
+
+@pytest.mark.publishes
+@pytest.mark.parametrize("downloads_exports", [True, False])
+def test_a_repo_takes_a_takedown(hub, repo, stored, tmp_path, caplog, downloads_exports):
+    hub.put_folder(repo, stored / "release")
+    exports = () if downloads_exports else ("parquet", "arrow", "webdataset", "buckets", "jsonl", "manif", "keys")
+    copy = download(hub, repo, tmp_path / "copy", without=exports)
+    gone, kept = (row["key"] for row in stock_rows(repo))
+    edit(copy, remove=[gone], workers=1)
+    publish(copy, repo, replace=True, workers=1)
+    assert ("made again, this once" in caplog.text) == (not list((stored / "release").rglob("keys-*.zst")))
+    assert [row["key"] for row in stock_rows(repo)] == [kept]
+    assert verify(repo, deep=True, against=copy, workers=1).faults == []
+    with pytest.raises(GbcError, match="which was taken down"):
+        publish(stored / "release", repo, replace=True, workers=1)

@@ -1,6 +1,7 @@
 """What a command prints runs as printed, whatever its folder is called and wherever that is."""
 
 import os
+import re
 import subprocess
 
 import fsspec
@@ -10,7 +11,7 @@ from PIL import Image
 
 from gbc_webmix import convert, verify
 from publish.upload.run import publish
-from tests.support import data
+from tests.support import data, upkeep
 from tests.support import reference_writer as native
 from tests.support.packing import encoded, graph_line, write_inputs
 from tests.support.reference_prompt import reference_prompt
@@ -126,3 +127,19 @@ def test_the_command_that_pack_suggests(tmp_path):
     path = f"{os.path.dirname(COMMAND)}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(printed.partition("Next: ")[2], shell=True, check=True, env=os.environ | {"PATH": path})
     assert (tmp_path / "it's $mine" / "README.md").exists()
+
+
+def test_the_manuals_snippet_for_ranks_ends_together_after_an_edit(tmp_path, monkeypatch):
+    (snippet,) = re.findall(
+        r"```python\n(from datasets.*?)```", (data.ROOT / "docs/converting.md").read_text(), re.DOTALL
+    )
+    release = upkeep.pack(tmp_path / "out", upkeep.numbered(16))
+    convert(release, release, shard_size="12kB", workers=1)
+    upkeep.remove(release, "k0", "k1")
+    monkeypatch.chdir(tmp_path)
+    shares = []
+    for rank in range(2):
+        exec(snippet.replace("world_size = 0, 2", f"world_size = {rank}, 2"), names := {})
+        shares.append([row["key"] for row in names["rows"]])
+    assert list(map(len, shares)) == [7, 7]
+    assert not set(shares[0]) & set(shares[1])
