@@ -150,7 +150,6 @@ def _make_stale_files(
     finally:
         for folder in folders:
             folder.journal.remove_temporary_files()
-    output.sync(file.path for file in stale)
     return [{file.name: next(entries) for file in folder.stale} for folder in folders]
 
 

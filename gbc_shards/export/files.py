@@ -134,17 +134,23 @@ def _recoded(batch: Batch, encoding: Encoding, done: Mapping[str, bytes]) -> Bat
 
 
 def make_files(files: list[PlannedFile], journal: Journal, workers: Workers, progress: bool) -> list[FileEntry]:
-    """Write each file in a task. Where that would leave cores idle, they share its rows, and it is joined here."""
+    """Write each file in a task, and wait until it is on the disk.
+
+    Where that would leave cores idle, they share a file's rows, and it is joined here.
+    """
     if isinstance(workers, str) or not _are_too_few(files, capacity(workers)):
-        return run_tasks([file.task(journal) for file in files], workers, progress)
+        tasks = [replace(file.task(journal), afterwards=partial(journal.output.sync, [file.path])) for file in files]
+        return run_tasks(tasks, workers, progress)
     shares = [_shares(file, capacity(workers)) for file in files]
     with tempfile.TemporaryDirectory() as scratch:
         tasks = [share.task(journal, partial(_encode_share, share, scratch)) for own in shares for share in own]
         with results_in_order(tasks, workers, progress) as saved:
-            return [
+            entries = [
                 file.write(journal, partial(_joined, islice(saved, len(own))))
                 for file, own in zip(files, shares, strict=True)
             ]
+    journal.output.sync(file.path for file in files)
+    return entries
 
 
 def _are_too_few(files: list[PlannedFile], cores: int) -> bool:

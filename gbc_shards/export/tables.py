@@ -138,7 +138,6 @@ class Parquet(_TableFiles):
             "use_dictionary": False,  # zstd does as well on the short strings, in less time
             "write_statistics": [p for p in leaves if p not in (*_LONG_TEXT, _IMAGE) and ".list." not in p],
             "write_page_index": True,
-            "write_batch_size": 128,  # the values between checks of a page's size
         }
         try:
             pq.write_table(table, sink, row_group_size=len(table), metadata_collector=written, **options)

@@ -25,6 +25,7 @@ class Task(Generic[_R]):
     work: Callable[[], _R]
     file: object  # what it works on, to be named if its process dies
     size: int = 0  # its share of the job, in the unit of the progress bar
+    afterwards: Callable[[], object] | None = None  # called in this process, while the workers go on
 
 
 def run_tasks(
@@ -69,6 +70,8 @@ def _results(
     style = {"unit_scale": not total or total >= 10_000, "delay": 0.2, "mininterval": interval, "smoothing": 0.1}
     with executor as submit, tqdm(total=total, unit=unit, disable=not progress, **style) as bar:  # type: ignore[call-overload]
         for number, task, result in _completed(submit, chain(first, later), ahead, in_order):
+            if task.afterwards:
+                task.afterwards()
             bar.update(task.size)
             yield number, result
 

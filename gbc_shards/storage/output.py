@@ -39,9 +39,8 @@ class Sink:
         self._hash.update(data)
         written = self._file.write(data)
         self.size += written
-        if sys.platform == "linux" and self.size - self._released > _RELEASE_BYTES:
-            # Starts the disk on these bytes, and frees the cache pages of those that it has finished.
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if self.size - self._released > _RELEASE_BYTES:
+            _release_cache(self._file.fileno())
             self._released = self.size
         return written
 
@@ -167,6 +166,7 @@ class Output:
         for path in paths:
             with reporting_write_errors(self.root / path), self._local(path).open("rb+") as file:
                 os.fsync(file.fileno())
+                _release_cache(file.fileno())
 
     def remove(self, path: str) -> None:
         if self._remote:
@@ -190,6 +190,12 @@ class Output:
         for path in left:
             with suppress(OSError):
                 path.unlink()
+
+
+def _release_cache(descriptor: int) -> None:
+    """Start the disk on a file's bytes, and free the cache pages that it has finished. Reused pages are the cheapest."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager
