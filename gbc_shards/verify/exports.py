@@ -21,7 +21,7 @@ from gbc_shards.verify.against import SourceSplit
 from gbc_shards.verify.copies import SplitCopy, known_sha256
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.inspection import Inspection
-from gbc_shards.verify.samples import check_deeply, holds_graph
+from gbc_shards.verify.samples import check_samples
 
 _OTHER_HASH = "its sha256 is not the one in the manifest"
 
@@ -128,7 +128,7 @@ class ExportsCheck:
             own, count = manifest.of_file(files[file]), len(keys[file])
             its_source = source.part(at, count) if source else None
             tasks.append(
-                Task(partial(_check_samples, file, own, count, held_out, inspection.deep, its_source), file, count)
+                Task(partial(_read_samples, file, own, count, held_out, inspection.deep, its_source), file, count)
             )
             at += count
         return tasks
@@ -161,9 +161,10 @@ def _has_listed_size(file: Location, entry: IndexEntry, faults: Faults) -> bool:
     return size == entry.bytes
 
 
-def _check_samples(
+def _read_samples(
     file: Location, manifest: Manifest, count: int, held_out: bool, deep: bool, source: SourceSplit | None
 ) -> Faults:
+    """Read a file back in batches, and return the faults of its samples."""
     faults, reader = Faults(), Reader(open_shards=32, screened=True)
     with faults.noting("file", file), file.on_disk() as path:
         samples = FORMATS[manifest.settings.to].samples_in(path, manifest)
@@ -173,11 +174,7 @@ def _check_samples(
             except DAMAGE as error:
                 faults.add("structure", file, f"its samples cannot be read ({type(error).__name__}: {error})")
                 break
-            for sample in batch:
-                if held_out and holds_graph(sample):
-                    faults.add("held-out", file, "a held-out graph, or part of one, is stored", sample.key)
-                if deep:
-                    check_deeply(sample, file, faults)
+            check_samples(batch, file, faults, deep, held_out)
             if source:
                 with faults.noting("source", file):
                     source.part(at, len(batch)).compare(batch, reader, file, faults)

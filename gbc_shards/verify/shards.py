@@ -1,6 +1,5 @@
 """The checks of one native shard: as a whole, and row by row."""
 
-import json
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,22 +10,20 @@ import pyarrow as pa
 
 from gbc_shards.errors import DataError
 from gbc_shards.export.format import ReadBack
-from gbc_shards.graph.model import check_links, manifest_counts
 from gbc_shards.graph.traces import ANY_GRAPH
 from gbc_shards.native.dataset import GRAPHS, IMAGES, INFO, MANIFEST, META, Dataset, Shard
 from gbc_shards.native.held_out import telling_columns
-from gbc_shards.native.manifest import NULL_RECORD_BYTES, as_numpy, count_columns, listed_bytes
+from gbc_shards.native.manifest import NULL_RECORD_BYTES, as_numpy, listed_bytes
 from gbc_shards.native.metadata import decode_meta
 from gbc_shards.native.reader import BATCH_ROWS, OpenShard, Reader
 from gbc_shards.native.samples import Part
 from gbc_shards.native.store import Store
 from gbc_shards.rows.batch import Batch
 from gbc_shards.storage.location import Location
-from gbc_shards.values import check_nesting, exact_json
+from gbc_shards.values import check_nesting
 from gbc_shards.verify.against import SourceSplit
 from gbc_shards.verify.faults import Faults
-from gbc_shards.verify.samples import check_counts, check_deeply, check_shape, read_back
-from gbc_shards.verify.soundness import unsound
+from gbc_shards.verify.samples import check_native_graphs, check_samples, read_back
 
 
 def check_shard(shard: Shard, held_out: bool, deep: bool) -> tuple[Faults, pa.ChunkedArray | None]:
@@ -160,9 +157,9 @@ class RowsCheck:
     def _images(self, batch: Batch, _rows: range, faults: Faults) -> None:
         """Reading has checked each one's CRC."""
         if self.deep:
-            samples = zip(batch.samples.keys, batch.samples.images, batch.codecs, *batch.sizes, strict=True)
-            for key, image, codec, width, height in samples:
-                check_deeply(ReadBack(key, image, codec, (width, height)), self.shard.folder / IMAGES, faults)
+            stored, sizes = batch.samples, zip(*batch.sizes, strict=True)
+            samples = map(ReadBack, stored.keys, stored.images, batch.codecs, sizes)
+            check_samples(samples, self.shard.folder / IMAGES, faults, deep=True, held_out=False)
 
     def _graphs(self, batch: Batch, rows: range, faults: Faults) -> None:
         sizes = batch.samples.manifest["graph_bytes"].to_pylist()
@@ -171,26 +168,10 @@ class RowsCheck:
                 problem = f"the graph has {len(record):,} bytes, but the manifest lists {listed:,}"
                 faults.add("size", self.shard.folder / GRAPHS, problem, key)
         if self.deep:
-            self._decoded_graphs(batch, faults)
+            made = self.dataset.provenance
+            check_native_graphs(batch, self.shard.folder, faults, repaired=bool(made and made.repaired))
             if self.all_graphs:
                 self._copies_in(self.all_graphs, batch, rows, faults)
-
-    def _decoded_graphs(self, batch: Batch, faults: Faults) -> None:
-        folder, manifest = self.shard.folder, batch.samples.manifest
-        batch.values("prompt")  # refuses a graph whose prompt is past the limit
-        listed = manifest.select(["key", *count_columns(manifest.schema)]).to_pylist()
-        for graph, counts, width, height in zip(batch.graphs, listed, *batch.sizes, strict=True):
-            if not graph:
-                continue
-            key = counts.pop("key")
-            with faults.noting("graph", folder / GRAPHS, key):
-                if graph.raw is None:
-                    check_links(graph.linked)
-                if self.dataset.provenance and self.dataset.provenance.repaired:
-                    for problem in unsound(json.loads(exact_json(graph.json_form()))):
-                        faults.add("soundness", folder / GRAPHS, problem, key)
-                check_counts(counts, manifest_counts(graph.linked), folder / MANIFEST, key, faults)
-                check_shape((width, height), graph.linked.img_size, folder / IMAGES, key, faults)
 
     def _copies_in(self, file: Location, batch: Batch, rows: range, faults: Faults) -> None:
         stored = {key: record for key, record in zip(batch.samples.keys, batch.samples.records, strict=True) if record}
