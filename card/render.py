@@ -32,7 +32,7 @@ from gbc_shards.native.dataset import INFO
 FIGURES = {name: f"figures/gbc-webmix-{name}.png" for name in ("samples", "graphs", "selection")}
 _FACT = f"in {REPORT}, set {KEY}.facts."
 # What would supply each section that any dataset can have.
-SUPPLIED_BY = {
+_SUPPLIED_BY = {
     "sources": f"{_FACT}sources",
     "captioning": f"{_FACT}captioning",
     "selection": "run `gbc-webmix report` with the folder of the selection",
@@ -43,7 +43,7 @@ SUPPLIED_BY = {
     "citation": f"{_FACT}citation",
 }
 # And each that native shards can have.
-SUPPLIED_FOR_SHARDS_BY = {
+_SUPPLIED_FOR_SHARDS_BY = {
     "columns": "run `gbc-webmix report` on the release",
     "repair": "graphs/graphs.parquet needs the repair counts, which `pack` writes",
     "checks": f"`gbc-webmix variant` measures PSNR; or, {_FACT}checks",
@@ -125,8 +125,28 @@ def with_loading(card: Card, holdings: Holdings) -> Card:
     return with_blocks(card, {LOADING: sections(card, Report(VERSION, 0, {}, {}), holdings, [LOADING])[LOADING]})
 
 
-def unwanted(card: Card, blocks: dict[str, str]) -> dict[str, str]:
-    """Those of the blocks that must not be added to this card, each with the reason."""
+def section_names(asked: list[str], blocks: dict[str, str]) -> list[str]:
+    """Return the names of the blocks that a user asks to add, and refuse one that is unknown or empty."""
+    names = [name.lower().replace("licence", "license") for name in asked]
+    for name in names:
+        if not blocks.get(name):
+            problem = "there is no data for that section" if name in blocks else "there is no such section"
+            raise GbcError(
+                f"`add` names {name!r}, but {problem}. Choose from: {', '.join(filter(blocks.get, blocks))}."
+            )
+    return names
+
+
+def left_out_sections(card: Card, blocks: dict[str, str], has_shards: bool) -> dict[str, str]:
+    """Return the sections that a rendered card lacks, each with the cause or with what would supply it."""
+    supplied_by = _SUPPLIED_BY | _SUPPLIED_FOR_SHARDS_BY if has_shards else _SUPPLIED_BY
+    reasons = {name: supply for name, supply in supplied_by.items() if not blocks[name]}
+    reasons |= {name: why for name, why in _unwanted(card, blocks).items() if blocks[name] or name in reasons}
+    return {name: reasons[name] for name in blocks if name in reasons}
+
+
+def _unwanted(card: Card, blocks: dict[str, str]) -> dict[str, str]:
+    """Return the blocks that must not be added to this card, each with the reason."""
     reasons = {name: f"the card has its own ({title})" for name, title in _owners_sections(card).items()}
     origin = block_text(card, ORIGIN)
     for name in {topic for section in sections_in(origin) for topic in section.topics} & blocks.keys():
@@ -152,7 +172,7 @@ def _owners_sections(card: Card) -> dict[str, str]:
 def rendered(card: Card, report: Report, blocks: dict[str, str], add: Collection[str] = ()) -> Card:
     """The card with these blocks, and with the Hub's metadata where it has none.
 
-    Blocks that are `unwanted` are left out, unless `add` names them.
+    Blocks that the owner has deleted or written are left out, unless `add` names them.
     """
     facts, stated = report.facts, card.data.get("license")
     identifier = facts.license and _licence_identifier(facts.license)
@@ -169,7 +189,7 @@ def rendered(card: Card, report: Report, blocks: dict[str, str], add: Collection
     for key, value in metadata.items():
         if key not in card.data:
             card = card.with_value(key, value)
-    left_out = unwanted(card, blocks).keys() - set(add)
+    left_out = _unwanted(card, blocks).keys() - set(add)
     return with_blocks(card, {name: text for name, text in blocks.items() if name not in left_out})
 
 

@@ -175,6 +175,11 @@ class Report(_Strict):
         origin = history.origin if history.changes else {}
         return msgspec.structs.replace(self, origin=origin, history=history.changes, removed=history.removed)
 
+    def for_mirror(self, repo_id: str | None = None) -> "Report":
+        """Return a release's report for a copy of its data, which has its own repo and its own pictured samples."""
+        facts = msgspec.structs.replace(self.facts, repo_id=repo_id, pictured=[])
+        return msgspec.structs.replace(self, facts=facts, example=None)
+
     def forget_removed(self) -> None:
         """Leave nothing of a removed sample but its entry in `removed`."""
         keys = {sample.key for sample in self.removed}
@@ -223,5 +228,5 @@ class ReportFile(ReportText):
 
     @property
     def report(self) -> Report | None:
-        """Our part, or None if the file has none. A hand-written start needs nothing but its facts."""
+        """Our part of the file, or None if it has none. A hand-written start needs nothing but its facts."""
         return self.ours(Report, {"samples": 0, "splits": {}, "variants": {}})

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from card.report import Example, Report
-from gbc_shards.errors import DataError
+from card.report import KEY, Example, Report
+from gbc_shards.errors import DataError, GbcError
 from gbc_shards.export.format import ABSENT, DAMAGE, ReadBack
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import Manifest
@@ -26,7 +26,7 @@ from gbc_shards.storage.location import Location
 
 PICTURE_HEIGHT = 320
 _PICTURES, _CANDIDATES, _LEGIBLE_VERTICES = 3, 32, 12
-_MOST_FIELDS, _MOST_INNER_FIELDS = 100, 30
+_MOST_PICTURES, _MOST_FIELDS, _MOST_INNER_FIELDS = 12, 100, 30
 _TYPE_NAMES = {str: "string", int: "integer", float: "float", bool: "boolean", dict: "object", type(None): ""}
 Place = tuple[Dataset, int]  # a split, and a row of it
 
@@ -43,6 +43,18 @@ def pictured(release: Release, report: Report) -> dict[str, Place]:
         rows = {key: pc.index(keys, key).as_py() for key in wanted}
         found |= {key: (dataset, row) for key, row in rows.items() if row >= 0}
     return {key: found[key] for key in wanted if key in found}
+
+
+def checked_pictures(release: Release, report: Report, file: Location) -> list[Place]:
+    """Return the `pictured` samples, and refuse facts that name too many, or one that cannot be shown."""
+    fact, found = f"{file}: {KEY}.facts.pictured", pictured(release, report)
+    for key in report.facts.pictured:
+        if key not in found:
+            problem = "which is held out or is no key of the release"
+            raise GbcError(f"{fact} names {key[:200]!r}, {problem}. Choose a sample that has its graph.")
+    if len(found) > _MOST_PICTURES:
+        raise GbcError(f"{fact} names {len(found):,} samples. Choose {_MOST_PICTURES} or fewer.")
+    return list(found.values())
 
 
 def read_sample(place: Place, parts: Part) -> Batch:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from card.figures import draw_figures
-from card.render import FIGURES, SUPPLIED_BY, SUPPLIED_FOR_SHARDS_BY, Holdings, rendered, sections, unwanted
-from card.report import KEY, REPORT, Report, ReportFile
-from card.samples import Place, look_at_release, pictured
+from card.render import FIGURES, Holdings, left_out_sections, rendered, section_names, sections
+from card.report import REPORT, Report, ReportFile
+from card.samples import checked_pictures, look_at_release
 from gbc_shards.errors import GbcError
 from gbc_shards.export import configs
 from gbc_shards.export.formats import exports_in
@@ -16,9 +16,7 @@ from gbc_shards.native.release import Release, dataset_folders, listed_names, op
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
-from publish.report import report_of_exports, save_report
-
-_MOST_PICTURES = 12
+from publish.report import build_report, save_report
 
 
 def card(release: Source, report: Source | None = None, *, add: str | Sequence[str] = ()) -> dict[str, str]:
@@ -57,12 +55,11 @@ def _write_card(output: Output, report: Source | None, add: str | Sequence[str])
     exports, stated = exports_in(output.root, root), ReportFile(file).report
     only_exports = bool(exports) and not data
     if only_exports and stated and str(file) != str(root / REPORT):
-        # These facts are about the release, and not about a copy.
         own = ReportFile(root / REPORT).report
-        stated.facts.repo_id, stated.facts.pictured = own.facts.repo_id if own else None, []
+        stated = stated.for_mirror(own.facts.repo_id if own else None)
         stated = stated.with_history(History.read(root))  # the exports may be from before the release's last changes
     if only_exports and (stated or report is None):
-        stated = report_of_exports(exports, stated)
+        stated = build_report(exports, stated)
     if not stated or not stated.splits:
         raise GbcError(f"{file}: there is no report of ours in it. Run `gbc-webmix report` on the release first.")
     stated.forget_removed()
@@ -70,7 +67,7 @@ def _write_card(output: Output, report: Source | None, add: str | Sequence[str])
     samples = []
     if data:
         _check_describes(stated, file, data)
-        samples = _pictured_samples(data, stated, file)
+        samples = checked_pictures(data, stated, file)
         look_at_release(data, stated)  # so that the prompt follows the pictures
     drawn = draw_figures(stated, samples)
     saves_report = only_exports or (data is not None and report is None)  # `publish` renders the card from it again
@@ -79,7 +76,7 @@ def _write_card(output: Output, report: Source | None, add: str | Sequence[str])
     paths |= {(root / REPORT).path} if saves_report else set()
     manifests = {place.path: manifest for place, manifest in exports.items()}
     blocks = sections(old, stated, Holdings(paths, manifests, root.path))
-    new = rendered(old, stated, blocks, _section_names(add, blocks))
+    new = rendered(old, stated, blocks, section_names(listed_names(add), blocks))
     if saves_report and stated != ReportFile(root / REPORT).report:
         save_report(stated, Output(root))
     for path in FIGURES.values():
@@ -88,41 +85,12 @@ def _write_card(output: Output, report: Source | None, add: str | Sequence[str])
         else:
             output.remove(path)
     output.write(README, new.text.encode(), durable=True)
-    supplied_by = SUPPLIED_BY if only_exports else SUPPLIED_BY | SUPPLIED_FOR_SHARDS_BY
-    return _left_out(new, blocks, supplied_by)
+    return left_out_sections(new, blocks, has_shards=not only_exports)
 
 
 def _report_file(report: Source) -> Location:
     path = Path(report).expanduser()
     return release_root(Output.at(path).root) / REPORT if path.is_dir() else Output.at(path.parent).root / path.name
-
-
-def _section_names(add: str | Sequence[str], blocks: dict[str, str]) -> list[str]:
-    names = [name.lower().replace("licence", "license") for name in listed_names(add)]
-    for name in names:
-        if not blocks.get(name):
-            problem = "there is no data for that section" if name in blocks else "there is no such section"
-            raise GbcError(
-                f"`add` names {name!r}, but {problem}. Choose from: {', '.join(filter(blocks.get, blocks))}."
-            )
-    return names
-
-
-def _pictured_samples(data: Release, report: Report, file: Location) -> list[Place]:
-    fact, found = f"{file}: {KEY}.facts.pictured", pictured(data, report)
-    for key in report.facts.pictured:
-        if key not in found:
-            problem = "which is held out or is no key of the release"
-            raise GbcError(f"{fact} names {key[:200]!r}, {problem}. Choose a sample that has its graph.")
-    if len(found) > _MOST_PICTURES:
-        raise GbcError(f"{fact} names {len(found):,} samples. Choose {_MOST_PICTURES} or fewer.")
-    return list(found.values())
-
-
-def _left_out(new: Card, blocks: dict[str, str], supplied_by: dict[str, str]) -> dict[str, str]:
-    reasons = {name: supply for name, supply in supplied_by.items() if not blocks[name]}
-    reasons |= {name: why for name, why in unwanted(new, blocks).items() if blocks[name] or name in reasons}
-    return {name: reasons[name] for name in blocks if name in reasons}
 
 
 def _check_describes(report: Report, file: Location, data: Release) -> None:

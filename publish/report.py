@@ -24,6 +24,7 @@ from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from publish.selection import SELECTED, read_selection
 
+Exports = dict[Location, Manifest]  # by folder
 _NO_SET = "unstated"  # what the samples without a `set` are counted under, where others have one
 _REPAIR_WORDS = ("remov", "cycle", "dangling", "drop", "repair")  # the published file's names are not known
 
@@ -46,55 +47,54 @@ def report(release: Source, selection: Source | None = None) -> Report:
     Raises:
         GbcError: If the release or its earlier report cannot be read, or if the selection is another release's.
     """
-    output = Output.existing(release)
-    with Output(release_root(output.root)).locked():
-        exports = {} if dataset_folders(release_root(output.root)) else exports_in(output.root)
-        if not exports:
-            opened = open_release(output.root)
-            return write_report(opened, Output(opened.root), selection)
-        new = report_of_exports(exports, ReportFile(output.root / REPORT).report)
-        if selection is not None:
-            files = ((place / file.path, of) for place, of in exports.items() for file in of.data_files()[:1])
-            new.selection = _steps(selection, (fetch_keys(file, manifest) for file, manifest in files), new.appended)
-        save_report(new, output)
-        return new
+    top = Output.existing(release).root
+    output = Output(release_root(top))
+    with output.locked():
+        exports = {} if dataset_folders(output.root) else exports_in(top)
+        return write_report(exports or open_release(top), output, selection)
 
 
 def write_report(
-    release: Release, output: Output, selection: Source | None = None, skipped: list[Skipped] | None = None
+    data: Release | Exports, output: Output, selection: Source | None = None, skipped: list[Skipped] | None = None
 ) -> Report:
-    """Save the release's figures, keeping what an earlier report knows and data cannot give. The caller locks."""
-    new = compute_report(release).with_stated(ReportFile(release.root / REPORT).report)
-    if selection is not None:
-        new.selection = _steps(selection, map(read_keys, release.of(release.variants[0])), new.appended)
+    """Build the report of the data in `output`, with what its earlier report states, and save it. The caller locks."""
+    new = build_report(data, ReportFile(output.root / REPORT).report, selection)
     if skipped is not None:
         new.skipped = skipped
-    look_at_release(release, new)
-    save_report(new, output)
+    return save_report(new, output)
+
+
+def build_report(data: Release | Exports, stated: Report | None, selection: Source | None = None) -> Report:
+    """Compute the figures of a release or of exports, look at a few samples, and add what only `stated` can give."""
+    keys: Iterable[pa.ChunkedArray]
+    if isinstance(data, Release):
+        new = compute_report(data).with_stated(stated)
+        look_at_release(data, new)
+        keys = map(read_keys, data.of(data.variants[0]))
+    else:
+        by_folder = {place.path: manifest for place, manifest in data.items()}
+        new, fullest = counted_exports(by_folder, stated), fullest_first(starmap(Export, by_folder.items()))[0]
+        place = next(place for place in data if place.path == fullest.folder)
+        look_at_export(place, fullest.manifest, new)
+        if stated and (new.graphs or stated.variants or not new.example):  # counted over all graphs, not over a few
+            new.captions_only = stated.captions_only
+        keys = (fetch_keys(at / file.path, of) for at, of in data.items() for file in of.data_files()[:1])
+    if selection is not None:
+        new.selection = _steps(selection, keys, new.appended)
     return new
 
 
-def save_report(new: Report, output: Output) -> None:
-    """Check it, and put it into the output's `export_report.json`. The caller locks."""
+def save_report(new: Report, output: Output) -> Report:
+    """Check a report, put it into the output's `export_report.json`, and return it. The caller locks."""
     file = ReportFile(output.root / REPORT)
     new.forget_removed()
     new.check(file.file)
     output.write(REPORT, file.with_values({KEY: new}), durable=True)
-
-
-def report_of_exports(manifests: dict[Location, Manifest], old: Report | None) -> Report:
-    """The figures of exports, with a sample from the fullest of them."""
-    by_folder = {place.path: manifest for place, manifest in manifests.items()}
-    new, fullest = counted_exports(by_folder, old), fullest_first(starmap(Export, by_folder.items()))[0]
-    place = next(place for place in manifests if place.path == fullest.folder)
-    look_at_export(place, manifests[place], new)
-    if old and (new.graphs or old.variants or not new.example):  # counted over all graphs, and not over a few
-        new.captions_only = old.captions_only
     return new
 
 
 def counted_exports(manifests: dict[str, Manifest], old: Report | None) -> Report:
-    """What their manifests say, with what `old` knows of them. That is their earlier report, or their release's."""
+    """Count exports by their manifests, and add what `old` states: their earlier report, or their release's."""
     splits = splits_of(starmap(Export, manifests.items()), old)
     new = Report(VERSION, sum(split.samples for split in splits.values()), splits, {}).with_stated(old)
     new.skipped = []  # they are about the release's input
@@ -106,7 +106,7 @@ def counted_exports(manifests: dict[str, Manifest], old: Report | None) -> Repor
 
 
 def _steps(selection: Source, keys: Iterable[pa.ChunkedArray], appended: int) -> list[SelectionStep]:
-    """The steps of a selection, which must list these keys, apart from as many as were appended."""
+    """Read the steps of a selection. It must list these keys, apart from as many as were appended."""
     from publish.selection.rules import step_rules  # loads DuckDB, which is slow
 
     made, file = read_selection(selection), Output.existing(selection).root / SELECTED
@@ -122,7 +122,7 @@ def _steps(selection: Source, keys: Iterable[pa.ChunkedArray], appended: int) ->
 
 
 def compute_report(release: Release) -> Report:
-    """The figures that follow from the manifests and `graphs/graphs.parquet`."""
+    """Compute the figures that follow from the manifests and `graphs/graphs.parquet`."""
     splits: dict[str, Split] = {}
     variants, schemas = {}, []
     histograms: dict[str, Counter[int]] = defaultdict(Counter)
@@ -163,7 +163,7 @@ def _add_shard(manifest: pa.Table, split: Split, histograms: dict[str, Counter[i
 
 
 def _graphs(histograms: dict[str, Counter[int]], graphs: int) -> Graphs | None:
-    """A count that some graphs lack would give a mean of the others only, so it is left out."""
+    """Summarise the counts that every graph has. Any other would give a mean of only some graphs."""
     whole = {name: dict(sorted(counts.items())) for name, counts in histograms.items() if 0 < graphs == counts.total()}
     means = {name: sum(value * n for value, n in counts.items()) / graphs for name, counts in whole.items()}
     related = 1 - whole["relations"].get(0, 0) / graphs if "relations" in whole else None
@@ -171,7 +171,7 @@ def _graphs(histograms: dict[str, Counter[int]], graphs: int) -> Graphs | None:
 
 
 def variant_figures(datasets: list[Dataset]) -> Variant:
-    """The size and the encoding of the variant that has these splits."""
+    """Return the size and the encoding of the variant that has these splits."""
     image_bytes, codecs = 0, set()
     for shard in (shard for dataset in datasets for shard in dataset.shards):
         manifest = read_manifest(shard, ["codec", "image_bytes"])

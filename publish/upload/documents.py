@@ -128,7 +128,7 @@ def _report(plan: UploadPlan) -> tuple[Report | None, bytes]:
         _add_variants(report, plan)
         report.variants = {name: figures for name, figures in report.variants.items() if name in variants}
     elif not variants and plan.exports:
-        report = _report_of_mirror(report, plan)
+        report = _report_of_mirror(plan, report, local.report)
 
     values: dict[str, object] = {key: value for key, value in local.data.items() if key not in (KEY, *remote.data)}
     kept = [key for key, value in local.data.items() if key != KEY and repr(remote.data.get(key, value)) != repr(value)]
@@ -209,18 +209,16 @@ def _add_variants(report: Report, plan: UploadPlan) -> None:
             report.variants[name] = known[stamp]
 
 
-def _report_of_mirror(known: Report | None, plan: UploadPlan) -> Report | None:
+def _report_of_mirror(plan: UploadPlan, known: Report | None, local: Report | None) -> Report | None:
     """Count the exports of a repo without native data. One that is made on the way up has its source's figures."""
     source = plan.bundle.converted_from
     of_source = ReportFile(source.root / REPORT).report if source and (not known or plan.changes_samples) else None
     if of_source:
-        of_source.facts.repo_id, of_source.facts.pictured, of_source.example = None, [], None
-        known = replace(of_source, facts=known.facts) if known else of_source
+        known = replace(of_source.for_mirror(), facts=known.facts) if known else of_source.for_mirror()
     if not known:
         return None
     report, example = counted_exports(plan.exports, known), known.example
-    own = ReportFile(plan.bundle.report_file).report
-    is_current = not plan.changes_samples or (own is not None and own.example == example)
+    is_current = not plan.changes_samples or (local is not None and local.example == example)
     if example and is_current and report.splits.get(example.split) == known.splits.get(example.split):
         report.example = example
     return report

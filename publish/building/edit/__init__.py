@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from card.render import FIGURES, find_blocks
-from card.report import KEY, REPORT, VERSION, Report, ReportFile, Skipped
+from card.report import REPORT, VERSION, Report, ReportFile, Skipped
 from gbc_shards.card_blocks import with_blocks
 from gbc_shards.errors import GbcError
 from gbc_shards.export import configs
@@ -37,7 +37,7 @@ from publish.building.edit.removals import Match
 from publish.building.edit.shards import edit_native, read_description, write_description
 from publish.building.pack.graph_file import GraphFile
 from publish.building.variant.reencoding import input_sha256
-from publish.report import compute_report, report_of_exports, save_report, variant_figures, write_report
+from publish.report import build_report, compute_report, save_report, variant_figures
 
 
 @dataclass
@@ -177,16 +177,16 @@ class Editor:
     def apply(self, changes: Changes, skipped: Sequence[Skipped] = ()) -> Edited:
         """Make the changes in the draft, and swap it in. `skipped` are the bad lines among the additions."""
         release, draft, history = self.release, self.draft, self._history_with(changes)
-        news = history.changes[len(release.history.changes) :]
+        new_changes = history.changes[len(release.history.changes) :]
         removed = history.removed[len(release.history.removed) :]
-        if not news:
+        if not new_changes:
             return Edited(self.report(), notes=self.notes)
         if len(removed) == sum(dataset.samples for dataset in self.datasets):
             raise GbcError(f"This would remove every sample of {release.root}. Delete the release instead.")
         draft.open(self._paths)
         edit_native(release, changes, draft.output, self.workers, self.progress)
         self._follow_sources()
-        new, splits = open_release(draft.output.root), {split for change in news for split in change.samples}
+        new, splits = open_release(draft.output.root), {split for change in new_changes for split in change.samples}
         new_splits = sorted(splits - {dataset.split for dataset in self.datasets})
         for export in self._exports:
             update_export(export, new, history, splits, new_splits, draft, self.workers, self.progress)
@@ -230,8 +230,7 @@ class Editor:
                     write_description(self.draft.output, dataset.folder, info)
 
     def _write_report(self, new: Release, history: History, added: list[Dataset], skipped: Sequence[Skipped]) -> Report:
-        output, file = Output(new.root), ReportFile(new.root / REPORT)
-        old = (file.report or Report(VERSION, 0, {}, {})).with_history(history)
+        old = (ReportFile(new.root / REPORT).report or Report(VERSION, 0, {}, {})).with_history(history)
         absent = sorted(old.variants.keys() - set(new.variants))
         self.notes += [f"The report listed variant {name}, which is not here: edit its copy too." for name in absent]
         old.appended += sum(dataset.samples for dataset in added)
@@ -240,8 +239,7 @@ class Editor:
         old.skipped = list({msgspec.structs.astuple(bad): bad for bad in (*still_bad, *skipped)}.values())
         for name in old.variants.keys() & set(new.variants):  # the images are the same, so what was measured stays
             old.variants[name].image_bytes = variant_figures(new.select(name)).image_bytes
-        output.write(REPORT, file.with_values({KEY: old}))
-        return write_report(new, output)
+        return save_report(build_report(new, old), Output(new.root))
 
     def _note_other_copies(self, removed: list[str], changed: set[str]) -> None:
         """Say where the old samples may live on."""
@@ -263,7 +261,7 @@ def _update_documents(output: Output, history: History, report: Report, is_relea
         own = ReportFile(output.root / REPORT).report
         if own and own.splits:
             own.appended = report.appended
-            save_report(report_of_exports(exports, own.with_history(history)), output)
+            save_report(build_report(exports, own.with_history(history)), output)
         output.write(REPORT, history.in_report(output.root))
     has_figures = any((output.root / figure).exists() for figure in FIGURES.values())
     if card != old:
