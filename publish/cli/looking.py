@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from publish.cli.converting import say_conversion
-from publish.cli.options import AsJson, Revision, Source, Variant, Workers
+from publish.cli.options import AsJson, Revision, Source, Variant, Workers, arguments
 from publish.cli.terminal import counted, say, say_json, say_message, say_table, size
 
 
@@ -75,25 +75,12 @@ def show(
     gbc-webmix show demo --split val --predictions predictions.jsonl
     gbc-webmix show demo demo-train-0 --out picture.png
     """
+    given = arguments(locals(), "out")
     from publish.show import default_page, show
 
     if out is None and (key is None or predictions):
         out = default_page()
-    shown = show(
-        source,
-        key,
-        out,
-        where=where,
-        split=split,
-        limit=limit,
-        shuffle=shuffle,
-        predictions=predictions,
-        salvage=salvage,
-        variant=variant,
-        workers=workers,
-        progress=True,
-        revision=revision,
-    )
+    shown = show(**given, out=out, progress=True)
     for note in shown.notes:
         say_message(note, error=True)
     if key is None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from publish.cli.options import AsJson, Revision, Variant, Workers
+from publish.cli.options import AsJson, Revision, Variant, Workers, arguments
 from publish.cli.terminal import counted, say, say_json, say_message, say_table
 
 
@@ -30,22 +30,10 @@ def score(
 
     gbc-webmix score demo predictions.jsonl --split val --out scores.json
     """
+    given = arguments(locals(), "as_json")
     from gbc_shards.scoring import score
 
-    report = score(
-        truth,
-        predictions,
-        out,
-        rows=rows,
-        text_model=text_model,
-        taus=taus,
-        salvage=salvage,
-        split=split,
-        variant=variant,
-        workers=workers,
-        progress=True,
-        revision=revision,
-    )
+    report = score(**given, progress=True)
     if as_json:
         return say_json(report)
     for name, track in (("Structure", report.structure), ("Full", report.full)):
