@@ -7,18 +7,19 @@ import msgspec
 import pyarrow as pa
 
 from gbc_shards.graph.model import Int64
-from gbc_shards.native.metadata import MSGPACK, decode_meta
+from gbc_shards.native.metadata import MSGPACK, decode_meta, encode_meta
 from gbc_shards.rows.schema import FLOAT, INTEGER, META, OPTIONAL_META, TEXT
 
 # Takes a value. Gives it as Arrow would give it back, and whether that is still exactly the value.
 Fit = Callable[[Any], tuple[Any, bool]]
-_SCALARS: dict[pa.DataType, Any] = {pa.string(): str, pa.int64(): int, pa.float64(): float}
+_SCALARS: dict[pa.DataType, Any] = {TEXT: str, INTEGER: int, FLOAT: float}
 _BOUND = 2**63
 
 
 def fitter(kind: pa.DataType, optional: Set[str] = frozenset()) -> Fit:
-    """What has another type becomes None, except a number that the declared type holds without loss.
+    """Return the function that fits a value to `kind`.
 
+    What has another type becomes None, except a number that the declared type holds without loss.
     A struct field named in `optional` may be missing, and None then stands for its absence.
     """
     if pa.types.is_struct(kind):
@@ -66,50 +67,42 @@ def _struct_fitter(kind: pa.StructType, optional: Set[str]) -> Fit:
 
 
 def _python_type(kind: pa.DataType) -> Any:
+    """Return the type by which msgspec decodes only values that already fit `kind`."""
     if pa.types.is_list(kind):
         return list.__class_getitem__(_python_type(kind.value_type) | None)
     if not pa.types.is_struct(kind):
-        return {TEXT: str, INTEGER: Int64, FLOAT: float}[kind]
+        return Int64 if kind == INTEGER else _SCALARS[kind]
     types = {field.name: _python_type(field.type) for field in kind}
     fields = {name: NotRequired[of] if name in OPTIONAL_META else of | None for name, of in types.items()}
     return TypedDict("Fields", fields)  # type: ignore[operator]
 
 
-def _blank(kind: pa.StructType) -> tuple[dict[str, None], dict[str, Any]]:
-    """A dict of its fields, and the same of each struct among them."""
-    structs = {field.name: _blank(field.type) for field in kind if pa.types.is_struct(field.type)}
-    return dict.fromkeys(kind.names), structs
+def _filler(kind: pa.StructType) -> Callable[[Any], Any]:
+    """Return a function that gives a fitted value every field, in order. A `Fit` does too, several times as slowly."""
+    blank = dict.fromkeys(kind.names)
+    structs = [(field.name, _filler(field.type)) for field in kind if pa.types.is_struct(field.type)]
+
+    def fill(value: dict[str, Any] | None) -> dict[str, Any] | None:
+        if value is not None:
+            value = blank | value
+            for name, fill_field in structs:
+                value[name] = fill_field(value[name])
+        return value
+
+    return fill
 
 
 def fitted_meta(stored: bytes) -> tuple[Any, bool]:
-    """The column's value as Arrow takes it, and whether that gives the metadata back exactly."""
-    meta = _published(stored)
-    return _fit(decode_meta(stored)) if meta is None else (meta, True)
-
-
-def filled_meta(fitted: dict[str, Any] | None) -> dict[str, Any] | None:
-    """As Arrow would give it back: with every field, in the schema's order."""
-    return None if fitted is None else _filled(fitted, *_BLANK)
-
-
-def _filled(value: dict[str, Any], blank: dict[str, None], structs: dict[str, Any]) -> dict[str, Any]:
-    value = blank | value
-    for name, (its_blank, its_structs) in structs.items():
-        inner = value[name]
-        if inner is not None:
-            value[name] = _filled(inner, its_blank, its_structs) if its_structs else its_blank | inner
-    return value
-
-
-def _published(stored: bytes) -> Any:
-    """The quick way, for the published fields and types. A dropped key or a widened integer shows in the bytes."""
-    try:
-        meta = _decode_published(stored[len(MSGPACK) :])
+    """Return the `meta` column's value as Arrow takes it, and whether that gives the metadata back exactly."""
+    try:  # most metadata fits as it is, which msgspec can tell far faster
+        meta = _decode_fitting(stored[len(MSGPACK) :])
+        if encode_meta(meta) == stored:  # a dropped key or a widened integer would show in the bytes
+            return meta, True
     except (msgspec.DecodeError, ValueError, RecursionError):
-        return None
-    return meta if MSGPACK + msgspec.msgpack.encode(meta) == stored else None
+        pass
+    return _fit_meta(decode_meta(stored))
 
 
-_decode_published = msgspec.msgpack.Decoder(_python_type(META)).decode
-_fit = fitter(META, OPTIONAL_META)
-_BLANK = _blank(META)
+_decode_fitting = msgspec.msgpack.Decoder(_python_type(META)).decode
+_fit_meta = fitter(META, OPTIONAL_META)
+filled_meta = _filler(META)  # from a value of `fitted_meta` to what Arrow would give back
