@@ -16,8 +16,8 @@ from gbc_shards.storage.source import locate
 from gbc_webmix import GbcError, card, convert, report, select
 from publish.selection import Selection, StepCounts
 from publish.selection.rules import step_rules
-from tests.card.test_report_and_card import Page, edit_report
 from tests.support import data
+from tests.support.cards import Page, edit_report
 from tests.support.data import LARGE, SMALL, keys
 from tests.support.packing import pack_lines
 

@@ -1,54 +1,23 @@
 import json
 import re
 from collections import Counter
-from html.parser import HTMLParser
 
 import matplotlib
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import DatasetCard
-from markdown_it import MarkdownIt
 from PIL import Image
 
 from gbc_webmix import GbcError, convert
 from publish.readme import card
 from publish.report import report
 from tests.support import data
+from tests.support.cards import Page, edit_report
 from tests.support.data import LARGE, keys
 from tests.support.run import hashes, refusal, succeeds
 
 EXAMPLE = data.ROOT / "card" / "examples" / "gbc-1m-webmix.json"
-
-
-class Page(HTMLParser):
-    """A card as a browser gets it."""
-
-    def __init__(self, folder):
-        super().__init__()
-        self.tags, self.rows, self.text, self.cell = Counter(), [], "", False
-        self.feed(MarkdownIt("commonmark").enable("table").render(DatasetCard.load(folder / "README.md").text))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags[tag] += 1
-        self.rows += [[]] * (tag == "tr")
-        if tag in ("td", "th"):
-            self.rows[-1].append("")
-            self.cell = True
-
-    def handle_endtag(self, tag):
-        self.cell &= tag not in ("td", "th")
-
-    def handle_data(self, text):
-        self.text += text
-        if self.cell:
-            self.rows[-1][-1] += text
-
-
-def edit_report(folder, change):
-    content = json.loads((folder / "export_report.json").read_text())
-    change(content["gbc_webmix"])
-    (folder / "export_report.json").write_text(json.dumps(content))
 
 
 def add_repairs(release):

@@ -19,8 +19,8 @@ from tests.graph.test_regions import park, real_graphs
 from tests.support import data
 from tests.support import reference_writer as native
 from tests.support.data import ROOT, SMALL, graph, random_graph, vertex, write_graphs
+from tests.support.faults import edit_rows, found, rehash
 from tests.support.run import arrow_rows, hashes, native_rows, stock_rows
-from tests.verify.test_verify import edit_rows, found, rehash
 
 NONE = {"id": [], "category": [], "bbox": [], "area": []}
 PARK = {  # on 24 x 16 pixels

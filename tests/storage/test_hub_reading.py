@@ -20,6 +20,7 @@ from gbc_webmix import GbcError
 from tests.support import data
 from tests.support.data import LARGE, SMALL, keys
 from tests.support.run import exported, native_rows, python, refusal, succeeds
+from tests.support.web_server import RangeHandler
 
 
 def traffic(hub):
@@ -294,29 +295,6 @@ def test_the_address_of_a_page_is_a_source(hub, repo, release):
     hub.repos[repo]["tags"]["v1"] = hub.commits(repo)[-1]
     for end, count in (("", 2), ("/viewer/a/train?row=3", 2), (f"/tree/v1/{SMALL}", 1)):
         assert len(gbc_webmix.info(f"https://huggingface.co/datasets/{repo}{end}").variants) == count
-
-
-class RangeHandler(http.server.SimpleHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def do_HEAD(self):
-        self.send_error(503) if self.is_down() else super().do_HEAD()
-
-    def do_GET(self):
-        if self.is_down() or "Range" not in self.headers:
-            return self.send_error(503) if self.is_down() else super().do_GET()
-        start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-        with open(self.translate_path(self.path), "rb") as file:
-            body = file.read()[start : last + 1]
-        self.send_response(206)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def is_down(self):
-        self.server.outages -= (down := self.server.outages > 0 and self.path.endswith("dataset.json"))
-        return down
 
 
 def test_a_plain_web_server_that_is_briefly_down(release, clock):

@@ -15,9 +15,9 @@ import pytest
 
 import gbc_webmix
 from gbc_webmix import GbcError
-from tests.storage.test_hub_reading import RangeHandler
 from tests.support.data import SMALL
 from tests.support.run import COMMAND, exported, native_rows, python, refusal
+from tests.support.web_server import RangeHandler
 
 QUARTER_HOUR = 15 * 60 - 30  # less what the tries themselves take
 

@@ -1,6 +1,5 @@
 """Each check, with data that fails it."""
 
-import hashlib
 import io
 import json
 import shutil
@@ -14,16 +13,10 @@ from gbc_webmix import GbcError, convert, verify
 from tests.support import data
 from tests.support import reference_writer as native
 from tests.support.data import LARGE, SMALL, keys, shard
+from tests.support.faults import edit_json, edit_rows, found, rehash
 from tests.support.run import cli, members, succeeds
 
 FORMATS = ["parquet", "arrow", "webdataset", "buckets", "jsonl"]
-
-
-def found(path, **options):
-    """Each fault as its check, the name of its file, and its key."""
-    result = verify(path, workers=1, **options)
-    assert result.ok == (not result.faults)
-    return [(fault.check, fault.file.rpartition("/")[2], fault.key) for fault in result.faults]
 
 
 def checks(path, **options):
@@ -34,30 +27,6 @@ def export(release, out, to, **options):
     options |= {"base": 32} if to == "buckets" else {}
     convert(release, out, to, variant=SMALL, workers=1, **options)
     return sorted(path for path in out.rglob("*.*") if path.suffix in (".parquet", ".arrow", ".tar", ".jsonl"))
-
-
-def edit_json(file, change):
-    content = json.loads(file.read_text())
-    change(content)
-    file.write_text(json.dumps(content))
-
-
-def rehash(out, file):
-    """Make the manifest agree with a changed file, so that only a deeper check can notice."""
-
-    def change(manifest):
-        for entry in (entry for split in manifest["splits"].values() for entry in split["files"]):
-            if str(file).endswith(entry["path"]):
-                entry |= {"bytes": file.stat().st_size, "sha256": hashlib.sha256(file.read_bytes()).hexdigest()}
-
-    edit_json(next(out.rglob("manifest.json")), change)
-
-
-def edit_rows(file, change):
-    table = pq.read_table(file)
-    rows = table.to_pylist()
-    change(rows)
-    pq.write_table(pa.Table.from_pylist(rows, table.schema), file)
 
 
 def edit_tar(file, change):
