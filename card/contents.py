@@ -43,17 +43,17 @@ class Export:
         return min(self.manifest.splits, key=lambda name: self.manifest.splits[name].held_out)
 
     def total(self, field: str) -> int:
-        """The sum of that field over its files."""
+        """Return the sum of that field over its files."""
         return sum(split.total(field) for split in self.manifest.splits.values())
 
 
 def fullest_first(exports: Iterable[Export]) -> list[Export]:
-    """Whole exports before subsets, those with images before those without, and then the longer ones."""
+    """Sort exports: whole ones before subsets, then those with images first, then the longer ones."""
     return sorted(exports, key=lambda export: (export.is_subset, not export.has_images, -export.total("rows")))
 
 
 def splits_of(exports: Iterable[Export], report: Report | None) -> dict[str, Split]:
-    """Each split as the fullest export that has it counts it, with that export's files as its shards.
+    """Count each split as the fullest export that has it does, with that export's files as its shards.
 
     Its sets are those in the report, if that counts as many samples.
     """
@@ -108,7 +108,7 @@ class Contents:
         return any(other == path or other.startswith(folder) for other in self._paths)
 
     def first(self, *formats: str) -> Export | None:
-        """The fullest export in one of these formats."""
+        """Return the fullest export in one of these formats."""
         return next((export for export in self.exports if export.format in formats), None)
 
     @property
@@ -128,7 +128,7 @@ class Contents:
 
     @property
     def manifest_columns(self) -> list[str]:
-        """Those that this dataset adds to the format's own."""
+        """The columns that this dataset adds to the format's own."""
         return [name for name in self._report.columns if name not in STANDARD_COLUMNS.names]
 
     @property
@@ -150,7 +150,7 @@ class Contents:
 
 
 def type_name(arrow_type: str) -> str:
-    """A short name for a type as Arrow prints it."""
+    """Return a short name for a type as Arrow prints it."""
     if arrow_type.startswith("list<"):
         return f"list of {type_name(arrow_type.partition(': ')[2][:-1])}"
     if arrow_type.startswith("struct<"):
@@ -159,5 +159,5 @@ def type_name(arrow_type: str) -> str:
 
 
 def _letters(name: str) -> str:
-    """A variant is named after its folder, with other signs in place of unsafe ones."""
+    """Return a name's letters and digits, by which a variant is matched with its folder despite unsafe signs."""
     return re.sub(r"[\W_]", "", name)

@@ -17,7 +17,7 @@ _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right
 
 
 def draw_figures(report: Report, samples: list[Place]) -> dict[str, bytes]:
-    """The figures that there is data for, by their paths."""
+    """Draw the figures that there is data for, and return them by their paths."""
     drawn = {}
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         if report.selection and report.selection[0].kept:

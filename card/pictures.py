@@ -24,7 +24,7 @@ _GAP, _PICTURES_IN_A_ROW = 8, 3
 
 
 def pictures(batch: Batch, height: int | None = None) -> list[Image.Image]:
-    """The image of each sample with its named boxes, scaled to `height` if that is given."""
+    """Draw the image of each sample with its named boxes, scaled to `height` if that is given."""
     images = batch.collect(IMAGES, map(decode_rgb, batch.samples.images, batch.codecs, zip(*batch.sizes, strict=True)))
     return [
         _draw_boxes(image, _named_boxes(graph.linked) if graph else [], height)
@@ -33,7 +33,7 @@ def pictures(batch: Batch, height: int | None = None) -> list[Image.Image]:
 
 
 def _named_boxes(graph: Graph) -> list[tuple[str, Rectangle]]:
-    """Each region's box, clamped to the image, with its name in the prompt."""
+    """Return each region's box, clamped to the image, with its name in the prompt."""
     names, boxes = prompt_handles(graph), []
     for position, vertex in enumerate(graph.vertices):
         sides = vertex.box.clamped() if vertex.box and is_region(vertex) else None
@@ -43,7 +43,7 @@ def _named_boxes(graph: Graph) -> list[tuple[str, Rectangle]]:
 
 
 def _draw_boxes(image: Image.Image, boxes: list[tuple[str, Rectangle]], height: int | None) -> Image.Image:
-    """A copy with each named box, given in fractions of the image. A small picture is enlarged for the names."""
+    """Draw named boxes, given in fractions of the image, on a copy. A small picture is enlarged for the names."""
     wanted = height / image.height if height else max(1, _SHORT_EDGE / min(image.size))
     scale = min(wanted, _LONGEST_EDGE / max(image.size))
     width, height = max(1, round(image.width * scale)), max(1, round(image.height * scale))
@@ -75,7 +75,7 @@ def _draw_boxes(image: Image.Image, boxes: list[tuple[str, Rectangle]], height: 
 def _free_place(
     box: Rectangle, size: tuple[float, float], canvas: tuple[int, int], taken: list[Rectangle]
 ) -> Rectangle | None:
-    """Above the box if there is room, else down its sides, else further off, until nothing is in the way."""
+    """Find a free place for a label: above the box if there is room, else down its sides, else further off."""
     width, height = size
     tops = [box[1] + step * height for step in range(-1, 8)]
     near = [top for top in tops if top < box[3]] + [box[3]]

@@ -66,7 +66,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _requirement(url: str, extra: str = "") -> markdown.Markdown:
-    """What pip takes to install our package from the fact `package_url`."""
+    """Return what pip takes to install our package from the fact `package_url`."""
     if not _PACKAGE_URL.fullmatch(url.strip()):
         remedy = "Give the https:// URL of its Git repository or of a wheel, without a password or a query."
         raise GbcError(f"{REPORT}: the package_url is not one that readers can install from. {remedy}")
@@ -158,7 +158,7 @@ def _unwanted(card: Card, blocks: dict[str, str]) -> dict[str, str]:
 
 
 def _owners_sections(card: Card) -> dict[str, str]:
-    """For each of our sections that the owner has written, the heading that it stands under."""
+    """Return the heading of each of our sections that the owner has written."""
     prose = own_prose(card)
     found = sections_in(prose)
     title = found.pop(0) if found and found[0].level == 1 else None  # which may have any words in it
@@ -170,7 +170,7 @@ def _owners_sections(card: Card) -> dict[str, str]:
 
 
 def rendered(card: Card, report: Report, blocks: dict[str, str], add: Collection[str] = ()) -> Card:
-    """The card with these blocks, and with the Hub's metadata where it has none.
+    """Return the card with these blocks, and with the Hub's metadata where it has none.
 
     Blocks that the owner has deleted or written are left out, unless `add` names them.
     """
@@ -194,7 +194,7 @@ def rendered(card: Card, report: Report, blocks: dict[str, str], add: Collection
 
 
 def with_choices_of(card: Card, local: Card, holdings: Holdings, notes: list[str]) -> Card:
-    """A repo's card, without the blocks that were deleted from the local one, and with its credit to a source."""
+    """Return a repo's card without the blocks deleted from the local one, and with its credit to a source."""
     only_there = sorted(deleted_blocks(card) & block_spans(local).keys())
     if only_there:
         remedy = f'To publish your card as it is, add `include="{README}"`.'
@@ -205,12 +205,12 @@ def with_choices_of(card: Card, local: Card, holdings: Holdings, notes: list[str
 
 
 def find_blocks(card: Card) -> dict[str, tuple[int, int]]:
-    """The span in the body, marks included, of each block that comes from a report."""
+    """Return the span in the body, marks included, of each block that comes from a report."""
     return {name: span for name, span in block_spans(card).items() if name not in (ORIGIN, LOADING)}
 
 
 def _licence_identifier(name: str) -> str:
-    """`CC BY 4.0` is plainly `cc-by-4.0`. A longer name could be any of several licences."""
+    """Turn `CC BY 4.0` into `cc-by-4.0`. Refuse a longer name, which could be any of several licences."""
     identifier = _hyphenated(name)
     if not re.fullmatch(r"[\w.+-]+", name.strip()) and not re.fullmatch(r"\w+(-(by|nc|nd|sa))*-\d\.\d", identifier):
         remedy = "Give the Hub's identifier, such as mit or cc-by-4.0, and put any other words in license_text."

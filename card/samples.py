@@ -32,7 +32,7 @@ Place = tuple[Dataset, int]  # a split, and a row of it
 
 
 def pictured(release: Release, report: Report) -> dict[str, Place]:
-    """By key, the samples that the facts name, or else three whose names are legible. None of them is held out."""
+    """Return the samples that the facts name, or else three whose names are legible, by key. None is held out."""
     splits, removed = _shown_splits(release), {sample.key for sample in report.removed}
     wanted = [key for key in report.facts.pictured if key not in removed]
     if not wanted:
@@ -58,13 +58,13 @@ def checked_pictures(release: Release, report: Report, file: Location) -> list[P
 
 
 def read_sample(place: Place, parts: Part) -> Batch:
-    """A batch of that one sample."""
+    """Read one sample as a batch."""
     dataset, row = place
     return Batch(Reader().read(dataset, range(row, row + 1), parts))
 
 
 def _shown_splits(release: Release) -> list[Dataset]:
-    """Those of the smallest variant that fills a picture, without any split that some variant holds out."""
+    """Return the splits of the smallest variant that fills a picture, without any that some variant holds out."""
     readable = [dataset for dataset in release.datasets if dataset.downloaded and dataset.samples]
     held_out = {dataset.split for dataset in readable if is_held_out(dataset)}
     splits: list[Dataset] = []
@@ -127,7 +127,7 @@ def look_at_export(folder: Location, manifest: Manifest, report: Report) -> None
 
 
 def _fields(metas: Iterable[Any]) -> dict[str, str | list[str]]:
-    """The type of each field, or the names inside it if it is an object with few of them."""
+    """Return the type of each field, or the names inside it if it is an object with few of them."""
     values = defaultdict(list)
     for meta in metas:
         for name, value in meta.items() if isinstance(meta, dict) else ():

@@ -79,7 +79,7 @@ def has_content(text: str) -> bool:
 
 
 def sections_in(text: str) -> list[Section]:
-    """The sections of a Markdown text, inner ones included, in the order of their headings."""
+    """Return the sections of a Markdown text, inner ones included, in the order of their headings."""
     headings = []
     for found in _HEADING.finditer(text):
         if found["hashes"]:
@@ -98,7 +98,7 @@ def sections_in(text: str) -> list[Section]:
 
 
 def block_spans(card: Card) -> dict[str, tuple[int, int]]:
-    """Each block's span in the body, marks included."""
+    """Return each block's span in the body, marks included."""
     marks, spans = list(_MARK.finditer(card.body)), {}
     for begin, end in zip(marks[::2], [*marks[1::2], None], strict=False):
         if not end or (begin[1], end[1], end[2]) != ("begin", "end", begin[2]) or begin[2] in spans:
@@ -108,18 +108,18 @@ def block_spans(card: Card) -> dict[str, tuple[int, int]]:
 
 
 def unmarked(text: str) -> str:
-    """Without the marks of blocks, and with `\\n` for each end of a line."""
+    """Remove the marks of blocks, and end each line with `\\n`."""
     return _MARK.sub("", text).replace("\r\n", "\n")
 
 
 def block_text(card: Card, name: str) -> str:
-    """What stands between a block's marks. Empty if there is no such block."""
+    """Return what stands between a block's marks. Empty if there is no such block."""
     start, stop = block_spans(card).get(name, (0, 0))
     return unmarked(card.body[start:stop]).strip()
 
 
 def own_prose(card: Card) -> str:
-    """The body with blank lines in place of our blocks, so that a position in it is one in the body."""
+    """Return the body with blank lines in place of our blocks, so that a position in it is one in the body."""
     body = card.body
     for start, stop in block_spans(card).values():
         body = body[:start] + "\n" * (stop - start) + body[stop:]
@@ -127,7 +127,7 @@ def own_prose(card: Card) -> str:
 
 
 def given_blocks(card: Card) -> set[str]:
-    """The blocks that the card has, and those that its owner deleted."""
+    """Return the blocks that the card has, and those that its owner deleted."""
     present = set(block_spans(card))
     if GIVEN_KEY in card.data:
         return present | set(re.findall(r"\w+", str(card.data[GIVEN_KEY] or "")))
@@ -135,19 +135,19 @@ def given_blocks(card: Card) -> set[str]:
 
 
 def deleted_blocks(card: Card) -> set[str]:
-    """The blocks that the card was given and no longer has."""
+    """Return the blocks that the card was given and no longer has."""
     return given_blocks(card) - block_spans(card).keys()
 
 
 def with_blocks_deleted(card: Card, names: set[str]) -> Card:
-    """The card as if its owner had deleted these blocks."""
+    """Return the card as if its owner had deleted these blocks."""
     if names <= deleted_blocks(card):
         return card
     return _noting(with_blocks(card, dict.fromkeys(names, "")), given_blocks(card) | names)
 
 
 def with_blocks(card: Card, blocks: dict[str, str]) -> Card:
-    """A block stays where it stands; a new one follows the block before it in `blocks`; an empty one goes."""
+    """Set blocks. One stays where it stands; a new one follows the one before it in `blocks`; an empty one goes."""
     newline, previous, deleted = card.newline, None, deleted_blocks(card)
     for name, text in blocks.items():
         body, spans = card.body, block_spans(card)

@@ -28,7 +28,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
-    """Other YAML readers take more bare words for numbers than this one does, such as `1e3`."""
+    """Quote text that other YAML readers could take for a number, such as `1e3`."""
     style = '"' if not text[:1].isalpha() or not text.isprintable() else None
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
 
@@ -48,7 +48,7 @@ class Card:
 
     @classmethod
     def read(cls, folder: Location) -> "Card":
-        """A missing card reads as an empty one. A BOM is dropped, since it hides the YAML from `datasets`."""
+        """Read a folder's card, or an empty one. A BOM is dropped, since it hides the YAML from `datasets`."""
         file = folder / README
         try:
             return cls.parse(file.read_all(_CARD_BYTES).decode("utf-8-sig") if file.exists() else "", str(file))
@@ -57,7 +57,7 @@ class Card:
 
     @classmethod
     def parse(cls, text: str, file: str) -> "Card":
-        """A text without YAML gets an empty block of it. `file` is named in messages."""
+        """Cut a text into its YAML, which is empty if it has none, and its prose. `file` is named in messages."""
         text = re.sub(r"\r(?!\n)", "\n", text)  # YAML and Markdown take a lone CR for a line's end
         if block := _BLOCK.match(text):
             card = cls(file, block[1] + block[2], block[3], block[4], block[2])
@@ -122,7 +122,7 @@ class Card:
             raise self._invalid(error) from None
 
     def entries(self, key: str) -> dict[str, Entry]:
-        """The entries of `configs` or `dataset_info`, by config name."""
+        """Return the entries of `configs` or `dataset_info`, by config name."""
         value = self.data.get(key) or []
         entries = [value] if isinstance(value, dict) else value
         if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
@@ -177,7 +177,7 @@ class Card:
         return self.front.rfind("\n", 0, max(index, 0)) + 1
 
     def _line_end(self, node: yaml.Node) -> int:
-        """A block's own end mark lies past the comments that follow it, so go by its last value."""
+        """Find where a node's last line ends. A block's own end mark lies past the comments that follow it."""
         while isinstance(node, yaml.CollectionNode) and not node.flow_style:
             node = node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1]
         return self.front.find("\n", node.end_mark.index - 1) + 1
@@ -204,7 +204,7 @@ class Card:
 
 @lru_cache(maxsize=32)
 def _once(parse: Callable[[Card], Any], card: Card) -> Any:
-    """A command reads a card many times, and each edit of its prose gives a new one."""
+    """Cache a parse, since a command reads a card many times, and each edit of its prose gives a new one."""
     return parse(card)
 
 

@@ -35,7 +35,7 @@ def info(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Info:
-    """The variants, splits, counts and sizes of a source. No image or graph is read.
+    """List the variants, splits, counts and sizes of a source. No image or graph is read.
 
         found = gbc_webmix.info("KBlueLeaf/GBC-1M-webmix")
         print(found.variants[found.default_variant]["train"].samples)

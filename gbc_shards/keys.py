@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 
 
 def folded(name: str) -> str:
-    """The same for a key or a file's name in any letter case and Unicode form."""
+    """Return one spelling for a key or a file's name in any letter case and Unicode form."""
     return unicodedata.normalize("NFC", unicodedata.normalize("NFD", name).casefold())
 
 
 def key_list(keys: Iterable[str]) -> pa.ChunkedArray:
-    """`pa.array` would import pandas, which takes longer than a small run does."""
+    """Build an array of keys. `pa.array` would import pandas, which takes longer than a small run does."""
     encoded = [key.encode() for key in keys]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
     array = pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
@@ -35,7 +35,7 @@ def not_among(keys: pa.ChunkedArray, others: pa.ChunkedArray) -> pa.ChunkedArray
 
 
 def key_rows(keys: pa.ChunkedArray, listed: pa.ChunkedArray) -> np.ndarray:
-    """Where each key stands in `listed`, or -1."""
+    """Return where each key stands in `listed`, or -1."""
     return pc.index_in(keys, listed.combine_chunks()).fill_null(-1).to_numpy().astype(np.int64)
 
 

@@ -23,12 +23,12 @@ class Markdown(str):
 
 
 def text(value: object) -> Markdown:
-    """One line of plain words."""
+    """Write one line of plain words."""
     return value if isinstance(value, Markdown) else Markdown(_escaped(_one_line(value)))
 
 
 def prose(value: object) -> Markdown:
-    """One line in which URLs and e-mail addresses are links. `[words](URL)` and code in backticks work too."""
+    """Write one line in which URLs and e-mail addresses are links. `[words](URL)` and backticks work too."""
     line, at, parts = _one_line(value), 0, []
     for found in _INLINE.finditer(line):
         parts.append(re.sub(r"!$", r"\\!", _escaped(line[at : found.start()])))  # which would make a link an image
@@ -42,13 +42,13 @@ def prose(value: object) -> Markdown:
 
 
 def code(value: object) -> Markdown:
-    """One line in the font of code."""
+    """Write one line in the font of code."""
     line = _one_line(value)
     return Markdown(f"`{line}`" if re.fullmatch(r"[^`|]+", line) else f"<code>{text(line)}</code>")
 
 
 def link(label: str, address: str | None) -> Markdown:
-    """The label alone, unless the address is a web page's or an e-mail address."""
+    """Write a link, or the label alone unless the address is a web page's or an e-mail address."""
     url = (address or "").strip()
     if re.fullmatch(rf"{_HOST}(/\S*)?", url):
         url = f"https://{url}"
@@ -60,14 +60,14 @@ def link(label: str, address: str | None) -> Markdown:
 
 
 def fenced(value: str, language: str) -> Markdown:
-    """A block of code."""
+    """Write a block of code."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", value))])
     lines = "\n".join(map(_printable, value.strip().splitlines())).replace("<!--", "<! --")
     return Markdown(f"{fence}{language}\n{lines}\n{fence}")
 
 
 def python_string(value: object) -> Markdown:
-    """A string literal inside a fenced snippet."""
+    """Write a string literal for a fenced snippet."""
     escaped = re.sub(r"[^\w./:+ *{};-]", lambda found: f"\\U{ord(found[0]):08x}", str(value))
     return Markdown(f'"{escaped}"')
 

@@ -21,7 +21,7 @@ _OF_THE_MOMENT = re.compile(r"current_(date|time.*|local.*|setting)|get_current_
 
 
 def sandboxed_duckdb(allowances: str = "", **config: Any) -> duckdb.DuckDBPyConnection:
-    """A database that can open no file or host. `allowances` is SQL that names the paths which stay open."""
+    """Open a database that can reach no file or host. `allowances` is SQL that names the paths which stay open."""
     db = duckdb.connect(config={"threads": 1, "temp_directory": "", **config})
     # In Jupyter without ipywidgets the bar is off already, and DuckDB refuses any change to it.
     with suppress(duckdb.InvalidInputException):
@@ -36,7 +36,7 @@ def sandboxed_duckdb(allowances: str = "", **config: Any) -> duckdb.DuckDBPyConn
 
 
 def nan_as_null(value: str, kind: Any, depth: int = 0) -> str:
-    """SQL for a value of that DuckDB type with null for each NaN in it: NaN would pass `> 5` as the largest number."""
+    """Write SQL that turns each NaN in a value of that type into null: NaN would pass `> 5` as the largest number."""
     if not re.search(r"\b(FLOAT|DOUBLE)\b", str(kind)):
         return value
     if kind.id in ("float", "double"):
@@ -55,12 +55,12 @@ def nan_as_null(value: str, kind: Any, depth: int = 0) -> str:
 
 
 def quoted(name: str) -> str:
-    """The name as a SQL identifier."""
+    """Write a name as a SQL identifier."""
     return '"' + name.replace('"', '""') + '"'
 
 
 def enclosed(expression: str) -> str:
-    """In brackets, so that a stray last word is no alias. The line break ends a comment."""
+    """Put SQL in brackets, so that a stray last word is no alias. The line break ends a comment."""
     return f"({expression}\n)"
 
 

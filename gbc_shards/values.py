@@ -31,7 +31,7 @@ def check_nesting(value: Any) -> None:
 
 
 def exact_json(value: Any, sort_keys: bool = False) -> str:
-    """JSON that Python reads back as `value`, NaN included. Keys become strings and bytes base64."""
+    """Write JSON that Python reads back as `value`, NaN included. Keys become strings and bytes base64."""
     try:
         plain = msgspec.to_builtins(value, str_keys=True)
         return json.dumps(plain, ensure_ascii=False, separators=(",", ":"), sort_keys=sort_keys)
@@ -40,7 +40,7 @@ def exact_json(value: Any, sort_keys: bool = False) -> str:
 
 
 def standard_json(value: Any) -> bytes:
-    """JSON that any parser reads, written quickly. NaN and the infinities become null."""
+    """Write JSON that any parser reads, quickly. NaN and the infinities become null."""
     try:
         return msgspec.json.encode(value)
     except (TypeError, ValueError) as error:
@@ -54,12 +54,12 @@ def _no_json(error: Exception) -> DataError:
 
 
 def fingerprint(value: object) -> str:
-    """A hash of how the value prints, to tell whether settings or input have changed."""
+    """Hash how the value prints, to tell whether settings or input have changed."""
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
 def identical(a: Any, b: Any) -> bool:
-    """Equality that tells 1 from 1.0 and from True, and finds NaN equal to itself."""
+    """Whether two values are equal, where 1 differs from 1.0 and from True, and NaN equals itself."""
     with suppress(TypeError, ValueError, OverflowError):  # the quick way needs string keys and small integers
         if msgspec.msgpack.encode(a, order="sorted") == msgspec.msgpack.encode(b, order="sorted"):
             return True

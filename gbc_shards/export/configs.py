@@ -18,7 +18,7 @@ _CONTENT_MARK = re.compile(r"Content [0-9a-f]{16}\.")
 
 
 def export_folder(config: Entry) -> str | None:
-    """The export that a config lists, or None if the config is someone else's."""
+    """Return the export that a config lists, or None if the config is someone else's."""
     found = [_EXPORT_PATH.fullmatch(path) for path in _paths(config.get("data_files"))]
     folders = {match and match[1] for match in found}
     folder = folders.pop() if len(folders) == 1 else None
@@ -26,7 +26,7 @@ def export_folder(config: Entry) -> str | None:
 
 
 def matches(path: str, pattern: str) -> bool:
-    """Errs towards yes: `*` crosses folders."""
+    """Whether a path matches a card's glob. It errs towards yes: `*` crosses folders."""
     return fnmatchcase(path, pattern.removeprefix("./").replace("**/", "*"))
 
 
@@ -37,7 +37,7 @@ def split_patterns(config: Entry) -> dict[str, list[str]]:
 
 
 def data_patterns(entries: Iterable[Entry]) -> list[str]:
-    """The globs of these configs of a card."""
+    """Return the globs of these configs of a card."""
     return [pattern for config in entries for split in split_patterns(config).values() for pattern in split]
 
 
@@ -48,7 +48,7 @@ def row_counts(card: Card, name: str) -> dict[str, int]:
 
 
 def obstacle(card: Card, root: Location, name: str, folder: str, suffix: str) -> str | None:
-    """Why the card cannot list this export, if it cannot."""
+    """Return why the card cannot list this export, if it cannot."""
     configs = card.entries("configs")
     if name in configs and export_folder(configs[name]) is None:
         return f"its config {name} lists other files"
@@ -121,7 +121,7 @@ def _content_mark(manifest: Manifest) -> str:
 
 
 def _with_content_mark(card: Card, name: str, manifest: Manifest) -> Card:
-    """`datasets` serves a folder from its cache until the configs change, so a config states its files' hash."""
+    """State the files' hash in a config, since `datasets` serves a folder from its cache until the configs change."""
     config = card.entries("configs")[name]
     description = _CONTENT_MARK.sub("", str(config.get("description") or "")).strip()
     marked = f"{description} {_content_mark(manifest)}".lstrip()
@@ -129,7 +129,7 @@ def _with_content_mark(card: Card, name: str, manifest: Manifest) -> Card:
 
 
 def with_config(card: Card, name: str, config: Entry, info: Entry) -> Card:
-    """Keys that someone added to these entries stay."""
+    """Add or update a config and its info. Keys that someone added to these entries stay."""
     listed = card.entries("configs")
     if len(listed) == 2 and GRAPHS_ONLY in listed and name not in listed and card.default_config != GRAPHS_ONLY:
         # The only variant beside the graphs was the default for want of another, not by anyone's choice.
@@ -147,7 +147,7 @@ def without_config(card: Card, name: str) -> Card:
 
 
 def without_exports(card: Card, goes: Callable[[str], bool]) -> Card:
-    """Without the configs of those exports whose folder `goes`."""
+    """Remove the configs of those exports whose folder `goes`."""
     for name, config in card.entries("configs").items():
         folder = export_folder(config)
         if folder and goes(folder):
@@ -156,7 +156,7 @@ def without_exports(card: Card, goes: Callable[[str], bool]) -> Card:
 
 
 def smallest_first(card: Card) -> list[str]:
-    """The configs of our exports, by the size of a row. The graphs without images come last."""
+    """Return the configs of our exports, by the size of a row. The graphs without images come last."""
     infos = card.entries("dataset_info")
 
     def row_bytes(name: str) -> tuple[bool, float]:

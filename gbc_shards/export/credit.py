@@ -39,7 +39,7 @@ def credit_mirror(output: Output, source: Release) -> None:
 
 
 def with_credit(card: Card, source: Release) -> Card:
-    """The card of a copy of `source`, with a link to it, its licence, and the sections of its card that give credit.
+    """Give the card of a copy a link to `source`, its licence, and the sections of its card that give credit.
 
     A source that has neither a page nor such a card changes nothing.
     """
@@ -81,7 +81,7 @@ def with_credit(card: Card, source: Release) -> Card:
 
 
 def with_credit_of(card: Card, mirror: Card, repo_id: str, has_shards: bool) -> Card:
-    """The card of `repo_id`, with the credit that `with_credit` gave to `mirror`.
+    """Return the card of `repo_id`, with the credit that `with_credit` gave to `mirror`.
 
     A repo that `has_shards` is a release and no mirror, so it gets none. No repo is given as its own source.
     """
@@ -109,7 +109,7 @@ def _with_origin(card: Card, origin: str, metadata: dict[str, Any]) -> Card:
 
 
 def _stated_repo_id(folders: list[Location]) -> str | None:
-    """Where a release that is read from elsewhere is on the Hub, if the facts in its report say so."""
+    """Return a release's repo on the Hub, if the facts in its report name one."""
     for file in (folder / REPORT for folder in folders):
         with suppress(GbcError, LookupError, TypeError):
             repo_id = ReportText(file).data[KEY]["facts"]["repo_id"]
@@ -128,7 +128,7 @@ def _first_card(folders: list[Location]) -> Card:
 
 
 def _credit_sections(card: Card) -> str:
-    """Each one a level below the heading that the mirror gives them all."""
+    """Return the sections that give credit, each a level below the heading that the mirror gives them all."""
     body, taken, end = unmarked(card.body), [], 0
     for section in sections_in(body):
         is_title = section.level == 1 and not body[: section.start].strip()

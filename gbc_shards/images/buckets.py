@@ -37,7 +37,7 @@ def check_base(base: int, argument: str = "base") -> int:
 
 
 def assign(widths: Any, heights: Any, base: int) -> np.ndarray:
-    """For each size, the number of the bucket nearest in aspect, or -1 if it is too small to cover that."""
+    """Return the number of the bucket nearest in aspect to each size, or -1 if it is too small to cover that."""
     aspects = np.log(np.maximum(widths, 1) / np.maximum(heights, 1))
     numbers = np.searchsorted((_LOG_ASPECTS[1:] + _LOG_ASPECTS[:-1]) / 2, aspects)
     targets = np.array([bucket.target(base) for bucket in BUCKETS])[numbers]

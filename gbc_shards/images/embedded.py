@@ -13,7 +13,7 @@ _COLOUR_SEGMENTS = (b"JFIF", b"Adobe", b"ICC_PROFILE")
 
 
 def without_embedded_data(data: bytes) -> bytes:
-    """A JPEG, PNG or AVIF without EXIF, XMP, texts and previews. Any other file comes back as it is."""
+    """Remove EXIF, XMP, texts and previews from a JPEG, PNG or AVIF. Any other file comes back as it is."""
     if data.startswith(_PNG):
         return _PNG + b"".join(chunk for chunk in _png_chunks(data) if chunk[4:8] in _PNG_PIXEL_CHUNKS)
     if data[4:8] == b"ftyp":
@@ -28,14 +28,14 @@ def without_embedded_data(data: bytes) -> bytes:
 
 
 def with_orientation_reset(data: bytes, exif: bytes, orientation: int) -> bytes:
-    """A JPEG with that one EXIF tag set to "upright", if the tag has its usual form."""
+    """Set a JPEG's EXIF orientation to "upright", if the tag has its usual form."""
     layout = "<HHIH" if exif[6:8] == b"II" else ">HHIH"
     old, new = (struct.pack(layout, ExifTags.Base.Orientation, 3, 1, value) for value in (orientation, 1))
     return data.replace(exif, exif.replace(old, new, 1), 1)
 
 
 def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """The marker, start and end of each segment, up to the header of the first scan."""
+    """Yield the marker, start and end of each segment, up to the header of the first scan."""
     at = 2
     while data.startswith(b"\xff\xd8") and data[at : at + 1] == b"\xff" and data[at + 1 : at + 2] >= b"\xc0":
         marker, stop = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])

@@ -43,7 +43,7 @@ class Encoding:
         return (f"{self.short_edge}-" if self.short_edge else "") + f"{self.codec}-q{self.quality}"
 
     def size_of(self, width: int, height: int) -> tuple[int, int]:
-        """Never enlarged, never cropped."""
+        """Return the size that an image gets. It is never enlarged or cropped."""
         if not self.short_edge or min(width, height) <= self.short_edge:
             return width, height
         scale = self.short_edge / min(width, height)
@@ -54,7 +54,7 @@ class Encoding:
         return fields | ({"speed": self.speed} if self.codec == "avif" else {})
 
     def libraries(self) -> dict[str, str]:
-        """The versions that the bytes depend on."""
+        """Return the versions of the libraries that the bytes depend on."""
         return {
             "pillow": PIL.__version__,
             self.codec: str(features.version(self.codec.replace("jpeg", "libjpeg_turbo"))),
@@ -62,7 +62,7 @@ class Encoding:
         }
 
     def resizer(self) -> dict[str, str]:
-        """The one of those that shrinks the images. Empty without a short edge, and where Pillow does it."""
+        """Return the library that shrinks the images. Empty without a short edge, and where Pillow does it."""
         version = _resizer_version() if self.short_edge else None
         return {_RESIZER: version} if version else {}
 
@@ -78,7 +78,7 @@ class Encoding:
         return self.encode(self.resized(decode_rgb(data, codec, (width, height))))
 
     def resized(self, image: Image.Image) -> Image.Image:
-        """An RGB image at `size_of` its size, with its colour profile."""
+        """Shrink an RGB image to `size_of` its size, keeping its colour profile."""
         size = self.size_of(*image.size)
         return image if size == image.size else _lanczos(image, size)
 
@@ -98,7 +98,7 @@ TRAINER_JPEG = Encoding("jpeg", 95)
 
 
 def parse_image(text: str) -> str:
-    """The `image` argument, checked and spelt the standard way, so that equal settings compare equal."""
+    """Check the `image` argument and spell it the standard way, so that equal settings compare equal."""
     text = text.strip().lower()
     return text if text in ("keep", "none") else str(Encoding.parse(text, "`image`, which can also be keep or none,"))
 
@@ -111,7 +111,7 @@ def check_worker_libraries(own: dict[str, str], planned: dict[str, str]) -> None
 
 @cache  # an upgrade does not change the code that this process has loaded
 def _resizer_version() -> str | None:
-    """None where it has no wheel, as on Linux on ARM."""
+    """Return the resizer's version, or None where it has no wheel, as on Linux on ARM."""
     from importlib import metadata
 
     try:

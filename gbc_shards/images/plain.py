@@ -17,7 +17,7 @@ _AVIF_TURNS, _AVIF_HEADER_BYTES = re.compile(b"irot|imir|Exif"), 512
 
 
 def plain_file(data: Any, codec: str, size: Size, effort: int = 6) -> tuple[Any, str]:
-    """A plain file with the pixels that `decode_rgb` gives, and its codec. It is `data` itself wherever that will do.
+    """Return a plain file with the pixels that `decode_rgb` gives, and its codec: `data` itself if that will do.
 
     Otherwise it is a PNG, which loses nothing, compressed with an `effort` from 0 to 9.
     """
@@ -29,7 +29,7 @@ def plain_file(data: Any, codec: str, size: Size, effort: int = 6) -> tuple[Any,
 
 
 def plain_without_encoding(data: Any, size: Size) -> tuple[Any, str] | None:
-    """`data` if it is plain, or a JPEG with only its embedded data changed; and its codec."""
+    """Return `data` if it is plain, or a JPEG with only its embedded data changed; and its codec."""
     image = opened(data)
     if image and is_plain(image, data, size):
         return data, CODECS[image.format or ""]
@@ -45,7 +45,7 @@ def plain_without_encoding(data: Any, size: Size) -> tuple[Any, str] | None:
 
 
 def opened(data: Any) -> Image.Image | None:
-    """None if not even its header can be read."""
+    """Open an image, or return None if not even its header can be read."""
     try:
         with reporting_damage():
             return open_image(data)
@@ -54,7 +54,7 @@ def opened(data: Any) -> Image.Image | None:
 
 
 def is_plain(image: Image.Image, data: Any, size: Size) -> bool:
-    """`image` is `data`, opened."""
+    """Whether every reader decodes a file alike, at this size. `image` is `data`, opened."""
     if image.format not in CODECS or image.mode != "RGB" or image.has_transparency_data or image.size != size:
         return False
     if image.format == "PNG":  # whose embedded data can follow the pixels, so that Pillow must decode those first

@@ -25,19 +25,19 @@ _in_task = threading.Event()
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on."""
+    """Count the cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def local_count(workers: int | None) -> int:
-    """The number asked for, or one for each core."""
+    """Return the number of processes asked for, or one for each core."""
     if workers is not None and workers < 1:
         raise GbcError(f"`workers` is {workers}. Give 1 or more.")
     return workers or usable_cores()
 
 
 def capacity(workers: Workers) -> int:
-    """How many tasks run at once."""
+    """Return how many tasks run at once."""
     if isinstance(workers, str):
         with _cluster_client(workers) as client:
             return max(1, sum(client.nthreads().values()))
@@ -49,7 +49,7 @@ def capacity(workers: Workers) -> int:
 
 
 def tune_own_process() -> None:
-    """Settings for a process that is ours alone: the command's, or a worker that we start. Never for a user's."""
+    """Tune a process that is ours alone: the command's, or a worker that we start. Never call it in a user's."""
     gc.set_threshold(100_000)  # batches make many short-lived containers and no cycles
     bytes(30_000_000)  # after freeing a block this large, glibc reuses smaller ones instead of faulting them in anew
     warnings.filterwarnings("ignore", module="PIL")  # about embedded data that we pass over, in a file it cannot name
@@ -57,7 +57,7 @@ def tune_own_process() -> None:
 
 @contextmanager
 def process_pool(workers: int, first_task: object) -> Iterator[Submit]:
-    """Spawned workers can be given shared memory only as they start: `first_task` brings that of its source."""
+    """Start a pool. `first_task` brings its source's shared memory, which spawned workers take only at the start."""
     # Forked workers start at once, and do not run the caller's script again.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     lifeline, held = context.Pipe(duplex=False)
@@ -73,7 +73,7 @@ def process_pool(workers: int, first_task: object) -> Iterator[Submit]:
 
 @contextmanager
 def _interrupts_deferred() -> Iterator[None]:
-    """A Ctrl-C during a fork would be lost in the parent, or printed by a worker that is not yet deaf."""
+    """Defer Ctrl-C, which during a fork would be lost in the parent, or printed by a worker that is starting."""
     if sys.platform == "win32":
         yield
         return
@@ -85,7 +85,7 @@ def _interrupts_deferred() -> Iterator[None]:
 
 
 def _start_worker(lifeline: Connection, held: Connection, _first_task: object) -> None:
-    """A worker lives while the parent holds its end of the lifeline, so even `kill -9` takes it along."""
+    """Set up a worker that lives while the parent holds its end of the pipe, so even `kill -9` takes it along."""
     import pyarrow as pa  # not at the top, where it would slow down `--help`
 
     def exit_with_parent() -> None:
@@ -111,7 +111,7 @@ def _run_in_pool(work: Callable[[], Any]) -> Any:
 
 @contextmanager
 def cluster(address: str) -> Iterator[Submit]:
-    """The scheduler gives a dead worker's tasks to the others."""
+    """Submit tasks to a Dask cluster, whose scheduler gives a dead worker's tasks to the others."""
     with _cluster_client(address) as client:
         executor = client.get_executor(pure=False)
         client.forward_logging(LOG.name)  # or a wait for the source would look like a hang

@@ -44,7 +44,7 @@ class Journal:
 
     @classmethod
     def unfinished_in(cls, output: Output) -> list["Journal"]:
-        """Those of the folders at the top of an output that have a job or pieces."""
+        """Return the journals of the folders at the top of an output that have a job or pieces."""
         marked = [folder for folder in output.root.folders() if (folder / UNFINISHED).exists()]
         names = {folder.name for folder in (*marked, *(output.root / _PIECES).folders())}
         return [cls(output, name) for name in sorted(names)]
@@ -54,7 +54,7 @@ class Journal:
         return self.output.root / self.folder
 
     def job(self) -> Job | None:
-        """The job that has begun here and has not finished."""
+        """Return the job that has begun here and has not finished."""
         file = self.output.root / (self._mark if self.is_hidden else self._job_file)
         try:
             return msgspec.json.decode(file.read_all(limits.MIB), type=Job) if file.exists() else None
@@ -86,7 +86,7 @@ class Journal:
         self.output.remove(self._job_file)
 
     def remove_temporary_files(self) -> None:
-        """Those that killed workers have left."""
+        """Remove the files that killed workers have left."""
         for folder in (self.folder, self._pieces):
             self.output.remove_unfinished(folder)
 
@@ -94,7 +94,7 @@ class Journal:
         self.output.write(f"{_RECEIPTS}/{path}.json", msgspec.json.encode(receipt), durable)
 
     def receipt(self, path: str, kind: type[_T]) -> _T | None:
-        """None if there is none of that kind, so that the work is done again."""
+        """Read a path's receipt. None if there is none of that kind, so that the work is done again."""
         file = self.output.root / _RECEIPTS / f"{path}.json"
         try:
             return msgspec.json.decode(file.read_all(limits.VALUE_BYTES), type=kind) if file.exists() else None
@@ -102,7 +102,7 @@ class Journal:
             return None
 
     def receipted(self) -> set[str]:
-        """The paths in the folder that have a receipt, whether they exist or not."""
+        """Return the paths in the folder that have a receipt, whether they exist or not."""
         names = (self.output.root / _RECEIPTS / self.folder).files()
         return {f"{self.folder}/{name.removesuffix('.json')}".lstrip("/") for name in names}
 
@@ -115,7 +115,7 @@ class Journal:
         return pieces.files() if self.folder else pieces.files(depth=0)  # below the output's own lie its folders'
 
     def piece_path(self, name: str) -> str:
-        """For a piece that its job writes and reads as a plain file."""
+        """Return the path of a piece that its job writes and reads as a plain file."""
         return f"{self._pieces}/{name}"
 
     def has_piece(self, name: str) -> bool:

@@ -34,7 +34,7 @@ def run_tasks(
     unit: str = " rows",
     total: int | None = None,
 ) -> list[_R]:
-    """The results in the tasks' order. The first failure stops everything.
+    """Run tasks, and return their results in order. The first failure stops everything.
 
     Tasks are taken only as workers need them. Unless they are a list, `total` is the sum of their sizes.
     """
@@ -46,7 +46,7 @@ def run_tasks(
 def results_in_order(
     tasks: Sequence[Task[_R]], workers: Workers = None, progress: bool = False, unit: str = " rows"
 ) -> Iterator[Iterator[_R]]:
-    """Each result as soon as it is due. Only a few tasks run ahead of the consumer."""
+    """Run tasks, and yield each result as soon as it is due. Only a few tasks run ahead of the consumer."""
     with closing(_results(tasks, workers, progress, unit, None, in_order=True)) as results:
         yield (result for _, result in results)
         deque(results, maxlen=0)  # so that the workers end in peace

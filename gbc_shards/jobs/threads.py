@@ -21,7 +21,7 @@ _this_thread = threading.local()
 
 
 def map_ahead(function: Callable[[_T], _R], items: Iterable[_T], threads: int, ahead: int) -> Iterator[_R]:
-    """In order, with at most `ahead` results waiting. Stopping early drops the work that has not begun."""
+    """Map in order, with at most `ahead` results waiting. Stopping early drops the work that has not begun."""
     if not threads:
         yield from map(function, items)
         return
@@ -50,7 +50,7 @@ def map_ahead(function: Callable[[_T], _R], items: Iterable[_T], threads: int, a
 
 
 def stop_if_unwanted() -> None:
-    """For work that waits long: ends it if this thread works ahead for a consumer that has stopped."""
+    """End work that waits long, if this thread works ahead for a consumer that has stopped."""
     if hasattr(_this_thread, "stopped") and _this_thread.stopped.is_set():
         raise CancelledError
 
@@ -74,7 +74,7 @@ def _serve(
 
 
 def _pause(seconds: float) -> None:
-    """A child forked while a thread is inside SQLite would inherit its mutex locked, and hang."""
+    """Pause the threads. A child forked while one is inside SQLite would inherit its mutex locked, and hang."""
     deadline = time.monotonic() + seconds
     _paused.extend(lock for lock in _at_work.copy() if lock.acquire(timeout=max(0, deadline - time.monotonic())))
 

@@ -122,7 +122,7 @@ class Dataset:
 
 
 def read_info(folder: Location) -> DatasetInfo:
-    """The folder's `dataset.json`, checked."""
+    """Read and check the folder's `dataset.json`."""
     file = folder / INFO
     try:
         text = file.read_all(limits.VALUE_BYTES).decode("utf-8-sig")

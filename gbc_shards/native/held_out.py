@@ -28,13 +28,13 @@ def is_held_out(dataset: Dataset) -> bool:
 
 
 def keys_by_graph(datasets: Iterable[Dataset], with_graph: bool) -> pa.ChunkedArray:
-    """The keys of the samples that have a graph, or of those that have none."""
+    """Return the keys of the samples that have a graph, or of those that have none."""
     tables = (read_manifest(shard, ["key", "graph_bytes"]) for dataset in datasets for shard in dataset.shards)
     return joined(table["key"].filter((as_numpy(table["graph_bytes"]) > 0) == with_graph) for table in tables)
 
 
 def noting_withheld_stores(split: Dataset) -> Dataset:
-    """The split, with shards that can tell whether their stores of graphs were taken away on purpose."""
+    """Return the split, with shards that can tell whether their stores of graphs were taken away on purpose."""
     if any((shard.folder / GRAPHS).exists() for shard in split.shards):
         return split
     is_withheld = partial(_alone_lacks_counts, split)
@@ -46,7 +46,7 @@ def _alone_lacks_counts(split: Dataset) -> bool:
 
 
 def _lists_counts(dataset: Dataset) -> bool | None:
-    """None where that cannot be read. Whoever needs the manifest will say why."""
+    """Whether its manifest has count columns. None if it cannot be read: whoever needs it will say why."""
     for shard in dataset.shards[:1]:
         with suppress(DataError):
             return bool(count_columns(read_columns(shard)))
@@ -62,7 +62,7 @@ def _siblings(split: Dataset) -> list[Dataset]:
 
 
 def telling_columns(manifest: pa.Table | pa.RecordBatch) -> list[str]:
-    """The columns of a held-out shard's manifest that give its graphs away."""
+    """Return the columns of a held-out shard's manifest that give its graphs away."""
 
     def tells(name: str) -> bool:
         read_as = "vertices" if name in COUNT_NAMES and pa.types.is_integer(manifest[name].type) else name
@@ -72,7 +72,7 @@ def telling_columns(manifest: pa.Table | pa.RecordBatch) -> list[str]:
 
 
 def screened_meta(stored: bytes) -> bytes:
-    """A held-out sample's stored metadata, without what gives its graph away."""
+    """Return a held-out sample's stored metadata, without what gives its graph away."""
     try:
         meta = decode_meta(stored)
         check_nesting(meta)

@@ -42,12 +42,12 @@ class ManifestSummary(NamedTuple):
 
 
 def read_manifest(shard: Shard, columns: list[str] | None = None) -> pa.Table:
-    """The manifest, with the format's columns checked and in their usual types. Held-out graphs have zero bytes."""
+    """Read a manifest, with the format's columns checked and in their usual types. Held-out graphs have 0 bytes."""
     return _without_held_out(shard, _parse(shard, _content(shard), columns))
 
 
 def as_numpy(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    """One of the format's integer columns. `to_numpy` would import pandas, which takes longer than `info` does."""
+    """Convert one of the format's integer columns. `to_numpy` would import pandas, which takes longer than `info`."""
     return np.from_dlpack(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column)
 
 
@@ -56,7 +56,7 @@ def _zeros(count: int) -> pa.Array:
 
 
 def listed_bytes(shard: Shard) -> int:
-    """What the manifest's sizes add up to as they are stored, which `dataset.json` repeats."""
+    """Add up the manifest's sizes as they are stored. `dataset.json` repeats that sum."""
     table = _parse(shard, _content(shard), ["image_bytes", "graph_bytes"])
     return sum(int(as_numpy(column).sum()) for column in table.columns)
 
@@ -68,24 +68,24 @@ def _without_held_out(shard: Shard, table: pa.Table) -> pa.Table:
 
 
 def read_keys(dataset: Dataset) -> pa.ChunkedArray:
-    """Every key of a split, in its order."""
+    """Read every key of a split, in its order."""
     return joined(read_manifest(shard, ["key"])["key"] for shard in dataset.shards)
 
 
 def count_columns(manifest: pa.Schema) -> list[str]:
-    """Those of a graph's counts that the manifest has."""
+    """Return the names of the graph's counts that the manifest has."""
     return [name for name in COUNT_NAMES if name in manifest.names and pa.types.is_integer(manifest.field(name).type)]
 
 
 def read_graph_table(file: Location, wanted: Callable[[str], bool]) -> pa.Table:
-    """Some columns of a release's `graphs/graphs.parquet`, which is a manifest of all its graphs."""
+    """Read some columns of a release's `graphs/graphs.parquet`, which is a manifest of all its graphs."""
     with _reporting_damage(file):
         parquet = pq.ParquetFile(pa.BufferReader(file.read_all(limits.MANIFEST_BYTES)))
         return _read(parquet, list(filter(wanted, parquet.schema_arrow.names)))
 
 
 def read_columns(shard: Shard) -> pa.Schema:
-    """From the file's footer alone."""
+    """Read a manifest's schema, from the file's footer alone."""
     file = shard.folder / MANIFEST
     size = file.data_size()
     tail = file.read(max(0, size - _FOOTER_BYTES), size)
@@ -106,7 +106,7 @@ def _fetched(file: Location, _stat: Stat) -> bytes:
 
 
 def summarize_manifest(shard: Shard) -> ManifestSummary:
-    """The manifest's hash and totals."""
+    """Return the manifest's hash and totals."""
     data = _content(shard)
     table = _without_held_out(shard, _parse(shard, data, ["w", "h", "image_bytes", "graph_bytes"]))
     graph_bytes = as_numpy(table["graph_bytes"])
@@ -147,7 +147,7 @@ def _checked_columns(file: pq.ParquetFile, shard: Shard) -> pa.Schema:
 
 
 def _read(file: pq.ParquetFile, columns: list[str] | None) -> pa.Table:
-    """In pieces, since a dictionary can repeat one long value far past the size that the file states."""
+    """Read columns in pieces, since a dictionary can repeat one long value far past the size that the file states."""
     batches, size = [], 0
     for batch in file.iter_batches(16384, columns=columns, use_threads=False):
         batch.validate(full=True)

@@ -19,7 +19,7 @@ _decode_msgpack = msgspec.msgpack.Decoder().decode
 
 
 def decode_meta(stored: bytes) -> Any:
-    """The value, whichever of the three encodings it has."""
+    """Decode a value, whichever of the three encodings it has."""
     header, body = stored[:10], stored[10:]
     try:
         if header == MSGPACK:
@@ -41,7 +41,7 @@ def encode_meta(meta: dict[str, Any]) -> bytes:
 
 
 def _load_plain_pickle(data: bytes) -> Any:
-    """Without `pickle`, which can be made to hang or to allocate gigabytes even if it refuses globals.
+    """Load plain data without `pickle`, which can be made to hang or allocate gigabytes even without globals.
 
     Tuples and sets come back as lists.
     """

@@ -86,7 +86,7 @@ class Release:
         return _match(name, {d.variant: None for d in self.datasets}, "variant", self.root)
 
     def select(self, variant: str, splits: Sequence[str] = ()) -> list[Dataset]:
-        """A variant's named splits, or all of them. Each must be downloaded."""
+        """Return a variant's named splits, or all of them. Each must be downloaded."""
         available = {dataset.split: dataset for dataset in self.of(variant)}
         names = {_match(split, available, "split", f"{self.root}, variant {variant}") for split in splits}
         chosen = [dataset for split, dataset in available.items() if split in names or not splits]
@@ -99,13 +99,13 @@ class Release:
         return chosen
 
     def select_one(self, variant: str, split: str | None) -> Dataset:
-        """By default the variant's only split, or else `train`."""
+        """Return the named split: by default the variant's only one, or else `train`."""
         only = self.of(variant)[0].split if len(self.of(variant)) == 1 else DEFAULT_SPLIT
         return self.select(variant, [split or only])[0]
 
 
 def pinned_variant(card: Card) -> str | None:
-    """The default that `publish` has noted in a card, where no config can say it."""
+    """Return the default that `publish` has noted in a card, where no config can say it."""
     pinned = card.data.get(PINNED)
     return pinned.get("default_variant") if isinstance(pinned, dict) else None
 
@@ -120,7 +120,7 @@ def _match(name: str, names: Iterable[str], kind: str, where: object) -> str:
 
 
 def open_release(top: Location) -> Release:
-    """A split whose description cannot be read raises its fault only when it is selected."""
+    """Find a folder's datasets. A split whose description cannot be read raises its fault only when selected."""
     root = release_root(top)
     datasets = [dataset_or_fault(root, folder) for folder in dataset_folders(root)]
     if not datasets:
@@ -147,13 +147,13 @@ def removed_keys(root: Location) -> list[str]:
 
 
 def listed_names(given: str | Sequence[str] | None) -> list[str]:
-    """The variants or splits in an argument that can be a list, or hold several names between commas."""
+    """Return the variants or splits in an argument that can be a list, or hold several names between commas."""
     texts = [given] if isinstance(given, str) else given or []
     return [name.strip() for text in texts for name in text.split(",")]
 
 
 def split_order(split: str) -> tuple[int, str]:
-    """A sort key: train, val and test first."""
+    """Return a sort key: train, val and test first."""
     return (*_USUAL_SPLITS, split).index(split), split
 
 
@@ -162,7 +162,7 @@ def split_list_names(root: Location) -> list[str]:
 
 
 def release_root(top: Location) -> Location:
-    """The folder itself, unless its only native data is a release that sits in one folder inside it."""
+    """Return the folder itself, unless its only native data is a release that sits in one folder inside it."""
     inner = [] if dataset_folders(top) else inner_releases(top)
     return inner[0] if len(inner) == 1 else top
 
@@ -172,7 +172,7 @@ def inner_releases(top: Location) -> list[Location]:
 
 
 def dataset_folders(root: Location) -> list[Location]:
-    """The root itself, else the datasets two levels below it, else those one level below."""
+    """Find the datasets: the root itself, else those two levels below it, else those one level below."""
     if (root / UNFINISHED).exists():
         job = Journal(Output(root), "").job()
         what = "an edit of this release" if job and job.command == EDIT else "this variant"
@@ -205,7 +205,7 @@ def dataset_or_fault(root: Location, folder: Location) -> Dataset:
 
 
 def _names(root: Location, folder: Location, header: Any) -> tuple[str, str | None]:
-    """The variant and the split. A folder's name above `root` counts only if the header or the release confirms it."""
+    """Name the variant and the split. A folder above `root` counts only if the header or the release confirms it."""
     header, levels = header if isinstance(header, dict) else {}, folder.levels_below(root)
     parent = str(folder).replace(os.sep, "/").split("/")[-2]
     is_variant = levels == 2 or _is_listed(folder) or VARIANT_NAME.fullmatch(parent) or header.get("variant") == parent
@@ -224,5 +224,5 @@ def _variant_name(folder: str) -> str:
 
 
 def split_name(folder: str) -> str:
-    """`datasets` allows no hyphen in a split name, and reserves `all`."""
+    """Name a split after its folder. `datasets` allows no hyphen in the name, and reserves `all`."""
     return "all_" if folder.lower() == "all" else re.sub(r"\W", "_", folder)

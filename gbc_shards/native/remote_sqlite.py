@@ -65,7 +65,7 @@ class RemoteFile:
 
 
 class ScatteredFile(RemoteFile):
-    """For a reader that takes a few values here and there: fetches no page that it will not use.
+    """A file that fetches no page that it will not use, for a reader that takes a few values here and there.
 
     Set `coming` to the bytes of the next values, so that pages which follow each other share a request.
     """

@@ -43,7 +43,7 @@ class GraphArrays:
         self._targets = self._positions([edge.target for edge in edges], self._edge_bounds, self._graph_bounds)
 
     def vertices(self) -> pa.Array:
-        """The `vertices` column."""
+        """Build the `vertices` column."""
         vertices, graph_bounds = self._vertices, self._graph_bounds
         ids = pa.array([vertex.id for vertex in vertices], TEXT)
         confidences = pa.array([box.confidence for box in self._boxes], FLOAT)
@@ -68,7 +68,7 @@ class GraphArrays:
         return pa.ListArray.from_arrays(graph_bounds, vertex_array, mask=self._absent)
 
     def objects(self, widths: list[int], heights: list[int]) -> pa.Array:
-        """The `objects` column: what `objects_in` gives for each graph, in half the time."""
+        """Build the `objects` column: what `objects_in` gives for each graph, in half the time."""
         left, top, right, bottom = sides = self._sides.clip(0, 1)
         labels = np.array(self._labels, object)
         found = np.flatnonzero((labels == "entity") & (left < right) & (top < bottom))
@@ -86,7 +86,7 @@ class GraphArrays:
         return pa.StructArray.from_arrays(lists, type=OBJECTS, mask=self._absent)
 
     def _names(self, regions: np.ndarray, source_labels: np.ndarray) -> list[str]:
-        """Each is named by its first edge from a vertex that is not a relation, or else by a blank one past the end."""
+        """Name each region by its first edge from a vertex that is no relation, or else by a blank past the end."""
         texts = [*self._edge_texts, ""]
         is_from_group = np.append(source_labels == "composition", False)
         naming = np.flatnonzero(source_labels != "relation")
@@ -98,12 +98,12 @@ class GraphArrays:
         return list(map(region_name, vertices, own_texts, is_from_group[edges].tolist()))
 
     def _linked(self, per_vertex: list[tuple[int, ...]], values: pa.Array, bounds: np.ndarray) -> pa.Array:
-        """For each vertex, the values that its numbers stand for. `bounds` says where each graph's values begin."""
+        """Look up the values that each vertex's numbers stand for. `bounds` says where each graph's values begin."""
         numbers, vertex_bounds = _joined(per_vertex)
         return pa.ListArray.from_arrays(vertex_bounds, values.take(self._positions(numbers, vertex_bounds, bounds)))
 
     def _positions(self, numbers: list[int], vertex_bounds: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-        """From numbers within each graph to positions in the batch."""
+        """Turn numbers within each graph into positions in the batch."""
         counts = _lengths(vertex_bounds[self._graph_bounds])
         positions = _numbers(numbers) + bounds[:-1].repeat(counts)
         if (positions >= bounds[1:].repeat(counts)).any():
@@ -112,7 +112,7 @@ class GraphArrays:
 
 
 def vertices_list(graph: Graph) -> list[Plain]:
-    """One row of `vertices`, as Python values. Plain loops: in Python 3.11 each comprehension costs a call."""
+    """Build one row of `vertices` as Python values. Plain loops: in Python 3.11 each comprehension costs a call."""
     ids = [vertex.id for vertex in graph.vertices]
     edges: list[Plain] = []
     result: list[Plain] = []
@@ -155,7 +155,7 @@ def vertices_list(graph: Graph) -> list[Plain]:
 
 
 def _joined(groups: Iterable[Sequence[_T]]) -> tuple[list[_T], np.ndarray]:
-    """The items of all the groups, and their bounds: where each group begins, and where the last one ends."""
+    """Join groups of items, and return their bounds too: where each group begins, and where the last one ends."""
     items: list[_T] = []
     bounds = [0]
     for group in groups:
@@ -165,22 +165,22 @@ def _joined(groups: Iterable[Sequence[_T]]) -> tuple[list[_T], np.ndarray]:
 
 
 def _numbers(values: Sequence[float], code: str = "q") -> np.ndarray:
-    """As int64, or as that type of `struct`, which reads a list three times as fast as NumPy does."""
+    """Pack numbers as int64 or as that type of `struct`, which reads a list three times as fast as NumPy does."""
     return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
 
 
 def _lengths(bounds: np.ndarray) -> np.ndarray:
-    """`np.diff`, without its checks, which take longer than the work."""
+    """Compute `np.diff` without its checks, which take longer than the work."""
     return bounds[1:] - bounds[:-1]
 
 
 def _owners(bounds: np.ndarray) -> np.ndarray:
-    """For each item of the groups with these bounds, the number of its group."""
+    """Return the number of each item's group, given the groups' bounds."""
     return np.arange(len(bounds) - 1).repeat(_lengths(bounds))
 
 
 def binary_array(values: Sequence[Any]) -> pa.Array:
-    """One copy, into Arrow's own pool. `pa.array` would never release a memoryview that it is given."""
+    """Copy values once, into Arrow's own pool. `pa.array` would never release a memoryview that it is given."""
     bounds = list(accumulate(map(len, values), initial=0))
     size = bounds[-1]
     if size >= 2**31:

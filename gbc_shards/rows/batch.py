@@ -52,7 +52,7 @@ class Batch:
         return pa.Table.from_arrays([self.array(name) for name in self.columns.names], schema=self.columns.schema)
 
     def rows(self, names: list[str] | None = None) -> Iterator[dict[str, Any]]:
-        """What `table().to_pylist()` gives, several times faster, since the bulk never enters Arrow."""
+        """Yield what `table().to_pylist()` gives, several times faster, since the bulk never enters Arrow."""
         for values in zip(*map(self.values, self.columns.names), strict=True):
             yield dict(zip(names or self.columns.names, values, strict=True))
 
@@ -96,7 +96,7 @@ class Batch:
         return self._vertices() if name == "vertices" else self._graph_field(name)
 
     def captions(self, kind: str) -> list[str | None]:
-        """One text for each image: its `prompt`, or its `short` or `detail` caption, or else whichever it has."""
+        """Return each image's `prompt`, or its `short` or `detail` caption, or else whichever it has."""
         if kind == "prompt":
             return self.prompts
         return [image_caption(graph, kind) if graph else None for graph in self._linked]
@@ -136,7 +136,7 @@ class Batch:
         return self.samples.manifest.column("codec").to_pylist()
 
     def with_images(self, images: list[Any], **columns: Sequence[Any]) -> "Batch":
-        """The same samples with other image files, and with those columns of the manifest changed to match."""
+        """Return the same samples with other image files, and with those columns of the manifest changed to match."""
         manifest = self.samples.manifest
         for name, values in {"image_bytes": list(map(len, images)), **columns}.items():
             manifest = manifest.set_column(manifest.column_names.index(name), name, pa.array(values))
@@ -148,7 +148,7 @@ class Batch:
             delattr(self, name)
 
     def collect(self, file: str, results: Iterable[_T]) -> list[_T]:
-        """One result per sample. A fault gets the file and key of the sample that it met."""
+        """List one result per sample. A fault gets the file and key of the sample that it met."""
         done: list[_T] = []
         try:
             for result in results:
@@ -226,7 +226,7 @@ class Batch:
         return urls
 
     def _vertices(self) -> Iterator[Any]:
-        """Row by row, so that these many small objects are short-lived."""
+        """Yield `vertices` row by row, so that these many small objects are short-lived."""
         untyped = self._untyped
         for position, graph in enumerate(self._linked):
             try:

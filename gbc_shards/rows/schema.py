@@ -139,7 +139,7 @@ class Columns:
         return self.select([name for name in self.names if name not in names])
 
     def before_objects(self) -> "Columns":
-        """As they were before there was an `objects` column, when a manifest's column of that name kept it."""
+        """Return the columns from before there was `objects`, when a manifest's column of that name kept it."""
         if "objects" in self.stored_as:
             return self
         earlier = self.without("objects")
@@ -179,7 +179,7 @@ def _own_columns(manifest: pa.Schema) -> pa.Schema:
 
 
 def _usual(kind: pa.DataType) -> pa.DataType:
-    """The same values in the layout that `datasets` expects."""
+    """Return the type that holds the same values in the layout that `datasets` expects."""
     if pa.types.is_dictionary(kind):
         return _usual(kind.value_type)
     if pa.types.is_map(kind):

@@ -15,7 +15,7 @@ def shard_count(rows: int, at_least: int) -> int:
 
 
 def cut(rows: Rows, count: int) -> list[Rows]:
-    """Longer shards come first, so ranks that take every n-th shard differ by one row at most."""
+    """Cut rows into shards, longer ones first, so that ranks that take every n-th differ by one row at most."""
     size, longer = divmod(len(rows), count)
     bounds = [number * size + min(number, longer) for number in range(count + 1)]
     return [rows[start:stop] for start, stop in pairwise(bounds)]

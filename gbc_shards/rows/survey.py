@@ -43,13 +43,13 @@ class Survey:
 
 
 def survey(release: Release, variant: str, splits: Sequence[str] = ()) -> Survey:
-    """Of the named splits, or of all."""
+    """Read the columns and totals of the named splits, or of all."""
     chosen = release.select(variant, splits)
     return Survey(variant_columns(release, variant, chosen), list(map(survey_split, chosen)))
 
 
 def variant_columns(release: Release, variant: str, needed: Sequence[Dataset]) -> Columns:
-    """The columns of every split that is here, so that they do not depend on the choice of splits."""
+    """Return the columns of every split that is here, so that they do not depend on the choice of splits."""
     for dataset in needed:
         _check_not_held_out(release, dataset)
     needed_shards = {shard for dataset in needed for shard in dataset.shards}
@@ -70,7 +70,7 @@ def variant_columns(release: Release, variant: str, needed: Sequence[Dataset]) -
 
 
 def _check_not_held_out(release: Release, dataset: Dataset) -> None:
-    """Graphs that another variant holds out were left in this one by mistake."""
+    """Refuse graphs that another variant holds out, and so were left in this one by mistake."""
     for other in release.datasets:
         if other.split == dataset.split and other.variant != dataset.variant and other.downloaded:
             if not other.folder.tree.is_local and _store_sizes(other) == _store_sizes(dataset):

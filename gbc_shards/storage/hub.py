@@ -36,7 +36,7 @@ class HubFile(NamedTuple):
 
 
 def tree_for_reading(repo: str, revision: str | None, folder: str, token: Token) -> Tree:
-    """Takes from the Hub's cache what is there. Offline, the cache is read like any folder of partial downloads."""
+    """Open a repo, using what the Hub's cache has. Offline, that is read like any folder of partial downloads."""
     downloaded = _snapshot(repo, revision) / folder
     if constants.HF_HUB_OFFLINE:
         if not revision and not _holds_data(downloaded):  # as when only the card was downloaded since
@@ -73,7 +73,7 @@ class HubTree:
 
     @classmethod
     def pinned(cls, repo: str, revision: str | None, folder: str, token: Token, patient: bool = True) -> "HubTree":
-        """Every later read sees the commit that `revision` names now, and waits out an outage.
+        """Pin a repo to the commit that `revision` names now. Every later read waits out an outage.
 
         This call does so only if `patient`, which is for a Hub that has answered before.
         """
@@ -145,7 +145,7 @@ def _with_retries(repo: str, attempt: Callable[[], _T], what: str) -> _T:
 
 
 def _resolved(url: str, token: Token, what: str) -> str:
-    """Where the Hub serves a file. Asked with a range, it would sign a URL that serves only that range."""
+    """Ask where the Hub serves a file. Asked with a range, it would sign a URL that serves only that range."""
     for _ in range(_MOST_REDIRECTS):  # within the Hub, as for a renamed repo
         response = request("HEAD", url, token, what)
         if not 300 <= response.status_code < 400:
@@ -158,7 +158,7 @@ def _resolved(url: str, token: Token, what: str) -> str:
 
 @lru_cache(maxsize=64)
 def _small_file(repo: str, url: str, token: Token, what: str, size: int) -> bytes:
-    """One that is kept in git has no signed URL, so every read of it would count against the Hub's limit."""
+    """Fetch a file that git keeps, once. It has no signed URL, so every read would count against the Hub's limit."""
     return _with_retries(repo, lambda: _content(request("GET", url, token, what), size), what)
 
 
@@ -201,7 +201,7 @@ def _files_in(page: list[Any]) -> dict[str, HubFile]:
 
 @lru_cache(maxsize=8)
 def _folders(repo: str, commit: str, token: Token) -> dict[str, tuple[set[str], set[str]]]:
-    """The names of the folders and of the files in each folder."""
+    """Return the names of the folders and of the files in each folder."""
     found: dict[str, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
     for path in _listing(repo, commit, token):
         folder, _, name = path.rpartition("/")
@@ -216,7 +216,7 @@ def _folders(repo: str, commit: str, token: Token) -> dict[str, tuple[set[str], 
 
 
 def _snapshot(repo: str, revision: str | None) -> Path:
-    """Where the files of a commit would be. A branch or a tag means what it did at the last download."""
+    """Return the folder for a commit's files. A branch or a tag means what it did at the last download."""
     commit = revision or "main"
     with suppress(OSError):
         commit = (_cache_folder(repo) / "refs" / commit).read_text().strip()
@@ -224,17 +224,17 @@ def _snapshot(repo: str, revision: str | None) -> Path:
 
 
 def _snapshots(repo: str) -> list[Path]:
-    """The latest download first."""
+    """List a repo's snapshots, the latest download first."""
     return sorted(_cache_folder(repo).glob("snapshots/*"), key=lambda path: path.stat().st_mtime, reverse=True)
 
 
 def _holds_data(folder: Path) -> bool:
-    """A snapshot with only a card is common, since `load_dataset` leaves one."""
+    """Whether a snapshot has a dataset. One with only a card is common, since `load_dataset` leaves one."""
     return any(folder.rglob("dataset.json")) or any(folder.rglob("manifest.json"))
 
 
 def _cached_file(repo: str, commit: str, path: str, size: int, hashes: Iterable[str | None]) -> Path | None:
-    """A file is stored under one of its hashes, so one that was downloaded at an earlier commit counts too."""
+    """Find a file in the cache. It is stored under one of its hashes, so one from an earlier commit counts too."""
     blobs = [_cache_folder(repo) / "blobs" / name for name in hashes if name]
     return next((file for file in (_snapshot(repo, commit) / path, *blobs) if _has_size(file, size)), None)
 

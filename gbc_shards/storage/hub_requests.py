@@ -32,7 +32,7 @@ class NotOnHub(Unreachable):
 
 
 class SignatureRefused(Failure):
-    """By the server of large files, which knows nothing of logins. Mostly the URL has expired."""
+    """A refusal by the server of large files, which knows nothing of logins. Mostly the URL has expired."""
 
 
 def is_on_hub(url: str) -> bool:
@@ -48,7 +48,7 @@ def is_signed(url: str) -> bool:
 def request(
     method: str, url: str, token: Token, what: str, headers: dict[str, str] | None = None, **options: Any
 ) -> Any:
-    """The response to one try. A HEAD follows no redirect, and the token goes to the Hub alone."""
+    """Try a request once. A HEAD follows no redirect, and the token goes to the Hub alone."""
     if constants.HF_HUB_OFFLINE:
         raise Unreachable(f"Cannot reach {what}, since HF_HUB_OFFLINE is set. Unset it.")
     headers = _headers(token if is_on_hub(url) else False) | (headers or {})

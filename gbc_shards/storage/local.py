@@ -19,7 +19,7 @@ class LocalTree:
 
     @classmethod
     def at(cls, folder: str) -> "LocalTree":
-        """Links are not resolved: in the Hub's cache every file is a link into another folder."""
+        """Open a folder without resolving links: in the Hub's cache every file is a link into another folder."""
         return cls(os.path.abspath(os.path.expanduser(folder)))
 
     def stat(self, path: str) -> Stat | None:
@@ -33,7 +33,7 @@ class LocalTree:
         return None if S_ISDIR(found.st_mode) else Stat(found.st_size, f"{found.st_mtime} {found.st_ctime}")
 
     def entries(self, path: str) -> tuple[list[str], list[str]]:
-        """A link counts as what it points to."""
+        """List a folder's folders and files. A link counts as what it points to."""
         folders: list[str] = []
         files: list[str] = []
         folder = os.path.join(self.root, path)
@@ -58,7 +58,7 @@ class LocalTree:
 
 
 class _LocalFile:
-    """Open for as long as it is held, so that the system sees a run of reads and fetches ahead of it."""
+    """A file that stays open while it is held, so that the system sees a run of reads and fetches ahead of it."""
 
     def __init__(self, file: str) -> None:
         self._file, self._lock = file, threading.Lock()

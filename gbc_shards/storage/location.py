@@ -28,7 +28,7 @@ class Stat(NamedTuple):
 
 
 class Tree(Protocol):
-    """Hashable and picklable, with no open handle. Paths are relative and use `/`."""
+    """A folder in some storage: hashable and picklable, with no open handle. Paths are relative and use `/`."""
 
     @property
     def root(self) -> str: ...
@@ -39,12 +39,12 @@ class Tree(Protocol):
     def stat(self, path: str) -> Stat | None: ...
 
     def entries(self, path: str) -> tuple[list[str], list[str]]:
-        """The names of the folders and of the files in a folder."""
+        """Return the names of the folders and of the files in a folder."""
 
     def open(self, path: str) -> ReadRange: ...
 
     def parent(self) -> "Tree":
-        """The tree of the folder above this one's root."""
+        """Return the tree of the folder above this one's root."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Location:
         return [self / name for name in sorted(_visible(self.tree.entries(self.path)[0]))]
 
     def files(self, depth: int = _DEEPEST) -> list[str]:
-        """The relative paths of all files below, apart from hidden ones."""
+        """Return the relative paths of all files below, apart from hidden ones."""
         folders, files = map(_visible, self.tree.entries(self.path))
         if depth:
             files += [f"{folder}/{path}" for folder in folders for path in (self / folder).files(depth - 1)]
@@ -99,7 +99,7 @@ class Location:
         return stat
 
     def data_size(self) -> int:
-        """The size of a binary file, having made sure that it is not a stand-in for one."""
+        """Return the size of a binary file, having made sure that it is not a stand-in for one."""
         size = self.stat().size
         if size < 1024 and self.read(0, size).startswith(_LFS_POINTER):
             remedy = "Run `git lfs pull` in the clone, or download the dataset with `hf download`."
@@ -125,7 +125,7 @@ class Location:
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
-        """The file itself, or a temporary copy of a remote one."""
+        """Yield the file itself, or a temporary copy of a remote one."""
         if path := self.local_path:
             yield path
             return
@@ -146,7 +146,7 @@ class Location:
 
 
 class OpenFile:
-    """For many reads of one file. Threads can share it, and a fork cannot."""
+    """A file that is open for many reads. Threads can share it, and a fork cannot."""
 
     def __init__(self, file: Location) -> None:
         self._file, self._read = file, file.tree.open(file.path)
@@ -158,7 +158,7 @@ class OpenFile:
         return content
 
     def read_spans(self, spans: Sequence[Span], most_gap: int = _GAP_BYTES) -> list[bytes | memoryview]:
-        """Neighbours share a read, and in a remote file so do those with up to `most_gap` bytes between them."""
+        """Read ranges. Neighbours share a read, and in a remote file so do those up to `most_gap` bytes apart."""
         is_local = self._file.tree.is_local
         parts: list[bytes | memoryview] = []
         for group in _neighbours(spans, 0 if is_local else most_gap):
@@ -170,7 +170,7 @@ class OpenFile:
 
 
 class SeekableFile(io.RawIOBase):
-    """For libraries that want a file object."""
+    """A file object, for libraries that want one."""
 
     def __init__(self, file: Location) -> None:
         self._file, self._size, self._position = file, file.data_size(), 0
@@ -201,7 +201,7 @@ def is_in_hub_cache(place: object) -> bool:
 
 
 def file_sha256(path: Path) -> str:
-    """Through a moving map, which spares the copy that reading makes."""
+    """Hash a file through a moving memory map, which spares the copy that reading makes."""
     digest, size = hashlib.sha256(), path.stat().st_size
     with path.open("rb") as file:
         for start in range(0, size, _REQUEST_BYTES):

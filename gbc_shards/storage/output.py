@@ -61,7 +61,7 @@ class Output:
 
     @classmethod
     def at(cls, out: Source, storage_options: dict[str, Any] | None = None) -> "Output":
-        """A local folder, or one in an object store, where an upload also appears whole or not at all."""
+        """Open a local folder, or one in an object store, where an upload also appears whole or not at all."""
         text = os.fspath(out).removeprefix("file://")
         if text.startswith(("hf://", "http://", "https://")):
             raise GbcError(f"{redacted(out)}: cannot write there. Write to a folder, then run `gbc-webmix publish`.")
@@ -116,7 +116,7 @@ class Output:
 
     @contextmanager
     def staged(self, path: str) -> Iterator[Path]:
-        """A local file to fill. It takes the place of `path` if the block ends well."""
+        """Yield a local file to fill. It takes the place of `path` if the block ends well."""
         name = f".{path.rpartition('/')[2]}.{uuid.uuid4().hex[:12]}{_UNFINISHED}"
         name = self._temporary_prefix + name
         target = Path(tempfile.gettempdir(), name) if self._remote else self._local(path)
@@ -154,7 +154,7 @@ class Output:
                 )
 
     def write(self, path: str, content: bytes, durable: bool = False) -> None:
-        """A file that already has this content is left untouched."""
+        """Write a file, unless it already has this content."""
         file = self.root / path
         if not file.exists() or file.stat().size != len(content) or file.read(0, len(content)) != content:
             with self.create(path, durable) as sink:
@@ -184,7 +184,7 @@ class Output:
                 file.replace(self._local(new_paths[old]))
 
     def remove_unfinished(self, folder: str) -> None:
-        """What a killed worker left in a folder and below it, or on this machine for a remote output."""
+        """Remove what a killed worker left in a folder and below it, or on this machine for a remote output."""
         pattern = f"{self._temporary_prefix}.*{_UNFINISHED}"
         left = Path(tempfile.gettempdir()).glob(pattern) if self._remote else self._local(folder).rglob(pattern)
         for path in left:

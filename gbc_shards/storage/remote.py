@@ -79,7 +79,7 @@ class RemoteTree:
         return RetryPolicy(self.root)
 
     def _call(self, path: str, action: Callable[[Any, str], _T]) -> _T | None:
-        """None if the path is missing. Other failures are retried."""
+        """Run an action on a path, with retries. Return None if the path is missing."""
         fs, base = _filesystem(self, os.getpid())
         what = f"{self.root}/{path}"
 
@@ -113,14 +113,14 @@ def _failure(error: Exception) -> Failure:
 
 
 def _means_missing(error: Exception, failure: Failure) -> bool:
-    """fsspec's HTTP filesystem reports every failure as FileNotFoundError, with the real one as its cause."""
+    """Whether the path is absent. fsspec's HTTP filesystem raises FileNotFoundError from every other failure too."""
     has_other_cause = failure.is_outage or type(error.__cause__).__module__.startswith("aiohttp")
     return isinstance(error, FileNotFoundError | NotADirectoryError) and (failure.status == 404 or not has_other_cause)
 
 
 @lru_cache(maxsize=32)
 def _filesystem(tree: RemoteTree, _process: int) -> tuple[Any, str]:
-    """Made once in each process, since a connection must not cross a fork."""
+    """Open the filesystem once in each process, since a connection must not cross a fork."""
     import fsspec  # slow to import, and local runs do without it
 
     try:

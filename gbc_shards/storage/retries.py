@@ -28,7 +28,7 @@ class Unreachable(GbcError):
 
 
 class Failure(Exception):
-    """Of one try, where another may succeed. Only an outage is worth a long wait."""
+    """The failure of one try, where another may succeed. Only an outage is worth a long wait."""
 
     def __init__(
         self, cause: str, is_outage: bool = False, status: int | None = None, headers: Mapping[str, str] | None = None
@@ -74,7 +74,7 @@ class RetryPolicy:
 
 
 def _is_due(record: logging.LogRecord) -> bool:
-    """One line a minute for a source, however many threads and Dask workers wait for it."""
+    """Let through one line a minute for a source, however many threads and Dask workers wait for it."""
     source, now = getattr(record, "source", ""), time.monotonic()
     if source and source in _last_lines and now - _last_lines[source] < _SECONDS_BETWEEN_LINES:
         return False
@@ -91,7 +91,7 @@ def means_outage(status: int | None) -> bool:
 
 
 def one_line(said: object) -> str:
-    """What a server or its client said, fit for a message. Some clients quote a query without its host."""
+    """Make what a server or its client said fit for a message. Some clients quote a query without its host."""
     text = " ".join(re.sub(r"\?[^\s'\"]+", "", redacted(said)).split())
     return "".join(filter(str.isprintable, text))[:300].rstrip(".")
 

@@ -18,7 +18,7 @@ _CLAIM_SECONDS = 10  # how long others wait for the one that is asking the Hub
 
 
 class _Slot(ctypes.Structure):
-    """There is no lock, which a killed worker would keep. A race costs one more request, or fails the CRC."""
+    """One shared URL. A killed worker would keep a lock, so a race costs one more request, or fails the CRC."""
 
     _fields_ = (
         ("key", ctypes.c_uint64),
@@ -29,7 +29,7 @@ class _Slot(ctypes.Structure):
 
 
 class SignedUrls:
-    """Each process has one, `SIGNED_URLS`. A fork shares it, and so does a spawned process that is given it."""
+    """A process's cache of URLs, `SIGNED_URLS`. A fork shares it, and so does a spawned process that is given it."""
 
     def __init__(self) -> None:
         self._own: dict[int, str] = {}  # for those that have lost their slot
@@ -43,7 +43,7 @@ class SignedUrls:
         return _inherited, (self._slots if get_spawning_popen() else None,)
 
     def get(self, name: str, resolve: Callable[[], str]) -> str:
-        """The URL that is known under this name, else the one that `resolve` gives."""
+        """Return the URL that is known under this name, else the one that `resolve` gives."""
         key = _key(name)
         slot = self._slot(key)
         while slot.key == key and not slot.crc and 0 <= time.time() - slot.claimed < _CLAIM_SECONDS:
@@ -61,7 +61,7 @@ class SignedUrls:
         return url
 
     def forget(self, name: str, url: str) -> None:
-        """Unless another worker has renewed it already."""
+        """Drop a URL, unless another worker has renewed it already."""
         key = _key(name)
         slot = self._slot(key)
         if _url_in(slot, key) == url:
@@ -69,7 +69,7 @@ class SignedUrls:
         self._own.pop(key, None)
 
     def _slot(self, key: int) -> Any:
-        """The key's own, else the oldest. Each key looks in its own order, so two seldom pick one empty slot."""
+        """Find the key's slot, else the oldest. Each key looks in its own order, so two seldom pick one empty slot."""
         slots = self._slots[key % _SLOTS :] + self._slots[: key % _SLOTS]
         oldest = min(slots, key=lambda slot: slot.claimed)
         return next((slot for slot in slots if slot.key == key), oldest)

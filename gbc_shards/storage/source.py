@@ -28,7 +28,7 @@ def locate(
     token: str | bool | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> Location:
-    """The folder that a source names. One on the Hub is pinned to a commit."""
+    """Return the folder that a source names. One on the Hub is pinned to a commit."""
     text = _as_hub_path(os.fspath(source).removeprefix("file://"))
     if url := _HUB_URL.fullmatch(text):
         in_url = url["revision"] and unquote(url["revision"])
@@ -64,7 +64,7 @@ def is_on_hub(place: Location) -> bool:
 
 
 def repo_named(text: str) -> str:
-    """The id of a dataset repo that is given by its id, its `hf://` path or the address of its page."""
+    """Return the id of a dataset repo that is given by its id, its `hf://` path or the address of its page."""
     url = _HUB_URL.fullmatch(_as_hub_path(text.strip()).rstrip("/"))
     if url and (url["folder"] or url["revision"] not in (None, "main")):
         raise GbcError(f"{redacted(text)} names a branch or a folder. Give the repo alone, as {url['repo']}.")
@@ -74,7 +74,7 @@ def repo_named(text: str) -> str:
 
 
 def _as_hub_path(text: str) -> str:
-    """The address of a dataset's page, as it is pasted from a browser, becomes an `hf://` path."""
+    """Turn the address of a dataset's page, as it is pasted from a browser, into an `hf://` path."""
     page = _HUB_PAGE.fullmatch(text.strip())
     if not page:
         return text
@@ -84,7 +84,7 @@ def _as_hub_path(text: str) -> str:
 
 
 def _is_hub_id(text: str) -> bool:
-    """`data/typo` is a wrong path where a folder `data` exists."""
+    """Whether a text names a repo. `data/typo` is a wrong path instead, where a folder `data` exists."""
     return bool(re.fullmatch(REPO_ID, text)) and not os.path.exists(text.partition("/")[0])
 
 

@@ -15,7 +15,7 @@ from gbc_shards.subset.keys import KeyList
 
 @dataclass(frozen=True)
 class Subset:
-    """Applied in this order: the filters, the shuffle, then the limit."""
+    """A choice of rows, applied in this order: the filters, the shuffle, then the limit."""
 
     where: str | None = None
     keys: KeyList | None = None
@@ -41,7 +41,7 @@ class Subset:
     def among(
         self, rows: Rows, dataset: Dataset, columns: Columns, workers: Workers = None, reader: Reader | None = None
     ) -> Rows:
-        """As if `keys` had chosen these rows. A search in steps keeps one `reader`, with what it has fetched ahead."""
+        """Choose as if `keys` had given these rows. A search in steps keeps one `reader`, with what it has fetched."""
         if self.where is not None:
             from gbc_shards.subset.where import rows_where  # DuckDB is slow to import
 

@@ -70,7 +70,7 @@ def _lines(file: object) -> list[str]:
 
 
 def _key_column(lines: list[str], known: pa.ChunkedArray, where: str) -> list[str]:
-    """Of a table with several columns, only the keys, each still on its line. Any other list stays as it is."""
+    """Reduce a table with several columns to its keys, each still on its line. Any other list stays as it is."""
     try:
         for number, line in enumerate(lines[:_HEADER_LINES]):
             if _any_known([line, *_split(line)], known):  # a header stands above the first key
@@ -87,7 +87,7 @@ def _key_column(lines: list[str], known: pa.ChunkedArray, where: str) -> list[st
 
 
 def _first_column(lines: list[str], known: pa.ChunkedArray) -> list[str]:
-    """Without a header, a table is lines that all have one separator, and keys in their first column only."""
+    """Reduce a table without a header: lines that all have one separator, and keys in their first column only."""
     filled = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
     if not filled or _any_known(filled, known):
         return lines

@@ -56,7 +56,7 @@ def rows_where(
 
 
 def _without_strings(condition: str) -> str:
-    """So that a search of the captions for '%objects%' does not compute that column."""
+    """Drop string literals, so that a search of the captions for '%objects%' does not compute that column."""
     tokens, sql = duckdb.tokenize(condition), condition.encode()
     spans = zip(tokens, [start for start, _ in tokens[1:]] + [len(sql)], strict=True)
     return b" ".join(
@@ -65,7 +65,7 @@ def _without_strings(condition: str) -> str:
 
 
 def _task_count(rows: int, cores: int) -> int:
-    """As many for each core, unless the rows are too few to repay a task's start."""
+    """Count the tasks: as many for each core, unless the rows are too few to repay a task's start."""
     rounds = math.ceil(rows / (cores * _MOST_TASK_ROWS))
     return min(rounds * cores, math.ceil(rows / _FEW_ROWS))
 

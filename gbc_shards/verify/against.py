@@ -59,11 +59,11 @@ class SourceSplit:
     is_upright: bool = False  # whether kept images have lost their EXIF rotation
 
     def part(self, start: int, count: int) -> "SourceSplit":
-        """For only that many of the samples."""
+        """Return the source of only that many of the samples."""
         return replace(self, rows=self.rows[start : start + count])
 
     def compare(self, samples: list[ReadBack], reader: Reader, file: object, faults: Faults) -> None:
-        """`samples` are those of `rows`."""
+        """Add a fault for each way in which a sample differs from its source. `samples` are those of `rows`."""
         rows = self.rows
         samples = [sample for sample, row in zip(samples, rows, strict=True) if row >= 0]
         if not samples:
@@ -151,7 +151,7 @@ class SourceRelease:
         return [split for split in splits if self._survey(variant, split).splits[0].held_out]
 
     def of_native(self, dataset: Dataset, keys: pa.ChunkedArray, faults: Faults) -> SourceSplit | None:
-        """Against another variant, images need only look the same."""
+        """Find a native split's source. Against another variant, images need only look the same."""
         found = self._split(dataset.variant, dataset.split, dataset.folder, faults)
         if not found:
             return None
@@ -200,7 +200,7 @@ class SourceRelease:
         )
 
     def _split(self, variant: str, split: str, file: object, faults: Faults) -> Survey | None:
-        """From the variant of the same name, else from the largest."""
+        """Survey a split of the variant of the same name, else of the largest."""
         variants = self.release.variants
         with faults.noting("source", file):
             return self._survey(variant if variant in variants else variants[-1], split)

@@ -109,7 +109,7 @@ def leaks(holding_out: Sequence[SplitCopy], copies: Sequence[SplitCopy]) -> Iter
 
 
 def _why_stale(copy: SplitCopy, peers: list[SplitCopy], history: History, workers: Workers) -> str | None:
-    """`peers` are all the copies of its split, the native ones first."""
+    """Return why a copy is out of date, if it is. `peers` are all the copies of its split, the native ones first."""
     if copy.dataset and peers[0].dataset:
         key = None if peers[0] is copy else _other_graph(copy.dataset, peers[0].dataset, copy.keys, history)
         return None if key is None else f"the graph of {key!r} differs from that in {peers[0].file}"
@@ -131,7 +131,7 @@ def _why_stale(copy: SplitCopy, peers: list[SplitCopy], history: History, worker
 
 
 def _outline(copy: SplitCopy) -> str:
-    """Empty for a subset, which a change to other samples leaves right, and for an export before version 4."""
+    """Return its outline. Empty before version 4, and for a subset, which a change to other samples leaves right."""
     if copy.dataset:
         return outline_sha256(copy.dataset)
     assert copy.export

@@ -28,7 +28,7 @@ _OTHER_HASH = "its sha256 is not the one in the manifest"
 
 @dataclass
 class ExportsCheck:
-    """Of all the exports in one folder."""
+    """The check of all the exports in one folder."""
 
     root: Location
     inspection: Inspection
@@ -50,7 +50,7 @@ class ExportsCheck:
         return bool(folders)
 
     def check(self) -> None:
-        """Each file as a whole, then the samples in those that can be read, then the card."""
+        """Check each file as a whole, then the samples in those that can be read, then the card."""
         if self.inspection.by_listing:
             self._check_listing()
         else:
@@ -135,7 +135,7 @@ class ExportsCheck:
 
 
 def _check_file(file: Location, entry: IndexEntry, manifest: Manifest) -> tuple[Faults, pa.ChunkedArray | None]:
-    """Size, hash, structure and count. Gives the file's keys too, if they can be read."""
+    """Check a file's size, hash, structure and count. Return its keys too, if they can be read."""
     faults, keys = Faults(), None
     with faults.noting("file", file):
         has_its_size = _has_listed_size(file, entry, faults)
@@ -182,7 +182,7 @@ def _read_samples(
 
 
 def _check_card(root: Location, exports: dict[Location, Manifest], faults: Faults) -> None:
-    """Its globs must find each split's files and no others, and its counts must be right."""
+    """Check that the card's globs find each split's files and no others, and that its counts are right."""
     card = Card.read(root)
     if not (root / README).exists() and any(folder.levels_below(root) == 2 for folder in exports):
         faults.add("card", card.file, "the file is missing, and `load_dataset` needs it")

@@ -24,7 +24,7 @@ class SplitKeys:
 
 
 def check_keys(lists: list[SplitKeys], faults: Faults) -> None:
-    """The lists of a split must agree, and no variant or export may have a key twice."""
+    """Check that the lists of a split agree, and that no variant or export has a key twice."""
     first_of: dict[tuple[str, Hashable], SplitKeys] = {}
     by_owner: dict[str, list[SplitKeys]] = defaultdict(list)
     for found in lists:
@@ -43,7 +43,7 @@ def check_keys(lists: list[SplitKeys], faults: Faults) -> None:
 
 
 def difference(keys: pa.ChunkedArray, wanted: pa.ChunkedArray, other: str) -> str | None:
-    """In words, or None if the lists are equal."""
+    """Say how two lists differ, or return None if they are equal."""
     if keys.equals(wanted):
         return None
     differing = {"lacks": not_among(wanted, keys), "adds": not_among(keys, wanted)}

@@ -38,7 +38,7 @@ _DEEP_TASK_ROWS = 1024
 
 @dataclass
 class ReleaseCheck:
-    """Of the native datasets in one folder, and of `splits/` and `graphs/`."""
+    """The check of the native datasets in one folder, and of `splits/` and `graphs/`."""
 
     root: Location
     inspection: Inspection
@@ -65,7 +65,7 @@ class ReleaseCheck:
         return bool(folders)
 
     def check(self) -> None:
-        """Each shard as a whole, then the rows of those that can be read, then what spans them."""
+        """Check each shard as a whole, then the rows of those that can be read, then what spans them."""
         inspection = self.inspection
         listed = split_lists(self.root, inspection.faults)
         check = check_outline if inspection.by_listing else partial(check_shard, deep=inspection.deep)
@@ -142,7 +142,7 @@ def split_lists(root: Location, faults: Faults) -> list[SplitKeys]:
 def _check_graph_files(
     files: list[Location], lists: list[SplitKeys], held_out: set[str], complete: bool, faults: Faults
 ) -> None:
-    """`graphs/` holds every graph once more, so a held-out one can leak there too.
+    """Check the keys in `graphs/`, which holds every graph once more, so that a held-out one can leak there too.
 
     Unless the lists are `complete`, an unknown key may belong to a split that is not downloaded.
     """
@@ -167,7 +167,7 @@ def _graph_keys(file: Location) -> pa.ChunkedArray:
 
 
 def _with_graph(file: Location, keys: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Those of the file's keys for which it has more than a null record, or its counts."""
+    """Return those of the file's keys for which it has more than a null record, or its counts."""
     if not len(keys):
         return keys
     if not file.name.endswith(".kvault"):

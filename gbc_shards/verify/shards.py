@@ -27,7 +27,7 @@ from gbc_shards.verify.samples import check_native_graphs, check_samples, read_b
 
 
 def check_shard(shard: Shard, held_out: bool, deep: bool) -> tuple[Faults, pa.ChunkedArray | None]:
-    """The shard as a whole. Gives its keys too, if its manifest can be read."""
+    """Check a shard as a whole. Return its keys too, if its manifest can be read."""
     faults, folder = Faults(), shard.folder
     with faults.noting("file", folder):
         opened = OpenShard(shard)
@@ -42,7 +42,7 @@ def check_shard(shard: Shard, held_out: bool, deep: bool) -> tuple[Faults, pa.Ch
 
 
 def check_outline(shard: Shard, held_out: bool) -> tuple[Faults, pa.ChunkedArray | None]:
-    """Like `check_shard`, by a few small reads. A held-out shard's stores are still read, since they could leak."""
+    """Check a shard by a few small reads. A held-out shard's stores are still read, since they could leak."""
     faults, folder, keys = Faults(), shard.folder, None
     if held_out:
         faults, keys = check_shard(shard, held_out, deep=False)
@@ -87,7 +87,7 @@ def _check_stores(opened: OpenShard, held_out: bool, faults: Faults) -> None:
 
 
 def _check_for_traces(opened: OpenShard, faults: Faults) -> None:
-    """Exports leave these out, but the files themselves would be published."""
+    """Find traces of held-out graphs. Exports leave them out, but the files themselves would be published."""
     folder = opened.shard.folder
     for name in telling_columns(opened.manifest):
         faults.add("held-out", folder / MANIFEST, f"its column {name!r} gives away held-out graphs")
@@ -105,7 +105,7 @@ def _check_for_traces(opened: OpenShard, faults: Faults) -> None:
 
 
 def _check_zip_directory(shard: Shard, faults: Faults) -> None:
-    """We read by the index, and other tools by the directory."""
+    """Check the zip's directory. We read by the index, but other tools by the directory."""
     path = (shard.folder / IMAGES).local_path
     if path and path.is_file():
         try:
@@ -118,7 +118,7 @@ def _check_zip_directory(shard: Shard, faults: Faults) -> None:
 
 @dataclass(frozen=True)
 class RowsCheck:
-    """Of some rows of a shard. Each file is read on its own, so that damage in one hides none in another."""
+    """The check of some rows of a shard. Each file is read alone, so that damage in one hides none in another."""
 
     dataset: Dataset
     shard: Shard
@@ -139,7 +139,7 @@ class RowsCheck:
     def _each_batch(
         self, reader: Reader, part: Part, check: Callable[[Batch, range, Faults], None], faults: Faults
     ) -> None:
-        """A batch that fails is gone through again in halves, so that one fault hides no other."""
+        """Check each batch. One that fails is gone through again in halves, so that one fault hides no other."""
         step = BATCH_ROWS if self.dataset.folder.tree.is_local else len(self.rows)
         pending = [self.rows[at : at + step] for at in range(0, len(self.rows), step)][::-1]
         while pending:
@@ -155,7 +155,7 @@ class RowsCheck:
                     pending += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
 
     def _images(self, batch: Batch, _rows: range, faults: Faults) -> None:
-        """Reading has checked each one's CRC."""
+        """Decode the images, if the check is deep. Reading has checked each one's CRC."""
         if self.deep:
             stored, sizes = batch.samples, zip(*batch.sizes, strict=True)
             samples = map(ReadBack, stored.keys, stored.images, batch.codecs, sizes)

@@ -57,7 +57,7 @@ def _words(names: Counter[str]) -> Counter[str]:
 
 
 def _links_its_names(relation: _Vertex) -> bool:
-    """Each name needs an edge of its own with the name's last word.
+    """Whether each of a relation's names has an edge of its own with the name's last word.
 
     Version 0.2.0 also took an edge to the named vertex, whatever its text, and its releases stay valid.
     """

@@ -58,7 +58,7 @@ def convert(
 
 
 def say_conversion(summary: "Conversion") -> None:
-    """A table of the exports, the notes, and code that reads the first."""
+    """Print a table of the exports, the notes, and code that reads the first."""
     rows = []
     for export in summary.exports:
         for name, split in export.manifest.splits.items():

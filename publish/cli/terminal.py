@@ -20,12 +20,12 @@ def say(text: str = "", error: bool = False) -> None:
 
 
 def say_message(text: str, error: bool = False) -> None:
-    """An error or a note of the library."""
+    """Print an error or a note of the library."""
     say(with_options(text), error)
 
 
 def with_options(message: str) -> str:
-    """With the arguments that it names spelt as the command's options. A file's fields stand in backticks too."""
+    """Spell the arguments that a message names as the command's options. A file's fields stand in backticks too."""
 
     def option(found: re.Match[str]) -> str:
         name, value = found.groups()
@@ -50,7 +50,7 @@ def say_json(value: Any) -> None:
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[str | int]], text_columns: int = 1) -> None:
-    """The first `text_columns` are aligned left, and the numbers after them right."""
+    """Print a table. The first `text_columns` are aligned left, and the numbers after them right."""
     lines = [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

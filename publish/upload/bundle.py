@@ -91,7 +91,7 @@ class Bundle:
 
     @cached_property
     def history(self) -> History:
-        """That of its release. An export's own folder finds it in the output that it lies in."""
+        """The history of its release. An export's own folder finds it in the output that it lies in."""
         if self.source:
             return self.source.history
         manifest = StoredExport.read(self.root)
@@ -102,7 +102,7 @@ class Bundle:
 
     @cached_property
     def outlines(self) -> Outlines:
-        """Those of the splits that it brings."""
+        """The outlines of the splits that it brings."""
         return stated_outlines(self.exports) | outlines_of(self.datasets.values())
 
     @property

@@ -31,13 +31,13 @@ class RepoState:
 
     @property
     def partial_configs(self) -> set[str]:
-        """Those that are not the dataset: its subsets, and its graphs without images."""
+        """The configs that are not the dataset: its subsets, and its graphs without images."""
         subsets = {folder.rpartition("/")[2] for folder, manifest in self.exports.items() if manifest.is_subset}
         return {*subsets, GRAPHS_ONLY}
 
 
 def with_defaults(old: RepoState, new: RepoState, asked: str | None) -> Card:
-    """The new card, in which the defaults are what was asked for, else what they were, else the smallest variant."""
+    """Set the new card's defaults to what was asked for, else what they were, else the smallest variant."""
     card, variants, listed = new.card, new.native.variants, new.card.entries("configs")
     if asked and asked not in (*variants, *listed):
         names = ", ".join(dict.fromkeys((*variants, *listed))) or "none"
@@ -58,7 +58,7 @@ def with_defaults(old: RepoState, new: RepoState, asked: str | None) -> Card:
 
 
 def default_notes(old: RepoState, new: RepoState) -> list[str]:
-    """What the owner should know of the defaults after a change."""
+    """Return what the owner should know of the defaults after a change."""
     readers = {"load_dataset": (old.config, new.config), "gbc_webmix.load": (old.variant, new.variant)}
     notes = [
         f"The default of {reader} changes from {before} to {after}."

@@ -75,7 +75,7 @@ class RepoSnapshot:
 
     @cached_property
     def outlines(self) -> Outlines:
-        """Those of its native splits, or else those that its exports state."""
+        """The outlines of its native splits, or else those that its exports state."""
         outlines = stated_outlines(self.exports)
         for dataset in {dataset.split: dataset for dataset in self.datasets if not dataset.fault}.values():
             with suppress(DataError):

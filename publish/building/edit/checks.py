@@ -16,7 +16,7 @@ from gbc_shards.verify.copies import first_disagreement
 
 
 def check_no_stopped_variant(output: Output) -> None:
-    """It would keep the old samples."""
+    """Refuse an unfinished variant, which would keep the old samples."""
     for journal in Journal.unfinished_in(output):
         if journal.is_hidden:
             remedy = "Repeat the command that began it, or delete that folder."
@@ -40,7 +40,7 @@ def _lists_exports(folder: Location) -> bool:
 
 
 def check_all_here(release: Release) -> None:
-    """A part that is missing here would keep the old samples, and contradict the rest."""
+    """Refuse a release with a missing part, which would keep the old samples and contradict the rest."""
     splits = {dataset.split for dataset in release.datasets}
     splits |= {split_name(name.removesuffix(".txt")) for name in split_list_names(release.root)}
     remedy = "An edit changes every variant: download the rest, or delete that variant's folder."
@@ -64,7 +64,7 @@ def check_all_here(release: Release) -> None:
 
 
 def finished_manifest(place: Location) -> Manifest:
-    """A file that no manifest lists, as a stopped `convert` leaves them, may hold any sample."""
+    """Read a whole export's manifest. An unlisted file, as a stopped `convert` leaves, may hold any sample."""
     manifest = Manifest.read(place / MANIFEST)
     remedy = "Finish it by repeating its `convert` command, or delete it."
     if not manifest:

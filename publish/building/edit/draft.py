@@ -35,7 +35,7 @@ class Swap(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Draft:
-    """Of a local folder, which the caller has locked. A run calls `begin`, `open`, `commit`, `swap` and `finish`."""
+    """The draft of a local folder that the caller has locked. Call `begin`, `open`, `commit`, `swap` and `finish`."""
 
     folder: Output
 
@@ -50,12 +50,12 @@ class Draft:
 
     @property
     def scratch(self) -> Output:
-        """For files that last as long as this run."""
+        """The folder for files that last as long as this run."""
         return Output.at(self._path(f"{_WORK}/scratch"))
 
     @property
     def workshop(self) -> Output:
-        """For work that a rerun goes on with. It lasts until a run finishes."""
+        """The folder for work that a rerun goes on with. It lasts until a run finishes."""
         return Output.at(self._path(f"{_WORK}/workshop"))
 
     @property
@@ -89,11 +89,11 @@ class Draft:
             _move(file, self.path(path))
 
     def path(self, path: str) -> Path:
-        """Where a file of the folder is in the draft."""
+        """Return where a file of the folder is in the draft."""
         return Path(str(self.output.root / path))
 
     def changes(self, paths: list[str]) -> Swap:
-        """`paths` are those that it was opened with."""
+        """Compare the draft with its folder. `paths` are those that it was opened with."""
         originals = {self._path(path): path for path in paths}
         present = self.output.root.files()
         links = {path: originals[self.path(path).readlink()] for path in present if self.path(path).is_symlink()}
@@ -102,7 +102,7 @@ class Draft:
         return Swap(written, renamed, sorted(set(paths) - set(present)))
 
     def commit(self, swap: Swap) -> None:
-        """From here on, our readers refuse the folder until `finish`."""
+        """Record the swap. From here on, our readers refuse the folder until `finish`."""
         for path in (*swap.new_paths, *swap.deleted):
             self._check_can_change(path)
         with reporting_write_errors(self.output.root):
@@ -128,7 +128,7 @@ class Draft:
             raise GbcError(f"{folder}: cannot write there. Check your permissions.")
 
     def swap(self) -> None:
-        """Each step can be repeated, so a rerun goes on from any of them."""
+        """Move the draft's files into place. Each step can be repeated, so a rerun goes on from any of them."""
         swap = self.journal.piece(_SWAP, Swap)
         folders = sorted({path.partition("/")[0] for path in (*swap.new_paths, *swap.deleted) if "/" in path})
         with reporting_write_errors(self.folder.root):
@@ -166,13 +166,13 @@ class Draft:
         return Path(str(self.folder.root / path))
 
     def _hidden(self, path: str) -> Path:
-        """Where a file is while its top folder is out of sight."""
+        """Return where a file is while its top folder is out of sight."""
         name, is_in_folder, rest = path.partition("/")
         return self._path(f".{name}.editing/{rest}" if is_in_folder else path)
 
 
 def _move(file: Path, target: Path) -> None:
-    """Unless it has moved already. A linked folder may lie on another disk."""
+    """Move a file; do nothing if it is gone. A linked folder may lie on another disk."""
     if os.path.lexists(file):
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(file, target)

@@ -119,7 +119,7 @@ class _SplitEdit:
     shards: list[_ShardEdit]
 
     def describe(self, draft: Output, written: list[ShardInfo]) -> None:
-        """A shard that has become empty is not listed, and the others keep their names."""
+        """Write `dataset.json`. A shard that has become empty is not listed, and the others keep their names."""
         listed = {shard["name"]: shard for shard in self.info["shards"]}
         for shard in written:
             listed[shard.name] = listed.get(shard.name, {}) | msgspec.to_builtins(shard)
@@ -132,7 +132,7 @@ class _SplitEdit:
 
 
 def read_description(folder: Location) -> dict[str, Any]:
-    """A `dataset.json` that is known to be valid, with every key that it has."""
+    """Read a `dataset.json` that is known to be valid, with every key that it has."""
     return json.loads((folder / INFO).read_all(limits.VALUE_BYTES).decode("utf-8-sig"))
 
 
@@ -186,7 +186,7 @@ def _record(_stored: bytes, correction: Correction) -> bytes:
 
 
 def _with_counts(stored: bytes, correction: Correction) -> bytes:
-    """The sample's metadata, which may repeat its graph's counts."""
+    """Correct the graph's counts in a sample's metadata, if it repeats them."""
     meta = decode_meta(stored)
     has_counts = isinstance(meta, dict) and isinstance(meta.get("graph"), dict)
     return encode_meta(meta | {"graph": meta["graph"] | correction.counts}) if has_counts else stored
@@ -225,7 +225,7 @@ def _edit_all_graphs(release: Release, changes: Changes, draft: Output) -> None:
 
 
 def _spanning(path: str, release: Release, changes: Changes) -> list[Location]:
-    """A file of `graphs/` and the new samples' one. A release that does without the file goes on so."""
+    """Return a file of `graphs/` and the new samples' one. A release that does without the file goes on so."""
     own = [release.root / path] if (release.root / path).exists() else []
     added = [changes.additions.root / path] if changes.additions and (changes.additions.root / path).exists() else []
     if added and not own:
@@ -238,7 +238,7 @@ def _spanning(path: str, release: Release, changes: Changes) -> list[Location]:
 
 
 def _read_table(file: Location) -> pa.Table:
-    """With its dictionaries spelt out, since one would keep the values of rows that are filtered away."""
+    """Read a table with its dictionaries spelt out: one would keep the values of rows that are filtered away."""
     table = read_graph_table(file, lambda _: True)
     types = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in table.schema.types]
     return table.cast(pa.schema(zip(table.column_names, types, strict=True)))
@@ -256,7 +256,7 @@ def _with_column(table: pa.Table, name: str, values: pa.Array | pa.ChunkedArray)
 
 
 def _corrected(table: pa.Table, corrections: Corrections) -> pa.Table:
-    """With the sizes, counts and repairs of the corrected graphs, in those columns that it has."""
+    """Set the sizes, counts and repairs of the corrected graphs, in those columns that the table has."""
     figures = corrections.figures
     if not len(figures):
         return table
@@ -270,7 +270,7 @@ def _corrected(table: pa.Table, corrections: Corrections) -> pa.Table:
 
 
 def _fitted(table: pa.Table, columns: pa.Schema) -> pa.Table:
-    """Only those columns, in their types, so that new samples do not change the schema of the release's exports."""
+    """Keep only those columns, in their types, so that new samples do not change the schema of the exports."""
     fitted = {}
     for name in table.column_names:
         with suppress(KeyError, pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -295,7 +295,7 @@ def _edit_graph_table(release: Release, changes: Changes, draft: Output) -> None
 
 
 def _edit_split_lists(release: Release, changes: Changes, draft: Output) -> None:
-    """The other lines keep their bytes."""
+    """Remove and add keys in `splits/`. The other lines keep their bytes."""
     names = {split_name(name.removesuffix(".txt")): name for name in split_list_names(release.root)}
     if not names:
         return

@@ -118,7 +118,7 @@ def _encoding(name: str, speed: int | None) -> Encoding:
 
 
 def _source_variant(release: Release, encoding: Encoding, named: str | None, earlier: Job | Provenance | None) -> str:
-    """By default the one that an earlier run took, else the one with the most pixels."""
+    """Choose the source: the named variant, else the one that an earlier run took, else that with the most pixels."""
     if named:
         return release.variant_named(named)
     if earlier and earlier.made_from and earlier.made_from in release.variants:

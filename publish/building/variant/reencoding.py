@@ -120,7 +120,7 @@ class Reencoding:
         return made
 
     def _encode(self, on_estimate: Callable[[Estimate], None] | None) -> None:
-        """A few images first, to size the tasks and the estimate. They are kept like any others."""
+        """Encode what is left. A few images go first, to size the tasks and the estimate, and are kept too."""
         gaps = list(self._gaps())
         if not gaps:
             return
@@ -146,7 +146,7 @@ class Reencoding:
         return Task(work, self.journal.location / span.dataset.split, len(span.rows))
 
     def _saved_pieces(self) -> list[list[_Span]]:
-        """For each shard, its finished pieces, in order and without overlap."""
+        """List each shard's finished pieces, in order and without overlap."""
         by_split = defaultdict(list)
         for name in self.journal.pieces():
             if name.count("/") == 1:
@@ -162,7 +162,7 @@ class Reencoding:
         return found
 
     def _gaps(self) -> Iterator[_Span]:
-        """The runs of rows that no piece and no built shard holds."""
+        """Yield the runs of rows that no piece and no built shard holds."""
         for span, pieces in zip(self._shards, self._saved_pieces(), strict=True):
             if not self._builder.built(span.dataset.split, span.shard.folder.name):
                 starts = [span.rows.start, *(piece.rows.stop for piece in pieces)]
@@ -184,13 +184,13 @@ class Reencoding:
 
 
 def input_sha256(encoding: object, source: Survey) -> str:
-    """What tells a variant from one of other data or settings. `encoding` is as its header has it."""
+    """Hash what tells a variant from one of other data or settings. `encoding` is as its header has it."""
     contents = [(split.dataset.split, split.sha256) for split in source.splits]
     return hashlib.sha256(msgspec.json.encode([encoding, source.splits[0].dataset.variant, contents])).hexdigest()
 
 
 def _cut(gaps: list[_Span], most_rows: float, cores: int) -> Iterator[_Span]:
-    """The spans shrink towards the end, so that all cores finish together."""
+    """Cut the gaps into spans that shrink towards the end, so that all cores finish together."""
     left = sum(len(gap.rows) for gap in gaps)
     for gap in gaps:
         rows = gap.rows
@@ -203,7 +203,7 @@ def _cut(gaps: list[_Span], most_rows: float, cores: int) -> Iterator[_Span]:
 def _encode_piece(
     journal: Journal, span: _Span, encoding: Encoding, libraries: dict[str, str], stamp: str
 ) -> tuple[float, int]:
-    """Returns the seconds spent on the images, and their new size."""
+    """Encode and save a piece. Return the seconds spent on the images, and their new size."""
     check_worker_libraries(encoding.libraries(), libraries)
     piece, seconds = _Piece(psnr=[], images=[]), 0.0
     numbers, measured = iter(span.rows), span.measured_rows()
