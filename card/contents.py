@@ -66,7 +66,7 @@ def splits_of(exports: Iterable[Export], report: Report | None) -> dict[str, Spl
     return {name: splits[name] for name in sorted(splits, key=split_order)}
 
 
-class Contents:
+class DescribedData:
     """What the template may say is there.
 
     Attributes:

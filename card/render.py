@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from card.contents import Contents
+from card.contents import DescribedData
 from card.report import KEY, REPORT, VERSION, Report
 from gbc_shards import markdown
 from gbc_shards.card_blocks import (
@@ -106,7 +106,7 @@ def sections(card: Card, report: Report, holdings: Holdings, names: Collection[s
         {
             "report": report,
             "facts": report.facts,
-            "here": Contents(card, report, holdings.paths, holdings.exports, holdings.release_folder),
+            "here": DescribedData(card, report, holdings.paths, holdings.exports, holdings.release_folder),
             "repo_id": repo_id,
             "source": repo_id or "path/to/dataset",
             "figures": {name: markdown.Markdown(path) for name, path in FIGURES.items() if path in holdings.paths},

@@ -8,13 +8,12 @@ import msgspec
 
 from gbc_shards.errors import GbcError
 from gbc_shards.history import Change, History, Outlines, Removed
-from gbc_shards.native.dataset import Psnr
+from gbc_shards.native.dataset import Count, Psnr
 from gbc_shards.report_file import KEY as KEY
 from gbc_shards.report_file import REPORT as REPORT
 from gbc_shards.report_file import VERSION as VERSION
 from gbc_shards.report_file import ReportText
 
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _STATED = ("facts", "selection", "skipped", "removed", "appended", "origin", "history")  # what no data can give
 
 

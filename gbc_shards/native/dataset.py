@@ -24,13 +24,13 @@ HEADER_KEY = "gbc_webmix"
 VARIANT_NAME = re.compile(r"(\d{1,9})-[a-z0-9]+-q(\d{1,3})")
 
 _T = TypeVar("_T")
-_Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class ShardInfo(msgspec.Struct):
     name: str
-    samples: _Count
-    bytes: _Count
+    samples: Count
+    bytes: Count
 
 
 class StoreInfo(msgspec.Struct):
@@ -39,7 +39,7 @@ class StoreInfo(msgspec.Struct):
 
 
 class DatasetInfo(Versioned):
-    samples: _Count
+    samples: Count
     shards: list[ShardInfo]
     images: str = IMAGES_CODEC
     graphs: Any = None  # upstream never reads it, so it may hold anything
@@ -50,7 +50,7 @@ class DatasetInfo(Versioned):
 class Psnr(msgspec.Struct):
     """How close re-encoded images are to their source, in dB, over that many samples."""
 
-    samples: _Count
+    samples: Count
     median: float
     p05: float
     minimum: float
@@ -84,7 +84,7 @@ class Shard:
     graphs_table: str
     meta_table: str
     # Whether its graphs were taken away, whatever sizes the manifest still lists. Asking may cost reads.
-    is_withheld: Callable[[], bool] = field(default=bool, compare=False)
+    is_withheld: Callable[[], bool] | None = field(default=None, compare=False)
 
     def stamp(self) -> str:
         """Changes whenever a file of the shard does. It never repeats where the storage cannot tell."""

@@ -1,8 +1,8 @@
 """Which splits are held out, and what of them may be read.
 
-A split is held out when its manifests give no graph more than a null record's bytes, or when no shard has a
-`graphs.db` and it lacks the count columns that its sibling splits have. In both cases `read_manifest` gives
-`graph_bytes` as zero, and everything else goes by that.
+A held-out split has images and no graphs. We detect it by its manifests, which give no graph more than a null record's
+bytes, or by its having no `graphs.db` and none of the count columns that its sibling splits have. In both cases
+`read_manifest` gives `graph_bytes` as zero, and everything else goes by that.
 """
 
 from collections.abc import Iterable

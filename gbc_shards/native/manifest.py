@@ -62,7 +62,7 @@ def listed_bytes(shard: Shard) -> int:
 
 
 def _without_held_out(shard: Shard, table: pa.Table) -> pa.Table:
-    if as_numpy(table["graph_bytes"]).max() > NULL_RECORD_BYTES and not shard.is_withheld():
+    if as_numpy(table["graph_bytes"]).max() > NULL_RECORD_BYTES and not (shard.is_withheld and shard.is_withheld()):
         return table
     return table.set_column(table.column_names.index("graph_bytes"), "graph_bytes", _zeros(len(table)))
 

@@ -68,10 +68,7 @@ class Release:
     def emptied_splits(self) -> set[str]:
         """The splits that have lost their last sample to an edit, as opposed to those that are not downloaded."""
         touched = {sample.split for sample in self.history.removed} - {dataset.split for dataset in self.datasets}
-        listed = split_list_names(self.whole) if touched else []
-        return (
-            touched - {split_name(name.removesuffix(".txt")) for name in listed} if self.whole == self.root else set()
-        )
+        return touched - split_list_files(self.root).keys() if touched and self.whole == self.root else set()
 
     def default_given(self, card: Card) -> str:
         named = (pinned_variant(card), card.default_config)
@@ -159,6 +156,11 @@ def split_order(split: str) -> tuple[int, str]:
 
 def split_list_names(root: Location) -> list[str]:
     return [name for name in (root / SPLITS).files() if name.endswith(".txt") and "/" not in name]
+
+
+def split_list_files(root: Location) -> dict[str, str]:
+    """Return the name of each split's file in `splits/`."""
+    return {split_name(name.removesuffix(".txt")): name for name in split_list_names(root)}
 
 
 def release_root(top: Location) -> Location:

@@ -35,7 +35,7 @@ class SignatureRefused(Failure):
     """A refusal by the server of large files, which knows nothing of logins. Mostly the URL has expired."""
 
 
-def is_on_hub(url: str) -> bool:
+def _is_hub_url(url: str) -> bool:
     return urlsplit(url)[:2] == urlsplit(constants.ENDPOINT)[:2]
 
 
@@ -51,7 +51,7 @@ def request(
     """Try a request once. A HEAD follows no redirect, and the token goes to the Hub alone."""
     if constants.HF_HUB_OFFLINE:
         raise Unreachable(f"Cannot reach {what}, since HF_HUB_OFFLINE is set. Unset it.")
-    headers = _headers(token if is_on_hub(url) else False) | (headers or {})
+    headers = _headers(token if _is_hub_url(url) else False) | (headers or {})
     secret, session = headers.get("authorization", "\0").removeprefix("Bearer "), get_session()
     follow = "follow_redirects" if hasattr(session, "follow_redirects") else "allow_redirects"
     options = {"timeout": TIMEOUT_SECONDS, follow: method != "HEAD"} | options

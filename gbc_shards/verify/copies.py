@@ -116,8 +116,7 @@ def _why_stale(copy: SplitCopy, peers: list[SplitCopy], history: History, worker
     assert copy.export
     manifest = copy.export.manifest
     entry = manifest.splits[copy.split]
-    corrections = [change for change in history.of_split(copy.split) if change.kind == "corrected"]
-    lacking = [change for change in corrections if change.id not in entry.changes]
+    lacking = [c for c in history.of_split(copy.split) if c.kind == "corrected" and c.id not in entry.changes]
     source = next((peer.dataset for peer in peers if peer.dataset and peer.owner == manifest.variant), None)
     if source:
         is_current = _is_made_from(copy, entry, source, bool(lacking), workers)

@@ -9,7 +9,7 @@ from gbc_shards.jobs.journal import Journal
 from gbc_shards.native.dataset import GRAPHS, IMAGES, META
 from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
 from gbc_shards.native.manifest import summarize_manifest
-from gbc_shards.native.release import Release, release_root, split_list_names, split_name
+from gbc_shards.native.release import Release, release_root, split_list_files
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.verify.copies import first_disagreement
@@ -34,15 +34,14 @@ def check_not_a_part(release: Release) -> None:
 
 def _lists_exports(folder: Location) -> bool:
     try:
-        return any(map(configs.export_folder, Card.read(folder).entries("configs").values()))
+        return bool(configs.listed_folders(Card.read(folder)))
     except GbcError:  # it may be any README
         return False
 
 
 def check_all_here(release: Release) -> None:
     """Refuse a release with a missing part, which would keep the old samples and contradict the rest."""
-    splits = {dataset.split for dataset in release.datasets}
-    splits |= {split_name(name.removesuffix(".txt")) for name in split_list_names(release.root)}
+    splits = {dataset.split for dataset in release.datasets} | split_list_files(release.root).keys()
     remedy = "An edit changes every variant: download the rest, or delete that variant's folder."
     for variant in dict.fromkeys(dataset.variant for dataset in release.datasets):
         datasets = release.of(variant)

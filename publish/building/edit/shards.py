@@ -29,7 +29,7 @@ from gbc_shards.native.held_out import is_held_out, keys_by_graph
 from gbc_shards.native.manifest import FORMAT_COLUMNS, read_graph_table, read_keys, read_manifest
 from gbc_shards.native.metadata import decode_meta, encode_meta
 from gbc_shards.native.reader import Reader
-from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, Release, split_list_names, split_name
+from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, Release, split_list_files
 from gbc_shards.native.samples import Part
 from gbc_shards.native.store import Store, store_writer
 from gbc_shards.storage.location import Location
@@ -230,7 +230,7 @@ def _spanning(path: str, release: Release, changes: Changes) -> list[Location]:
     added = [changes.additions.root / path] if changes.additions and (changes.additions.root / path).exists() else []
     if added and not own:
         has_graphs = not all(map(is_held_out, release.of(release.variants[0])))
-        return [] if has_graphs or not split_list_names(release.root) else added
+        return [] if has_graphs or not split_list_files(release.root) else added
     return own + added
 
 
@@ -296,7 +296,7 @@ def _edit_graph_table(release: Release, changes: Changes, draft: Output) -> None
 
 def _edit_split_lists(release: Release, changes: Changes, draft: Output) -> None:
     """Remove and add keys in `splits/`. The other lines keep their bytes."""
-    names = {split_name(name.removesuffix(".txt")): name for name in split_list_names(release.root)}
+    names = split_list_files(release.root)
     if not names:
         return
     added = {dataset.split: read_keys(dataset).to_pylist() for dataset in changes.added_to(release.variants[0])}
