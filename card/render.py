@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from card.contents import Contents
+from card.contents import DescribedData
 from card.report import KEY, REPORT, VERSION, Report
 from gbc_shards import markdown
 from gbc_shards.card_blocks import (
@@ -32,7 +32,7 @@ from gbc_shards.native.dataset import INFO
 FIGURES = {name: f"figures/gbc-webmix-{name}.png" for name in ("samples", "graphs", "selection")}
 _FACT = f"in {REPORT}, set {KEY}.facts."
 # What would supply each section that any dataset can have.
-SUPPLIED_BY = {
+_SUPPLIED_BY = {
     "sources": f"{_FACT}sources",
     "captioning": f"{_FACT}captioning",
     "selection": "run `gbc-webmix report` with the folder of the selection",
@@ -43,7 +43,7 @@ SUPPLIED_BY = {
     "citation": f"{_FACT}citation",
 }
 # And each that native shards can have.
-SUPPLIED_FOR_SHARDS_BY = {
+_SUPPLIED_FOR_SHARDS_BY = {
     "columns": "run `gbc-webmix report` on the release",
     "repair": "graphs/graphs.parquet needs the repair counts, which `pack` writes",
     "checks": f"`gbc-webmix variant` measures PSNR; or, {_FACT}checks",
@@ -66,7 +66,7 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _requirement(url: str, extra: str = "") -> markdown.Markdown:
-    """What pip takes to install our package from the fact `package_url`."""
+    """Return what pip takes to install our package from the fact `package_url`."""
     if not _PACKAGE_URL.fullmatch(url.strip()):
         remedy = "Give the https:// URL of its Git repository or of a wheel, without a password or a query."
         raise GbcError(f"{REPORT}: the package_url is not one that readers can install from. {remedy}")
@@ -106,7 +106,7 @@ def sections(card: Card, report: Report, holdings: Holdings, names: Collection[s
         {
             "report": report,
             "facts": report.facts,
-            "here": Contents(card, report, holdings.paths, holdings.exports, holdings.release_folder),
+            "here": DescribedData(card, report, holdings.paths, holdings.exports, holdings.release_folder),
             "repo_id": repo_id,
             "source": repo_id or "path/to/dataset",
             "figures": {name: markdown.Markdown(path) for name, path in FIGURES.items() if path in holdings.paths},
@@ -125,8 +125,28 @@ def with_loading(card: Card, holdings: Holdings) -> Card:
     return with_blocks(card, {LOADING: sections(card, Report(VERSION, 0, {}, {}), holdings, [LOADING])[LOADING]})
 
 
-def unwanted(card: Card, blocks: dict[str, str]) -> dict[str, str]:
-    """Those of the blocks that must not be added to this card, each with the reason."""
+def section_names(asked: list[str], blocks: dict[str, str]) -> list[str]:
+    """Return the names of the blocks that a user asks to add, and refuse one that is unknown or empty."""
+    names = [name.lower().replace("licence", "license") for name in asked]
+    for name in names:
+        if not blocks.get(name):
+            problem = "there is no data for that section" if name in blocks else "there is no such section"
+            raise GbcError(
+                f"`add` names {name!r}, but {problem}. Choose from: {', '.join(filter(blocks.get, blocks))}."
+            )
+    return names
+
+
+def left_out_sections(card: Card, blocks: dict[str, str], has_shards: bool) -> dict[str, str]:
+    """Return the sections that a rendered card lacks, each with the cause or with what would supply it."""
+    supplied_by = _SUPPLIED_BY | _SUPPLIED_FOR_SHARDS_BY if has_shards else _SUPPLIED_BY
+    reasons = {name: supply for name, supply in supplied_by.items() if not blocks[name]}
+    reasons |= {name: why for name, why in _unwanted(card, blocks).items() if blocks[name] or name in reasons}
+    return {name: reasons[name] for name in blocks if name in reasons}
+
+
+def _unwanted(card: Card, blocks: dict[str, str]) -> dict[str, str]:
+    """Return the blocks that must not be added to this card, each with the reason."""
     reasons = {name: f"the card has its own ({title})" for name, title in _owners_sections(card).items()}
     origin = block_text(card, ORIGIN)
     for name in {topic for section in sections_in(origin) for topic in section.topics} & blocks.keys():
@@ -138,7 +158,7 @@ def unwanted(card: Card, blocks: dict[str, str]) -> dict[str, str]:
 
 
 def _owners_sections(card: Card) -> dict[str, str]:
-    """For each of our sections that the owner has written, the heading that it stands under."""
+    """Return the heading of each of our sections that the owner has written."""
     prose = own_prose(card)
     found = sections_in(prose)
     title = found.pop(0) if found and found[0].level == 1 else None  # which may have any words in it
@@ -150,9 +170,9 @@ def _owners_sections(card: Card) -> dict[str, str]:
 
 
 def rendered(card: Card, report: Report, blocks: dict[str, str], add: Collection[str] = ()) -> Card:
-    """The card with these blocks, and with the Hub's metadata where it has none.
+    """Return the card with these blocks, and with the Hub's metadata where it has none.
 
-    Blocks that are `unwanted` are left out, unless `add` names them.
+    Blocks that the owner has deleted or written are left out, unless `add` names them.
     """
     facts, stated = report.facts, card.data.get("license")
     identifier = facts.license and _licence_identifier(facts.license)
@@ -169,12 +189,12 @@ def rendered(card: Card, report: Report, blocks: dict[str, str], add: Collection
     for key, value in metadata.items():
         if key not in card.data:
             card = card.with_value(key, value)
-    left_out = unwanted(card, blocks).keys() - set(add)
+    left_out = _unwanted(card, blocks).keys() - set(add)
     return with_blocks(card, {name: text for name, text in blocks.items() if name not in left_out})
 
 
 def with_choices_of(card: Card, local: Card, holdings: Holdings, notes: list[str]) -> Card:
-    """A repo's card, without the blocks that were deleted from the local one, and with its credit to a source."""
+    """Return a repo's card without the blocks deleted from the local one, and with its credit to a source."""
     only_there = sorted(deleted_blocks(card) & block_spans(local).keys())
     if only_there:
         remedy = f'To publish your card as it is, add `include="{README}"`.'
@@ -185,12 +205,12 @@ def with_choices_of(card: Card, local: Card, holdings: Holdings, notes: list[str
 
 
 def find_blocks(card: Card) -> dict[str, tuple[int, int]]:
-    """The span in the body, marks included, of each block that comes from a report."""
+    """Return the span in the body, marks included, of each block that comes from a report."""
     return {name: span for name, span in block_spans(card).items() if name not in (ORIGIN, LOADING)}
 
 
 def _licence_identifier(name: str) -> str:
-    """`CC BY 4.0` is plainly `cc-by-4.0`. A longer name could be any of several licences."""
+    """Turn `CC BY 4.0` into `cc-by-4.0`. Refuse a longer name, which could be any of several licences."""
     identifier = _hyphenated(name)
     if not re.fullmatch(r"[\w.+-]+", name.strip()) and not re.fullmatch(r"\w+(-(by|nc|nd|sa))*-\d\.\d", identifier):
         remedy = "Give the Hub's identifier, such as mit or cc-by-4.0, and put any other words in license_text."

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from card.report import Example, Report
-from gbc_shards.errors import DataError
+from card.report import KEY, Example, Report
+from gbc_shards.errors import DataError, GbcError
 from gbc_shards.export.format import ABSENT, DAMAGE, ReadBack
 from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import Manifest
@@ -26,13 +26,13 @@ from gbc_shards.storage.location import Location
 
 PICTURE_HEIGHT = 320
 _PICTURES, _CANDIDATES, _LEGIBLE_VERTICES = 3, 32, 12
-_MOST_FIELDS, _MOST_INNER_FIELDS = 100, 30
+_MOST_PICTURES, _MOST_FIELDS, _MOST_INNER_FIELDS = 12, 100, 30
 _TYPE_NAMES = {str: "string", int: "integer", float: "float", bool: "boolean", dict: "object", type(None): ""}
 Place = tuple[Dataset, int]  # a split, and a row of it
 
 
 def pictured(release: Release, report: Report) -> dict[str, Place]:
-    """By key, the samples that the facts name, or else three whose names are legible. None of them is held out."""
+    """Return the samples that the facts name, or else three whose names are legible, by key. None is held out."""
     splits, removed = _shown_splits(release), {sample.key for sample in report.removed}
     wanted = [key for key in report.facts.pictured if key not in removed]
     if not wanted:
@@ -45,14 +45,26 @@ def pictured(release: Release, report: Report) -> dict[str, Place]:
     return {key: found[key] for key in wanted if key in found}
 
 
+def checked_pictures(release: Release, report: Report, file: Location) -> list[Place]:
+    """Return the `pictured` samples, and refuse facts that name too many, or one that cannot be shown."""
+    fact, found = f"{file}: {KEY}.facts.pictured", pictured(release, report)
+    for key in report.facts.pictured:
+        if key not in found:
+            problem = "which is held out or is no key of the release"
+            raise GbcError(f"{fact} names {key[:200]!r}, {problem}. Choose a sample that has its graph.")
+    if len(found) > _MOST_PICTURES:
+        raise GbcError(f"{fact} names {len(found):,} samples. Choose {_MOST_PICTURES} or fewer.")
+    return list(found.values())
+
+
 def read_sample(place: Place, parts: Part) -> Batch:
-    """A batch of that one sample."""
+    """Read one sample as a batch."""
     dataset, row = place
     return Batch(Reader().read(dataset, range(row, row + 1), parts))
 
 
 def _shown_splits(release: Release) -> list[Dataset]:
-    """Those of the smallest variant that fills a picture, without any split that some variant holds out."""
+    """Return the splits of the smallest variant that fills a picture, without any that some variant holds out."""
     readable = [dataset for dataset in release.datasets if dataset.downloaded and dataset.samples]
     held_out = {dataset.split for dataset in readable if is_held_out(dataset)}
     splits: list[Dataset] = []
@@ -115,7 +127,7 @@ def look_at_export(folder: Location, manifest: Manifest, report: Report) -> None
 
 
 def _fields(metas: Iterable[Any]) -> dict[str, str | list[str]]:
-    """The type of each field, or the names inside it if it is an object with few of them."""
+    """Return the type of each field, or the names inside it if it is an object with few of them."""
     values = defaultdict(list)
     for meta in metas:
         for name, value in meta.items() if isinstance(meta, dict) else ():

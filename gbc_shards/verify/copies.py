@@ -109,15 +109,14 @@ def leaks(holding_out: Sequence[SplitCopy], copies: Sequence[SplitCopy]) -> Iter
 
 
 def _why_stale(copy: SplitCopy, peers: list[SplitCopy], history: History, workers: Workers) -> str | None:
-    """`peers` are all the copies of its split, the native ones first."""
+    """Return why a copy is out of date, if it is. `peers` are all the copies of its split, the native ones first."""
     if copy.dataset and peers[0].dataset:
         key = None if peers[0] is copy else _other_graph(copy.dataset, peers[0].dataset, copy.keys, history)
         return None if key is None else f"the graph of {key!r} differs from that in {peers[0].file}"
     assert copy.export
     manifest = copy.export.manifest
     entry = manifest.splits[copy.split]
-    corrections = [change for change in history.of_split(copy.split) if change.kind == "corrected"]
-    lacking = [change for change in corrections if change.id not in entry.changes]
+    lacking = [c for c in history.of_split(copy.split) if c.kind == "corrected" and c.id not in entry.changes]
     source = next((peer.dataset for peer in peers if peer.dataset and peer.owner == manifest.variant), None)
     if source:
         is_current = _is_made_from(copy, entry, source, bool(lacking), workers)
@@ -131,7 +130,7 @@ def _why_stale(copy: SplitCopy, peers: list[SplitCopy], history: History, worker
 
 
 def _outline(copy: SplitCopy) -> str:
-    """Empty for a subset, which a change to other samples leaves right, and for an export before version 4."""
+    """Return its outline. Empty before version 4, and for a subset, which a change to other samples leaves right."""
     if copy.dataset:
         return outline_sha256(copy.dataset)
     assert copy.export

@@ -21,14 +21,14 @@ from gbc_shards.verify.against import SourceSplit
 from gbc_shards.verify.copies import SplitCopy, known_sha256
 from gbc_shards.verify.faults import Faults
 from gbc_shards.verify.inspection import Inspection
-from gbc_shards.verify.samples import check_deeply, holds_graph
+from gbc_shards.verify.samples import check_samples
 
 _OTHER_HASH = "its sha256 is not the one in the manifest"
 
 
 @dataclass
 class ExportsCheck:
-    """Of all the exports in one folder."""
+    """The check of all the exports in one folder."""
 
     root: Location
     inspection: Inspection
@@ -50,7 +50,7 @@ class ExportsCheck:
         return bool(folders)
 
     def check(self) -> None:
-        """Each file as a whole, then the samples in those that can be read, then the card."""
+        """Check each file as a whole, then the samples in those that can be read, then the card."""
         if self.inspection.by_listing:
             self._check_listing()
         else:
@@ -128,14 +128,14 @@ class ExportsCheck:
             own, count = manifest.of_file(files[file]), len(keys[file])
             its_source = source.part(at, count) if source else None
             tasks.append(
-                Task(partial(_check_samples, file, own, count, held_out, inspection.deep, its_source), file, count)
+                Task(partial(_read_samples, file, own, count, held_out, inspection.deep, its_source), file, count)
             )
             at += count
         return tasks
 
 
 def _check_file(file: Location, entry: IndexEntry, manifest: Manifest) -> tuple[Faults, pa.ChunkedArray | None]:
-    """Size, hash, structure and count. Gives the file's keys too, if they can be read."""
+    """Check a file's size, hash, structure and count. Return its keys too, if they can be read."""
     faults, keys = Faults(), None
     with faults.noting("file", file):
         has_its_size = _has_listed_size(file, entry, faults)
@@ -161,9 +161,10 @@ def _has_listed_size(file: Location, entry: IndexEntry, faults: Faults) -> bool:
     return size == entry.bytes
 
 
-def _check_samples(
+def _read_samples(
     file: Location, manifest: Manifest, count: int, held_out: bool, deep: bool, source: SourceSplit | None
 ) -> Faults:
+    """Read a file back in batches, and return the faults of its samples."""
     faults, reader = Faults(), Reader(open_shards=32, screened=True)
     with faults.noting("file", file), file.on_disk() as path:
         samples = FORMATS[manifest.settings.to].samples_in(path, manifest)
@@ -173,11 +174,7 @@ def _check_samples(
             except DAMAGE as error:
                 faults.add("structure", file, f"its samples cannot be read ({type(error).__name__}: {error})")
                 break
-            for sample in batch:
-                if held_out and holds_graph(sample):
-                    faults.add("held-out", file, "a held-out graph, or part of one, is stored", sample.key)
-                if deep:
-                    check_deeply(sample, file, faults)
+            check_samples(batch, file, faults, deep, held_out)
             if source:
                 with faults.noting("source", file):
                     source.part(at, len(batch)).compare(batch, reader, file, faults)
@@ -185,7 +182,7 @@ def _check_samples(
 
 
 def _check_card(root: Location, exports: dict[Location, Manifest], faults: Faults) -> None:
-    """Its globs must find each split's files and no others, and its counts must be right."""
+    """Check that the card's globs find each split's files and no others, and that its counts are right."""
     card = Card.read(root)
     if not (root / README).exists() and any(folder.levels_below(root) == 2 for folder in exports):
         faults.add("card", card.file, "the file is missing, and `load_dataset` needs it")

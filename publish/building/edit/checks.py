@@ -9,14 +9,14 @@ from gbc_shards.jobs.journal import Journal
 from gbc_shards.native.dataset import GRAPHS, IMAGES, META
 from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
 from gbc_shards.native.manifest import summarize_manifest
-from gbc_shards.native.release import Release, release_root, split_list_names, split_name
+from gbc_shards.native.release import Release, release_root, split_list_files
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.verify.copies import first_disagreement
 
 
 def check_no_stopped_variant(output: Output) -> None:
-    """It would keep the old samples."""
+    """Refuse an unfinished variant, which would keep the old samples."""
     for journal in Journal.unfinished_in(output):
         if journal.is_hidden:
             remedy = "Repeat the command that began it, or delete that folder."
@@ -34,15 +34,14 @@ def check_not_a_part(release: Release) -> None:
 
 def _lists_exports(folder: Location) -> bool:
     try:
-        return any(map(configs.export_folder, Card.read(folder).entries("configs").values()))
+        return bool(configs.listed_folders(Card.read(folder)))
     except GbcError:  # it may be any README
         return False
 
 
 def check_all_here(release: Release) -> None:
-    """A part that is missing here would keep the old samples, and contradict the rest."""
-    splits = {dataset.split for dataset in release.datasets}
-    splits |= {split_name(name.removesuffix(".txt")) for name in split_list_names(release.root)}
+    """Refuse a release with a missing part, which would keep the old samples and contradict the rest."""
+    splits = {dataset.split for dataset in release.datasets} | split_list_files(release.root).keys()
     remedy = "An edit changes every variant: download the rest, or delete that variant's folder."
     for variant in dict.fromkeys(dataset.variant for dataset in release.datasets):
         datasets = release.of(variant)
@@ -64,7 +63,7 @@ def check_all_here(release: Release) -> None:
 
 
 def finished_manifest(place: Location) -> Manifest:
-    """A file that no manifest lists, as a stopped `convert` leaves them, may hold any sample."""
+    """Read a whole export's manifest. An unlisted file, as a stopped `convert` leaves, may hold any sample."""
     manifest = Manifest.read(place / MANIFEST)
     remedy = "Finish it by repeating its `convert` command, or delete it."
     if not manifest:
