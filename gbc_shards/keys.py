@@ -1,4 +1,7 @@
-"""Lists of keys. Arrow holds them, so there is no Python object per row, and forks share them."""
+"""Lists of keys. Arrow holds them, so there is no Python object per row, and forks share them.
+
+They go to and from NumPy as buffers. `pa.array` and `to_numpy` would import pandas, which takes longer than `info`.
+"""
 
 import unicodedata
 from bisect import bisect_left
@@ -15,7 +18,7 @@ def folded(name: str) -> str:
 
 
 def key_list(keys: Iterable[str]) -> pa.ChunkedArray:
-    """Build an array of keys. `pa.array` would import pandas, which takes longer than a small run does."""
+    """Build an array of keys."""
     encoded = [key.encode() for key in keys]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
     array = pa.StringArray.from_buffers(len(encoded), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))
@@ -36,7 +39,14 @@ def not_among(keys: pa.ChunkedArray, others: pa.ChunkedArray) -> pa.ChunkedArray
 
 def key_rows(keys: pa.ChunkedArray, listed: pa.ChunkedArray) -> np.ndarray:
     """Return where each key stands in `listed`, or -1."""
-    return pc.index_in(keys, listed.combine_chunks()).fill_null(-1).to_numpy().astype(np.int64)
+    found, rows = pc.index_in(keys, listed.combine_chunks()).combine_chunks(), np.full(len(keys), -1)
+    rows[np.flatnonzero(np.from_dlpack(found.is_valid().cast(pa.int8())))] = np.from_dlpack(found.drop_null())
+    return rows
+
+
+def keys_at(keys: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:
+    """Return the keys in those rows."""
+    return keys.take(pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.astype(np.int64))]))
 
 
 class KeyIndex:

@@ -18,7 +18,7 @@ from tests.support import data
 from tests.support import reference_writer as native
 from tests.support.data import LARGE, SMALL, keys, shard
 from tests.support.packing import graph_line, pack_lines, write_inputs
-from tests.support.run import hashes, native_rows, python, stock_rows, succeeds
+from tests.support.run import cli, hashes, native_rows, python, stock_rows, succeeds
 
 SECRET = "A zebra beside the café."
 GRAPH = data.graph(
@@ -201,7 +201,7 @@ def test_a_repo_with_only_an_export(hub, repo, release, tmp_path, out, to):
 def test_graphs_that_would_stay_in_the_repo(hub, repo, release, tmp_path, out, split, to):
     convert(data.write_graphs(tmp_path / "9-png-q1" / split, [GRAPH] * 4, keys=keys("test")), out, to, workers=1)
     publish(out, repo)
-    with pytest.raises(GbcError, match=f"/{to}.* would go on serving it"):
+    with pytest.raises(GbcError, match=rf"/{to}.*(holds|held) out.*`gbc-webmix retire {repo} {to}"):
         publish(release, repo, replace=True)
 
 
@@ -216,7 +216,8 @@ def test_withdrawn_graphs_and_the_step_that_purges_them(hub, repo, tmp_path):
     printed = succeeds("publish", held, repo, "--replace", "--tag", "v3")
     assert "older commits still serve" in printed
     assert [native_rows(repo, "test", revision=at)[0]["n_edges"] for at in ("main", "v1")] == [None, 1]
-    python(printed.split("\n\n")[1])
+    assert "The tag v1 still serves" in cli("purge", repo, "--yes").stderr
+    succeeds("purge", repo, "--yes", "--drop", "v1")
     for revision in ("v1", first.commit):
         with pytest.raises(GbcError, match="404"):
             native_rows(repo, "test", revision=revision)

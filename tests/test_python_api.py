@@ -22,7 +22,7 @@ def commands():
 
 
 def test_every_command_is_a_typed_function_whose_help_names_its_arguments(commands):
-    assert len(commands) == 14
+    assert len(commands) == 15
     for name in commands:
         function = getattr(gbc_webmix, name)
         parameters = inspect.signature(function).parameters
@@ -79,7 +79,7 @@ def test_no_message_of_the_library_names_an_option(commands):
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
         for option in options.intersection(re.findall(r"--[\w-]+", node.value))
     ]
-    assert named == [("hub.py", "--revision")]  # which is an option of `hf download`
+    assert sorted(named) == [("checks.py", "--out"), ("hub.py", "--revision")]  # in whole commands that they suggest
 
 
 def test_the_users_process_stays_as_it_was(hub, repo, release, out):

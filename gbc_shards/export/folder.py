@@ -68,8 +68,9 @@ class ExportFolder:
     def adopt(self, plan: ExportPlan, progress: bool, notes: list[str]) -> None:
         """Find the files that a plan can keep. Refuse a folder that holds anything but parts of this same export."""
         self.plan, root = plan, self.journal.output.root
-        self._check_files_are_ours()
-        for name, split in self.earlier.manifest.splits.items() if self.earlier else ():
+        listed = Manifest.read(root / plan.format.path(MANIFEST))  # without the splits that a stopped run had begun
+        self._check_files_are_ours(listed)
+        for name, split in listed.splits.items() if listed and self.earlier else ():
             if name in plan.splits or name in plan.dropped:
                 continue
             if self.present.issuperset(plan.format.path(file.path) for file in split.files):
@@ -96,9 +97,8 @@ class ExportFolder:
         by_path = by_path | receipted if self.journal.job() else receipted | by_path
         return [ExistingFile(*by_path[path], path) for path in sorted(by_path.keys() & self.present)]
 
-    def _check_files_are_ours(self) -> None:
+    def _check_files_are_ours(self, listed: Manifest | None) -> None:
         format, root = self.plan.format, self.journal.output.root
-        listed = Manifest.read(root / format.path(MANIFEST))
         manifests = [manifest for manifest in (listed, self.earlier and self.earlier.manifest) if manifest]
         ours = {format.path(path) for manifest in manifests for path in manifest.paths()}
         key_lists = {format.path(split.key_list[0]) for split in self.plan.splits.values()}
@@ -124,13 +124,13 @@ class ExportFolder:
             problem = f"was made from split {found.split}, not {next(iter(self.plan.splits))}"
         elif split and listed and not set(listed.changes) <= set(split.changes):
             problem = f"has changes to split {found.split} that this source lacks"
-        elif found.columns not in columns or (split and listed and not split.is_update):
-            problem = f"was made from other data: split {found.split} or its columns differ from the source's"
         elif not split and found.split not in (*self.kept_splits, *self.plan.dropped):  # a glob would find its files
             raise GbcError(
                 f"{self.journal.output.root / path}: split {found.split} is unfinished, and this run leaves it out. "
                 "Add it to `split`, or delete its files first."
             )
+        elif found.columns not in columns or (split and listed and not split.is_update):
+            problem = f"was made from other data: split {found.split} or its columns differ from the source's"
         else:
             return
         folder = self.journal.location

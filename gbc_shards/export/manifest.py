@@ -9,6 +9,7 @@ import msgspec
 from gbc_shards import limits
 from gbc_shards.errors import DataError
 from gbc_shards.images.encoding import Encoding
+from gbc_shards.rows.schema import states_objects
 from gbc_shards.storage.location import Location
 from gbc_shards.versions import Versioned, decode_versioned
 
@@ -174,6 +175,11 @@ class Manifest(Versioned, omit_defaults=True):
     @property
     def is_subset(self) -> bool:
         return self.settings.is_subset
+
+    @property
+    def predates_objects(self) -> bool:
+        """Whether `objects`, in its columns or its `where`, can only mean a column of the source's manifests."""
+        return self.version < OBJECTS_SINCE or ("objects" in self.columns and not states_objects(self.columns))
 
     @property
     def content_sha256(self) -> str:

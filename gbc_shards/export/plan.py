@@ -23,11 +23,11 @@ from gbc_shards.export.stored import StoredExport, encode_key_list
 from gbc_shards.history import History, ids_of
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.jobs.journal import Journal
-from gbc_shards.keys import joined, key_list, key_rows, not_among
+from gbc_shards.keys import joined, key_list, key_rows, keys_at, not_among
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import read_keys
 from gbc_shards.native.release import Release, split_order
-from gbc_shards.native.samples import Rows, as_array, as_bytes
+from gbc_shards.native.samples import Rows, as_array, as_bytes, compact
 from gbc_shards.rows.hashes import hash_files, outline_sha256
 from gbc_shards.rows.survey import SplitSurvey, survey
 from gbc_shards.subset import Subset
@@ -61,7 +61,7 @@ class SplitPlan:
 
     @cached_property
     def keys(self) -> pa.ChunkedArray:
-        return read_keys(self.source.dataset).take(self.layout.rows)
+        return keys_at(read_keys(self.source.dataset), self.layout.rows)
 
     @cached_property
     def key_list(self) -> tuple[str, bytes]:
@@ -236,7 +236,7 @@ class SplitPlanner:
         stamps = [shard.stamp() for shard in dataset.shards]
         split_stamp = fingerprint(stamps)
         files = [
-            PlannedFile(format, recipe, name, dataset, _compact(rows), split_stamp, _stamp(dataset, rows, stamps))
+            PlannedFile(format, recipe, name, dataset, compact(rows), split_stamp, _stamp(dataset, rows, stamps))
             for name, rows in layout.files.items()
         ]
         changes = ids_of(self.history.of_split(dataset.split))
@@ -283,12 +283,6 @@ def _has_same_outline(listed: SplitEntry, source: SplitSurvey, rows: Rows) -> bo
 
 def _split_stamp(dataset: Dataset) -> str:
     return fingerprint([shard.stamp() for shard in dataset.shards])
-
-
-def _compact(rows: Rows) -> Rows:
-    """Return neighbouring rows as a range, which is read faster."""
-    is_run = not isinstance(rows, range) and (np.diff(rows) == 1).all()
-    return range(int(rows[0]), int(rows[-1]) + 1) if is_run else rows
 
 
 def _stamp(dataset: Dataset, rows: Rows, shard_stamps: list[str]) -> str:

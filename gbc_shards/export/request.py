@@ -1,4 +1,4 @@
-"""What a `convert` or a `publish --to` asks for, from its arguments to a plan for each variant."""
+"""What `convert`, or `publish` with `to`, asks for, from its arguments to a plan for each variant."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -11,7 +11,7 @@ from gbc_shards import limits
 from gbc_shards.errors import DataError, GbcError
 from gbc_shards.export.format import DAMAGE, Format
 from gbc_shards.export.formats import FORMATS, export_folders, fetch_keys, format_of
-from gbc_shards.export.manifest import MANIFEST, OBJECTS_SINCE, IndexEntry, Manifest
+from gbc_shards.export.manifest import MANIFEST, IndexEntry, Manifest
 from gbc_shards.front_matter import Entry
 from gbc_shards.keys import joined, key_list
 from gbc_shards.native.release import Release
@@ -75,7 +75,7 @@ class StoredExport:
         """Return the format that makes this export's columns from a release, if that has them."""
         manifest = self.manifest
         columns = variant_columns(release, manifest.variant, [])
-        if manifest.version < OBJECTS_SINCE:  # when `where` could mean only a manifest's column by that name
+        if manifest.predates_objects:
             columns = columns.before_objects()
         kind, names = FORMATS[manifest.settings.to], tuple(manifest.columns)
         format = kind(manifest.settings, manifest.variant, columns, states_objects(manifest.columns), names)

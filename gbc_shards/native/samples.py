@@ -67,3 +67,9 @@ def as_array(rows: Rows) -> np.ndarray:
 def one_batch(table: pa.Table) -> pa.RecordBatch:
     """Far cheaper to slice than a table."""
     return table.combine_chunks().to_batches()[0]
+
+
+def compact(rows: Rows) -> Rows:
+    """Return neighbouring rows as a range, which is read faster."""
+    is_run = not isinstance(rows, range) and (np.diff(rows) == 1).all()
+    return range(int(rows[0]), int(rows[-1]) + 1) if is_run else rows

@@ -193,7 +193,7 @@ class Output:
 
 
 def _release_cache(descriptor: int) -> None:
-    """Start the disk on a file's bytes, and free the cache pages that it has finished. Reused pages are the cheapest."""
+    """Start the disk on a file's bytes, and free the cache pages that it has finished, for the next file to use."""
     if sys.platform == "linux":
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 

@@ -13,15 +13,7 @@ from PIL import Image
 from gbc_shards.export.files import upright
 from gbc_shards.export.format import ABSENT, ReadBack
 from gbc_shards.export.formats import FORMATS
-from gbc_shards.export.manifest import (
-    CAPTIONS,
-    JSON_CAPTIONS,
-    JSON_CAPTIONS_SINCE,
-    OBJECTS_SINCE,
-    UPRIGHT_SINCE,
-    VERSION,
-    Manifest,
-)
+from gbc_shards.export.manifest import CAPTIONS, JSON_CAPTIONS, JSON_CAPTIONS_SINCE, UPRIGHT_SINCE, VERSION, Manifest
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.images.pixels import decode_rgb
 from gbc_shards.jobs.executors import Workers
@@ -170,7 +162,7 @@ class SourceRelease:
         if not found:
             return None
         source, settings = found.splits[0].dataset, manifest.settings
-        columns = found.columns if manifest.version >= OBJECTS_SINCE else found.columns.before_objects()
+        columns = found.columns.before_objects() if manifest.predates_objects else found.columns
         source_keys = read_keys(source)
         rows = key_rows(keys, source_keys)
         wanted = source_keys.take(rows[rows >= 0])

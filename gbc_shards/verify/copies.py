@@ -23,7 +23,7 @@ from gbc_shards.native.held_out import is_held_out
 from gbc_shards.native.manifest import as_numpy, read_keys, read_manifest
 from gbc_shards.native.reader import BATCH_ROWS, Reader
 from gbc_shards.native.release import Release
-from gbc_shards.native.samples import Part
+from gbc_shards.native.samples import Part, compact
 from gbc_shards.rows.hashes import hash_files, outline_sha256
 from gbc_shards.rows.survey import survey_split
 from gbc_shards.storage.location import Location
@@ -103,7 +103,7 @@ def leaks(holding_out: Sequence[SplitCopy], copies: Sequence[SplitCopy]) -> Iter
         elsewhere = [other.keys for other in secret if other.owner != copy.owner or other not in copies]
         if namesake and not copy.is_damaged:  # which has a fault for each graph already
             yield Fault("held-out", copy.file, None, f"it has graphs, but {namesake.file} holds out split {copy.split}")
-        elif elsewhere:
+        elif elsewhere and not namesake:
             for key in among(copy.keys, joined(elsewhere)).to_pylist():
                 yield Fault("held-out", copy.file, key, "the sample is held out under another split's name")
 
@@ -184,7 +184,8 @@ def _other_graph(dataset: Dataset, other: Dataset, keys: pa.ChunkedArray, histor
         rows = np.intersect1d(rows, np.union1d(corrected, resized))
     readers = {variant: Reader(scattered=is_remote) for variant in (dataset, other)}
     for start in range(0, len(rows), BATCH_ROWS):
-        ours, theirs = (readers[d].read(d, rows[start : start + BATCH_ROWS], Part.GRAPH) for d in (dataset, other))
+        some = compact(rows[start : start + BATCH_ROWS])
+        ours, theirs = (readers[d].read(d, some, Part.GRAPH) for d in (dataset, other))
         for key, record, other_record in zip(ours.keys, ours.records, theirs.records, strict=True):
             if not is_same_graph(record, other_record):
                 return key

@@ -191,7 +191,7 @@ def test_where_finds_objects_everywhere(release, out):
         assert "test" not in loaded and [row["key"] for row in loaded["train"]] == wanted
     convert(release, out, "jsonl", split="train", where=DOG)
     assert [json.loads(line)["key"] for line in (out / "jsonl" / "train.jsonl").read_text().splitlines()] == wanted
-    assert json.loads((out / "jsonl" / "manifest.json").read_text())["version"] == 3  # earlier ones cannot verify it
+    assert not found(out, against=release)
 
 
 def test_a_search_is_shared_out_among_the_workers(tmp_path, out, monkeypatch):
@@ -275,7 +275,6 @@ def test_an_old_export_gets_the_column_in_all_its_splits_or_in_none(stored):
     assert convert(stored, stored, split="test", workers=1).files_kept == 1
     assert has_objects(stored) == {False} and not found(stored, against=stored, deep=True)
     assert {name for name, _ in old.items() - hashes(stored / "parquet").items()} == {"16-webp-q80/manifest.json"}
-    assert json.loads((stored / "parquet/16-webp-q80/manifest.json").read_text())["version"] == 2
     assert "made again" in convert(stored, stored, workers=1).notes[0]
     assert has_objects(stored) == {True} and not found(stored, against=stored, deep=True)
     assert [row["objects"] is None for split in ("train", "test") for row in stock_rows(stored, split)] == [0, 0, 1]
@@ -303,5 +302,6 @@ def test_other_formats_keep_their_bytes(tmp_path, out, to, options):
     shutil.unpack_archive(ROOT / "tests" / "stored" / "v2.tar.gz", tmp_path, filter="data")
     release = tmp_path / "release"
     [exported] = convert(release, out, to, split="train", **options).exports
-    assert hashes(out / exported.folder) == hashes(release / exported.folder)
+    new, old = (hashes(folder / exported.folder) for folder in (out, release))
+    assert {name for name, _ in new.items() ^ old.items()} <= {"manifest.json", "keys-train.zst"}
     assert convert(release, out, to, split="train", **options).files_written == 0

@@ -136,7 +136,7 @@ def test_a_variant_cannot_join_another_release(release, tmp_path):
     with pytest.raises(GbcError, match=r"it has graphs, but .* holds out split test"):
         variant(release, NEW, from_variant=str(unheld))
     with pytest.raises(GbcError, match="its keys differ"):
-        variant(data.write_graphs(tmp_path / "other", [None]), "8-webp-q80", out=release)
+        variant(data.write_graphs(tmp_path / "other", [data.simple_graph()]), "8-webp-q80", out=release)
     assert verify(release).ok
 
 
