@@ -32,7 +32,12 @@ class DataError(GbcError):
         place = [self.file] if self.file else []
         if self.key is not None:
             place.append(f"key {self.key[:200]!r}")
-        return ": ".join([*place, f"{self.problem}. {self.remedy}"])
+        return one_line(": ".join([*place, f"{self.problem}. {self.remedy}"]))
+
+
+def one_line(text: str) -> str:
+    """Escape the line breaks in a text, so that a file's name in it cannot pass for a message of its own."""
+    return re.sub("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def redacted(text: object) -> str:

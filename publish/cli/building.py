@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from gbc_shards.errors import GbcError
+from gbc_shards.errors import GbcError, one_line
 from publish.cli.options import AsJson, Revision, Scheduler, Source, Workers
 from publish.cli.terminal import counted, duration, say, say_json, say_message, say_table, size
 
@@ -67,7 +67,7 @@ def select(
 def pack(
     graphs: Annotated[
         str,
-        Argument(help="Graphs or captions, as JSON or Parquet. Without --images: tars or Parquet of captioned images."),
+        Argument(help="Graphs or captions, as JSON, Parquet or CSV. Without --images: a source of captioned images."),
     ],
     out: Annotated[str, Argument(help="A new folder for the release; or, with --append, a release.")],
     images: Annotated[
@@ -77,9 +77,9 @@ def pack(
     selection: Annotated[str | None, Option(help="The output of `select`: splits and metadata.", metavar="DIR")] = None,
     hold_out: Annotated[list[str] | None, Option(help="Leave out this split's graphs.", metavar="SPLIT")] = None,
     image: Annotated[str, Option(help="keep, or [<short edge>-]<codec>-q<quality>.")] = "keep",
-    image_column: Annotated[str | None, Option(help="The column or tar ending of the images.", metavar="NAME")] = None,
-    key_column: Annotated[str | None, Option(help="The Parquet column that names them.", metavar="NAME")] = None,
-    caption_column: Annotated[str | None, Option(help="The column or tar ending of captions.", metavar="NAME")] = None,
+    image_column: Annotated[str | None, Option(help="The column or file ending of the images.", metavar="NAME")] = None,
+    key_column: Annotated[str | None, Option(help="The column or field of the keys.", metavar="NAME")] = None,
+    caption_column: Annotated[str | None, Option(help="The column or file ending of captions.", metavar="NAME")] = None,
     skip_bad: Annotated[bool, Option("--skip-bad", help="List bad lines in the report, and go on.")] = False,
     shard_samples: Annotated[int, Option(help="Samples in each shard.")] = 50_000,
     append: Annotated[bool, Option("--append", help="Add to the release in OUT, with its exports.")] = False,
@@ -90,6 +90,7 @@ def pack(
 
     gbc-webmix pack graphs.jsonl release --images photos --hold-out test
     gbc-webmix pack graphs.jsonl release --images 'cc12m/{00000..00099}.tar'
+    gbc-webmix pack photos-with-txt release
     gbc-webmix pack owner/captioned-tars release --selection selection
     """
     from publish.building.pack import pack
@@ -122,9 +123,11 @@ def pack(
         which = f"{counted(len(done.misshapen), 'picture')}, such as {done.misshapen[0]!r}"
         say(f"The shape contradicts img_size in {which}, so check their boxes. `verify --deep` lists them.")
     if done.withheld:
-        say(f"Kept out of the held-out samples' metadata, since they give graphs away: {', '.join(done.withheld)}.")
-    if done.report.skipped:
-        say(f"Skipped {counted(len(done.report.skipped), 'bad sample')}; export_report.json lists them.")
+        names = one_line(", ".join(done.withheld))
+        say(f"Kept out of the held-out samples' metadata, since they give graphs away: {names}.")
+    if done.skipped:
+        which = "them" if done.skipped <= len(done.report.skipped) else "the first of them"
+        say(f"Skipped {counted(done.skipped, 'bad sample')}; export_report.json lists {which}.")
     for note in done.notes:
         say_message(note)
     if append:

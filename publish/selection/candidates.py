@@ -4,34 +4,39 @@ CSV and JSON Lines are parsed once, into Parquet. DuckDB reads a tidied copy of 
 ends, lines of spaces, or BOM before JSON.
 """
 
-import csv
 import glob
-import io
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate, islice
+from itertools import accumulate
 from pathlib import Path
 
 import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gbc_shards.errors import DataError, GbcError
+from gbc_shards.errors import DataError, GbcError, one_line
 from gbc_shards.json_files import JsonFile
-from gbc_shards.limits import MIB, NESTING
+from gbc_shards.limits import NESTING
 from gbc_shards.sandbox import POSITION, nan_as_null, quoted, sandboxed_duckdb
 from gbc_shards.storage.source import Source
 from gbc_shards.values import check_nesting
+from publish.selection.tables import (
+    BLANKS,
+    LINE_BYTES,
+    MAX_COLUMNS,
+    TABLE_KINDS,
+    check_distinct,
+    find_header,
+    table_kind,
+    text_lines,
+)
 
 Database = duckdb.DuckDBPyConnection
 ROW = f'"{POSITION}"'  # the column that numbers the rows
-MAX_COLUMNS, LINE_BYTES = 2000, 2 * MIB
 MAX_ROWS = 2**31 - 1
 _MEND = "Mend the table or export it again, and check that the disk has room."
-_KINDS = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".tsv": "csv", ".jsonl": "json", ".ndjson": "json"}
 _NO_VALUE = "('na', 'n/a', '#n/a', '<na>', 'nan', 'null', 'none', '\\n')"
 # The first type that every cell fits. A number with a leading zero or too many digits is an identifier.
 _FITS = {
@@ -68,31 +73,27 @@ def errors_at(place: object, remedy: str = _MEND) -> Iterator[None]:
     try:
         yield
     except GbcError as error:
-        raise GbcError(f"{place}: {error}") from None
+        raise GbcError(one_line(f"{place}: {error}")) from None
     except (duckdb.Error, pa.ArrowException, OSError, RecursionError) as error:
         # DuckDB goes on to suggest its own options, and names our scratch copy and not the user's file.
         text = re.split(r"\n\s*(?:LINE \d|Possible |Candidate|Try |This )", str(error))[0]
         lines = [line.strip() for line in re.sub(r' in file "[^"]*"', "", text).splitlines() if line.strip()]
         lines[2:-1] = []  # the middle of a quoted record
         cause = "; ".join(line.rstrip(".!")[:300] for line in lines)
-        raise GbcError(f"{place}: {cause}. {remedy}") from None
-
-
-def _kind(file: Path) -> str | None:
-    return _KINDS.get(Path(file.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix)
+        raise GbcError(one_line(f"{place}: {cause}. {remedy}")) from None
 
 
 def find_files(candidates: Source) -> list[Path]:
     """The tables in a folder, or the one file that is named."""
     path = Path(candidates).expanduser().absolute()
-    remedy = f"Give a local {', '.join(_KINDS)} file, or their folder."
+    remedy = f"Give a local {', '.join(TABLE_KINDS)} file, or their folder."
     with errors_at(candidates, remedy):
         if not path.exists():
             raise GbcError(f"there is no such file or folder. {remedy}")
         if path.is_file() and path.suffix.lower() == ".json":  # in a folder, such a file is seldom a table
             return [path]
         visible = [file for file in path.rglob("*") if not any(p[0] == "." for p in file.relative_to(path).parts)]
-        files = sorted(file for file in visible or [path] if _kind(file) and file.is_file())
+        files = sorted(file for file in visible or [path] if table_kind(file) and file.is_file())
         if not files:
             raise GbcError(f"found no table of candidates. {remedy}")
         return files
@@ -100,11 +101,11 @@ def find_files(candidates: Source) -> list[Path]:
 
 def _as_parquet(db: Database, file: Path, part: Path) -> tuple[Path, set[str]]:
     """The file or its copy in `part`, and the columns whose type is still to be found."""
-    if _kind(file) == "parquet":
+    if table_kind(file) == "parquet":
         db.sql(f"FROM read_parquet({_pattern(file)})")
         return file, set()
     text = part.with_suffix(".txt")
-    query, untyped = _csv_query(file, text) if _kind(file) == "csv" else _json_query(db, file, text)
+    query, untyped = _csv_query(file, text) if table_kind(file) == "csv" else _json_query(db, file, text)
     db.execute(f"COPY ({query}) TO {literal(str(part))} (ROW_GROUP_SIZE 30000)")
     text.unlink()
     return part, untyped
@@ -175,30 +176,17 @@ def misfit(column: str, fits: str = _FITS["DOUBLE"]) -> str:
 
 
 def _csv_query(file: Path, copy: Path) -> tuple[str, set[str]]:
-    """The header is the first line with a cell `key`, which also settles the separator."""
-    with copy.open("w+", encoding="utf-8") as stream:
-        stream.writelines(_lines(file))
-        stream.seek(0)
-        lines = list(islice(iter(lambda: stream.readline(csv.field_size_limit()), ""), 20))
-    for skipped, line in enumerate(lines):
-        for separator in ",;\t|":
-            names = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-            if "key" in map(str.lower, names):
-                return _read_csv(copy, skipped, separator, names), set(names)
-    raise GbcError("there is no header with a column `key`. Save it as UTF-8, with commas, semicolons or tabs.")
-
-
-def _read_csv(file: Path, skipped: int, separator: str, names: list[str]) -> str:
-    if len(names) > MAX_COLUMNS:
-        raise GbcError(f"the header has over {MAX_COLUMNS:,} columns. Leave out those that you do not need.")
-    _check_distinct(filter(None, names))
+    skipped, separator, names = find_header(file, ["key"])
+    with copy.open("w", encoding="utf-8") as stream:
+        stream.writelines(text_lines(file))
     columns = {f"c{number}": "VARCHAR" for number in range(len(names))}
-    cells = ", ".join(f"nullif(trim(c{n}, ' \t\xa0'), '') AS {quoted(name)}" for n, name in enumerate(names) if name)
-    return (
-        f"SELECT {cells} FROM read_csv({_pattern(file)}, auto_detect = false, hive_partitioning = false, "
+    cells = ", ".join(f"nullif(trim(c{n}, '{BLANKS}'), '') AS {quoted(name)}" for n, name in enumerate(names) if name)
+    query = (
+        f"SELECT {cells} FROM read_csv({_pattern(copy)}, auto_detect = false, hive_partitioning = false, "
         f"header = true, skip = {skipped}, delim = '{separator}', quote = '\"', escape = '\"', "
         f"columns = {columns}, max_line_size = {LINE_BYTES}) WHERE trim(concat({', '.join(columns)})) <> ''"
     )
+    return query, set(names)
 
 
 def _json_query(db: Database, file: Path, copy: Path) -> tuple[str, set[str]]:
@@ -211,17 +199,6 @@ def _json_query(db: Database, file: Path, copy: Path) -> tuple[str, set[str]]:
     texts = {name for name, kind in kinds.items() if kind.startswith(("JSON", "UUID", "DATE", "TIME"))}
     columns = ", ".join(f"{literal(name)}: {literal('VARCHAR' if name in texts else kinds[name])}" for name in kinds)
     return f"FROM {reader}, columns = {{{columns}}})", texts
-
-
-def _lines(file: Path) -> Iterator[str]:
-    try:
-        with io.TextIOWrapper(pa.input_stream(file), "utf-8-sig") as stream:
-            for number, line in enumerate(iter(lambda: stream.readline(LINE_BYTES), ""), 1):
-                if len(line) == LINE_BYTES:
-                    raise GbcError(f"line {number:,} is over {LINE_BYTES // MIB} MiB. Write one row on each line.")
-                yield "\n" if line.isspace() else line
-    except UnicodeDecodeError:
-        raise GbcError("this is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _items(file: Path) -> Iterator[str]:
@@ -239,7 +216,7 @@ def _json_lines(file: Path) -> Iterator[str]:
         return fields
 
     decode = json.JSONDecoder(object_hook=noted).decode
-    for number, line in enumerate(_items(file) if file.suffix.lower() == ".json" else _lines(file), 1):
+    for number, line in enumerate(_items(file) if file.suffix.lower() == ".json" else text_lines(file), 1):
         try:
             row = {} if line == "\n" else decode(line)
             if not isinstance(row, dict):
@@ -255,11 +232,4 @@ def _json_lines(file: Path) -> Iterator[str]:
         yield line
     if not columns:
         raise GbcError("there are no rows. Export the table again.")
-    _check_distinct(columns)
-
-
-def _check_distinct(columns: Iterable[str]) -> None:
-    counts = Counter(map(str.lower, columns))
-    if twice := [name for name, count in counts.items() if count > 1]:
-        remedy = "Give each column one name of its own."
-        raise GbcError(f"it has the column {twice[0]!r} twice, letter case aside. {remedy}")
+    check_distinct(columns)

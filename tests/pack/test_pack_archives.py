@@ -14,7 +14,7 @@ import pytest
 
 import gbc_webmix
 from gbc_webmix import GbcError, pack, select, verify
-from publish.building.pack import archive_names, archives
+from publish.building.pack import names, scanning
 from tests.support import data
 from tests.support.packing import graph_line, pack_lines, write_inputs, write_tar
 from tests.support.run import COMMAND, hashes, native_rows, refusal
@@ -84,7 +84,7 @@ def from_folder(tmp_path_factory):
 
 @pytest.fixture
 def short_stretches(monkeypatch):
-    monkeypatch.setattr(archives, "STRETCH_BYTES", 1000)
+    monkeypatch.setattr(scanning, "STRETCH_BYTES", 1000)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_every_source_gives_the_folders_release(from_folder, short_stretches, hu
 
 def test_a_download_url_is_spelt_as_a_hub_path():
     url = "https://huggingface.co/datasets/a/b/resolve/v1/data/{00..09}.tar?download=true"
-    assert archive_names.with_hub_scheme(url) == "hf://datasets/a/b@v1/data/{00..09}.tar"
+    assert names.with_hub_scheme(url) == "hf://datasets/a/b@v1/data/{00..09}.tar"
 
 
 def test_encoding_on_two_workers_gives_the_folders_release(tmp_path, out):

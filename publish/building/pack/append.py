@@ -1,39 +1,42 @@
-"""Append to a release: pack new samples aside, give them each variant's encoding, and join them to it."""
+"""Append to a release: pack the new samples aside, give them each variant's encoding, and join them to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
+import msgspec
 
 from card.report import REPORT
 from gbc_shards.errors import GbcError
+from gbc_shards.graph.record import RecordDecoder
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.jobs.journal import Journal
-from gbc_shards.keys import among, joined, key_list, key_rows
+from gbc_shards.jobs.tasks import Task, run_tasks
+from gbc_shards.keys import KeyIndex, joined
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.held_out import is_held_out
 from gbc_shards.native.manifest import read_keys
-from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import Release, dataset_folders, open_release, removed_keys
-from gbc_shards.native.samples import Part
 from gbc_shards.rows.survey import survey
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
-from publish.building.edit import Editor, edit, editing
-from publish.building.edit.changes import Additions, Changes, StoredGraphs, is_same_graph, notes_on
+from publish.building.edit import Editor, editing
+from publish.building.edit.changes import Additions, Changes, StoredGraphs, is_same_graph
 from publish.building.edit.draft import Draft
 from publish.building.edit.shards import read_description
 from publish.building.pack import KEPT_VARIANT, Packed
-from publish.building.pack.input import PackInput
+from publish.building.pack.graph_checks import check_graph, encode_graph
+from publish.building.pack.graph_file import stored_split
+from publish.building.pack.input import PackInput, Work
+from publish.building.pack.plan import KNOWN, NEW, REMOVED
+from publish.building.pack.samples import LINE_FAULTS, PackSettings, PlannedLine, caption_graph, read_line
 from publish.building.variant.reencoding import Reencoding
 
 
-def append_to(
-    release: Source, given: PackInput, pack_into: Callable[[Output], Packed], workers: int | None, progress: bool
-) -> Packed:
-    """`pack_into` packs what is `given` as a release of its own."""
-    with editing(release, workers, progress) as editor:
+def append_to(release: Source, given: PackInput, pack_into: Callable[[Output], Packed], work: Work) -> Packed:
+    """Add what is `given` to a release. `pack_into` packs it as a release of its own."""
+    with editing(release, work.workers, work.progress) as editor:
         encodings = {variant: _encoding_of(editor.release.of(variant)[0]) for variant in editor.release.variants}
         settings, workshop = given.settings, editor.draft.workshop
         if settings.encoding and str(settings.encoding) not in map(str, encodings.values()):
@@ -41,25 +44,76 @@ def append_to(
         held_before = _held_out_splits(editor, settings.hold_out)
         hold_out = tuple(sorted({*settings.hold_out, *held_before}))
         given.settings = replace(settings, encoding=None, hold_out=hold_out, held_before=held_before)
-        packed = _pack_aside(editor.draft, pack_into)
-        try:
-            has_news = _drop_known_samples(editor, workshop)
-            _check_splits(editor.release, open_release(workshop.root))
-        except GbcError:
-            editor.draft.clear_workshop()  # nothing of it is of use to a rerun
-            raise
-        additions = _in_each_encoding(editor, workshop, encodings) if has_news else None
+        given.existing = known = _KnownSamples(editor, given.settings, work)
+        packed, additions = _pack_aside(editor.draft, pack_into, known), None
+        added = packed.report.samples
+        if added:
+            _check_splits(editor, open_release(workshop.root))
+            additions = _in_each_encoding(editor, workshop, encodings, work)
+        editor.notes += packed.notes
         done = editor.apply(Changes(additions=additions), packed.report.skipped)
-    added = sum(dataset.samples for dataset in next(iter(additions.datasets.values()))) if additions else 0
     variants = ", ".join(encodings)
-    return replace(packed, variant=variants, report=done.report, is_new=has_news, appended=added, notes=done.notes)
+    return replace(packed, variant=variants, report=done.report, is_new=added > 0, appended=added, notes=done.notes)
 
 
-def _pack_aside(draft: Draft, pack_into: Callable[[Output], Packed]) -> Packed:
-    """What a stopped run has packed is kept, unless its input was another."""
+class _KnownSamples:
+    """The samples that the release has, so that a file may grow, and those that were removed from it."""
+
+    def __init__(self, editor: Editor, settings: PackSettings, work: Work) -> None:
+        self._editor, self._settings, self._work = editor, settings, work
+        self._present = KeyIndex(joined(map(read_keys, editor.datasets)))
+        self._removed = set(removed_keys(editor.release.root))
+
+    def state_of(self, key: str) -> str:
+        return REMOVED if key in self._removed else NEW if self._present.find(key) is None else KNOWN
+
+    def check_known(self, chunks: Iterator[list[PlannedLine]]) -> None:
+        """Refuse a line that has a key of the release, but another graph or split."""
+        stored, root = StoredGraphs(self._editor.datasets), str(self._editor.release.root)
+
+        def task(lines: list[PlannedLine]) -> Task[None]:
+            pairs = [(line, found.split, found.record) for line in lines if (found := stored.find(line.key))]
+            return Task(partial(_check_same, root, self._settings, pairs), root, len(lines))
+
+        run_tasks(map(task, chunks), self._work.workers, self._work.progress, unit=" known samples")
+
+
+def _check_same(root: str, settings: PackSettings, pairs: list[tuple[PlannedLine, str, bytes | None]]) -> None:
+    for line, split, record in pairs:
+        with suppress(*LINE_FAULTS):
+            if stored_split(split) == line.split and (record is None or _has_graph(line, record, settings)):
+                continue
+        raise GbcError(
+            f"{root} has the key {line.key!r} already, with another graph or split. Give the new sample another key, "
+            "as `key_column` can, or correct the graph with `gbc-webmix edit`."
+        )
+
+
+def _has_graph(planned: PlannedLine, record: bytes, settings: PackSettings) -> bool:
+    """Whether a line gives the stored graph, or what today's checks would make of that."""
+    line = read_line(planned, settings)
+    if "vertices" in line.graph and is_same_graph(record, encode_graph(line.graph).record):
+        return True
+    decoded = RecordDecoder()(record)
+    if not decoded:
+        return False
+    stored = msgspec.to_builtins(decoded.json_form())
+    check_graph(stored, planned.key)
+    graph = (
+        line.graph
+        if "vertices" in line.graph
+        else caption_graph(line, settings.columns, stored.get("img_size") or (0, 0))
+    )
+    return is_same_graph(encode_graph(stored).record, encode_graph(graph).record)
+
+
+def _pack_aside(draft: Draft, pack_into: Callable[[Output], Packed], known: _KnownSamples) -> Packed:
+    """Pack into the workshop. What a stopped run has packed there is kept, if it is of this input and is all new."""
     if (draft.workshop.root / REPORT).exists():
         with suppress(GbcError):
-            return pack_into(draft.workshop)
+            keys = joined(map(read_keys, open_release(draft.workshop.root).of(KEPT_VARIANT))).to_pylist()
+            if all(known.state_of(key) == NEW for key in keys):
+                return pack_into(draft.workshop)
         draft.clear_workshop()
     return pack_into(draft.workshop)
 
@@ -78,57 +132,32 @@ def _encoding_of(dataset: Dataset) -> Encoding | None:
 
 def _held_out_splits(editor: Editor, named: tuple[str, ...]) -> tuple[str, ...]:
     """What the release holds out stays so, whether it is named or not."""
-    held_out = [dataset.split.lower() for dataset in editor.datasets if is_held_out(dataset)]
+    held_out = [stored_split(dataset.split) for dataset in editor.datasets if is_held_out(dataset)]
     for dataset in editor.datasets:
-        if dataset.split.lower() in set(named) - set(held_out):
+        if stored_split(dataset.split) in set(named) - set(held_out):
             remedy = "Give the new samples a split of their own, or leave that out."
             raise GbcError(f"`hold_out` names {dataset.split}, but the release has graphs in that split. {remedy}")
     return tuple(held_out)
 
 
-def _drop_known_samples(editor: Editor, workshop: Output) -> bool:
-    """Those that the release has, so that a file may grow, and those that were removed. False if none is left."""
-    stored, new = StoredGraphs(editor.datasets), open_release(workshop.root).of(KEPT_VARIANT)
-    present, known = joined(map(read_keys, editor.datasets)), []
-    for dataset in new:
-        rows = np.flatnonzero(key_rows(read_keys(dataset), present) >= 0)
-        for batch in Reader().batches(dataset, rows, Part.GRAPH):
-            for key, record in zip(batch.keys, batch.records, strict=True):
-                found = stored.find(key)
-                if found and not (found.split.lower() == dataset.split and is_same_graph(found.record, record)):
-                    raise GbcError(
-                        f"{editor.release.root} has the key {key!r} already, with another graph or split. "
-                        "Give the new sample another key, or correct the graph with `gbc-webmix edit`."
-                    )
-            known += batch.keys
-    removed = among(joined(map(read_keys, new)), key_list(removed_keys(editor.release.root))).to_pylist()
-    remarks = {"In the release already": known, "Left out, since `gbc-webmix edit` removed them": removed}
-    editor.notes += notes_on(remarks, "samples")
-    dropped = sorted({*known, *removed})
-    if len(dropped) == sum(dataset.samples for dataset in new):
-        return False
-    if dropped:
-        edit(str(workshop.root), remove=dropped, workers=editor.workers)
-    return True
-
-
-def _check_splits(release: Release, new: Release) -> None:
-    lone = release.datasets[0]
-    others = {dataset.split for dataset in new.datasets} - {lone.split.lower()}
+def _check_splits(editor: Editor, new: Release) -> None:
+    release, lone = editor.release, editor.release.datasets[0]
+    others = {dataset.split for dataset in new.datasets} - {stored_split(lone.split)}
     if others and lone.folder == release.root:
+        editor.draft.clear_workshop()  # nothing of it is of use to a rerun
         remedy = f"Give the new samples the split {lone.split}."
         raise GbcError(f"{release.root} is a lone dataset, which cannot take a split {min(others)}. {remedy}")
 
 
-def _in_each_encoding(editor: Editor, workshop: Output, encodings: dict[str, Encoding | None]) -> Additions:
+def _in_each_encoding(editor: Editor, workshop: Output, encodings: dict[str, Encoding | None], work: Work) -> Additions:
     """Each is made from the images as they came, and a rerun goes on with it."""
     source = survey(open_release(workshop.root), KEPT_VARIANT)
-    spellings = {dataset.split.lower(): dataset.split for dataset in editor.datasets}
+    spellings = {stored_split(dataset.split): dataset.split for dataset in editor.datasets}
     datasets = {}
     for variant, encoding in encodings.items():
         journal = Journal(workshop, f"for-{variant}" if encoding else KEPT_VARIANT)
         if encoding and (journal.is_hidden or not dataset_folders(journal.location)):
-            Reencoding(journal, source, encoding, editor.workers, editor.progress).run(None)
+            Reencoding(journal, source, encoding, work.workers, work.progress).run(None)
         made = open_release(workshop.root).of(journal.folder)
         datasets[variant] = [replace(dataset, split=spellings.get(dataset.split, dataset.split)) for dataset in made]
     return Additions(workshop.root, datasets)

@@ -1,95 +1,125 @@
-"""What `pack` is given, as chunks of lines. Where the images are in tars or Parquet, each line comes with its own."""
+"""What `pack` is given, taken from its names to pieces of packed samples."""
 
+import hashlib
 import os
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from itertools import chain, islice
+from typing import Any, NamedTuple, Protocol
 
-import msgspec
+import apsw
 
-from gbc_shards.errors import DataError, GbcError, redacted
+from card.report import Skipped
+from gbc_shards import limits
+from gbc_shards.errors import GbcError, redacted
 from gbc_shards.jobs.journal import Journal
 from gbc_shards.jobs.tasks import Task, run_tasks
 from gbc_shards.jobs.threads import map_ahead
+from gbc_shards.native.release import split_order
+from gbc_shards.storage.local import LocalTree
+from gbc_shards.storage.location import Location
 from gbc_shards.storage.source import Source
 from gbc_shards.values import fingerprint
-from publish.building.pack.archive_names import archives_among, is_parquet, named_files
-from publish.building.pack.archives import ArchivedImage, NoImageColumn, open_archive
-from publish.building.pack.gathering import Archive, Gathering, Stretch
-from publish.building.pack.graph_file import Chunk, GraphFile, chunked, parse_line
-from publish.building.pack.image_files import IMAGE_ENDINGS, find_image, name_of, path_parts
+from publish.building.pack.graph_checks import Findings
+from publish.building.pack.graph_file import GraphFile, chunked, parse_line, stored_split
+from publish.building.pack.members import Archive, NoImageColumn, archive_members, folder_members
+from publish.building.pack.names import IMAGE_ENDINGS, archives_among, contents_in_words, is_parquet, named_files
+from publish.building.pack.plan import BAD, KNOWN, NEW, REMOVED, Plan
+from publish.building.pack.release_files import abandon
 from publish.building.pack.samples import (
-    InputName,
-    LineName,
+    LINE_FAULTS,
+    BadLine,
     PackSettings,
-    PieceIndex,
-    check_hold_out,
-    load_selected,
-    names_in,
+    PieceSummary,
+    PlannedLine,
     pack_chunk,
+    pack_line,
 )
+from publish.building.pack.scanning import Names, Scan, address, discard_inflated_copies, is_wanted
+from publish.selection.tables import TABLE_KINDS
 
-_R = TypeVar("_R")
 _CHUNK_LINES, _ENCODED_CHUNK_LINES = 256, 16
 _STAT_THREADS = 8
-_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|val|test)(?![a-z])")  # as the Hub reads file names
+_TRIED_LINES = 64  # for one that can be packed, before `skip_bad` is advised
+_TELLING_BOXES = 50  # in one chunk, which then speaks for the file
+_LISTED_BAD_LINES = 10_000  # so that the report stays within what readers take
 
 
-class _Work(NamedTuple):
-    journal: Journal
+class _UnknownSplit(GbcError):
+    """`hold_out` names a split that the input lacks."""
+
+
+class Work(NamedTuple):
     skip_bad: bool
     workers: int | None
     progress: bool
 
 
+class Existing(Protocol):
+    """The release that an append adds to."""
+
+    def state_of(self, key: str) -> str: ...
+
+    def check_known(self, chunks: Iterator[list[PlannedLine]]) -> None: ...
+
+
+class Pieces(NamedTuple):
+    """The packed samples, and what there is to say of the input."""
+
+    summaries: list[PieceSummary]
+    skipped: list[Skipped]  # the first of the bad lines
+    bad: int
+    unselected: int
+    notes: list[str]
+
+
 class PackInput:
-    """A file of graphs and their images; or, without `images`, archives in which each image has a caption."""
+    """A file of graphs and the source of their images; or, without `images`, a source of captioned images."""
 
     def __init__(self, graphs: Source, images: Source | None, settings: PackSettings, **access: Any) -> None:
+        self.settings, self.name, self._access = settings, redacted(os.fspath(graphs)), access
+        self.existing: Existing | None = None
+        self._file = None if images is None else GraphFile(os.fspath(graphs), settings.columns.key)
+        self._unit = self._file.unit if self._file else "sample"
         self._chunk_lines = _ENCODED_CHUNK_LINES if settings.encoding else _CHUNK_LINES
-        self._file = None if images is None else GraphFile(os.fspath(graphs))
-        self._hashes: list[str] | None = None
-        self.input_name = InputName(redacted(os.fspath(graphs)), self._file.unit if self._file else "sample")
-        self.settings = settings
-        source = os.fspath(graphs if images is None else images)
-        folder = os.path.realpath(os.path.expanduser(source))
-        self._archives = [] if self._has_loose_images(folder) else self._find_archives(source, access)
-        if not self._archives:
-            self.settings = replace(settings, images=folder)
+        self._hashes: list[str] = []
+        self._source = os.fspath(graphs if images is None else images)
+        folder = os.path.realpath(os.path.expanduser(self._source))
+        self._folder = folder if os.path.isdir(folder) else ""
+        self._archives = [] if self._has_loose_images() else self._find_archives()
+        self._folder = "" if self._archives else self._folder
+        self._archives = self._archives or [Archive(Location(LocalTree(folder)))]
 
-    def _has_loose_images(self, folder: str) -> bool:
-        """Whether one of the first lines names a file there. The folder, which may be huge, is then never listed."""
-        if not self._file or not os.path.isdir(folder):
+    def _has_loose_images(self) -> bool:
+        """Whether one of the first lines names a file of a local folder, which is then not searched for archives."""
+        if not self._file or not self._folder:
             return False
-        for chunk in self._file.chunks(_CHUNK_LINES):
-            for _, text in chunk.lines:
-                with suppress(ValueError, OSError, DataError):
-                    line = parse_line(text, self.settings.captions)
-                    return bool(find_image(folder, line.graph.get("img_path"), line.key))
-            break
-        return False
+        with closing(Plan(replace(self.settings, selection=None), self._unit, self._folder, lambda key: NEW)) as plan:
+            for chunk in islice(self._file.chunks(_CHUNK_LINES), 1):
+                for number, text in chunk.lines:
+                    plan.add_line(number, text)
+            wanted = Names.of(plan.wanted_names())
+        members = folder_members(self._folder, self.settings.columns, wanted.has)
+        return any(member.kind != "text" and is_wanted(member, wanted) for member, _ in members)
 
-    def _find_archives(self, source: str, access: dict[str, Any]) -> list[Archive]:
-        """Empty if the source is a local folder of image files after all."""
-        folder, paths = named_files(source, **access)
+    def _find_archives(self) -> list[Archive]:
+        """Return the tars or the Parquet files. There are none if the source is a local folder of image files."""
+        folder, paths = named_files(self._source, **self._access)
         names = archives_among(paths)
-        is_folder = self._file is not None and os.path.isdir(os.path.expanduser(source))
-        if not names:
-            if is_folder:
-                return []
+        if not names and not self._folder:
             for_files = "Plain image files must be in a local folder."
             remedy = for_files if self._file else "To pack a file of graphs or captions, add `images`."
-            raise GbcError(f"{redacted(source)}: found no .tar, .tar.gz or .parquet file. Check the name. {remedy}")
-        if is_parquet(names[0]):
-            try:
-                with open_archive(folder / names[0], names[0], self.settings.columns):
-                    pass  # so that a wrong column is known at once
+            endings = Counter(os.path.splitext(path)[1] for path in paths if (folder / path).exists())
+            found = f"found no .tar, .tar.gz or .parquet file, but {contents_in_words(endings)}"
+            raise GbcError(f"{redacted(self._source)}: {found}. Check the name. {remedy}")
+        if names and is_parquet(names[0]):
+            try:  # so that a wrong column is known at once
+                next(archive_members(Archive(folder / names[0], names[0]), 0, self.settings.columns), None)
             except NoImageColumn:
-                if is_folder and any(path.lower().endswith(IMAGE_ENDINGS) for path in paths):
+                if self._folder and any(path.lower().endswith(IMAGE_ENDINGS) for path in paths):
                     return []
                 raise
         threads = 0 if folder.tree.is_local else _STAT_THREADS
@@ -97,135 +127,165 @@ class PackInput:
         return [Archive(folder / name, name, stat) for name, stat in zip(names, stats, strict=True)]
 
     def hashes(self) -> list[str]:
-        """Of the input, to tell a rerun from another job. Archives are not read for this."""
-        if not self._file:
+        """Return hashes of the input, which tell a rerun from another job. No image is read for this."""
+        if self._file:
+            return self._hashes or [chunk.sha256 for chunk in self._file.chunks(self._chunk_lines)]
+        if not self._folder:
             return [fingerprint((archive.name, archive.stat.size)) for archive in self._archives]
-        return self._hashes or [chunk.sha256 for chunk in self._file.chunks(self._chunk_lines)]
+        digest = hashlib.sha256()
+        for member, read in folder_members(self._folder, self.settings.columns, lambda name: False):
+            with suppress(OSError):  # its sample is a bad one
+                if member.kind != "other":
+                    size = os.path.getsize(member.file)
+                    is_read = member.kind == "text" and size <= limits.TEXT_BYTES
+                    digest.update(repr((member.path, read() if is_read else size)).encode())
+        return [digest.hexdigest()]
 
-    def pieces(self, journal: Journal, skip_bad: bool, workers: int | None, progress: bool) -> list[PieceIndex]:
-        """Check, repair and encode every sample, and save the results in the journal."""
-        work = _Work(journal, skip_bad, workers, progress)
-        if not self._file:
-            chunks, total = self._captioned_images(work)
-            tasks = (self._task(partial(pack_chunk, journal), chunk, skip_bad) for chunk in chunks)
-            return run_tasks(tasks, workers, progress, unit=" samples", total=total)
-        chunks = self._lines_with_images(self._file, work) if self._archives else self._chunks(self._file)
-        tasks = (self._task(partial(pack_chunk, journal), chunk, skip_bad) for chunk in chunks)
-        return run_tasks(tasks, workers, progress, unit="B", total=self._file.json_bytes)
+    def pieces(self, journal: Journal, work: Work) -> Pieces:
+        """Check, repair and encode every new sample, and save the results in the journal."""
+        state_of = self.existing.state_of if self.existing else lambda key: NEW
+        try:
+            with closing(Plan(self.settings, self._unit, self._folder, state_of)) as plan:
+                try:
+                    self._make_plan(plan, journal, work)
+                    return self._carry_out(plan, journal, work)
+                except BadLine as stop:
+                    raise self._refusal(plan, journal, *stop.args) from None
+        except _UnknownSplit:
+            abandon(journal)  # it may hold graphs that were meant to stay out
+            raise
+        except GbcError:
+            discard_inflated_copies(journal, self._archives)
+            raise
+        except (apsw.FullError, apsw.IOError, apsw.CantOpenError) as error:
+            remedy = "Free some space in the temporary folder, or name another in TMPDIR."
+            raise GbcError(f"Cannot write the index of the input ({error}). {remedy}") from None
 
-    def _chunks(self, file: GraphFile) -> Iterator[Chunk]:
+    def _make_plan(self, plan: Plan, journal: Journal, work: Work) -> None:
+        columns, selected, wanted = self.settings.columns, self.settings.selected, None
+        if self._file:
+            self._plan_lines(plan, self._file, work)
+            wanted = Names.of(plan.wanted_names())
+        elif selected:
+            self._check_hold_out(set(map(stored_split, selected.splits)))
+            wanted = Names.of(selected.listed())
+        # Where only the listing tells which images are wanted, a second pass copies them.
+        is_keyed_by_text = bool(columns.key) and not is_parquet(self._archives[0].name)
+        lists_first = bool(self.existing or (is_keyed_by_text and wanted))
+        scan = Scan(journal, columns, reads_texts=not self._file or is_keyed_by_text, saves=not lists_first)
+        if not self._file or plan.count(NEW):
+            stretches = scan.run(self._archives, None if is_keyed_by_text else wanted, work.workers, work.progress)
+            for number, sample in enumerate(plan.index.add(stretches), 1):
+                if not self._file:
+                    plan.add_sample(number, sample)
+        if self._file:
+            plan.find_images()
+        self._check_hold_out(plan.splits)
+        plan.check_lone_images()
+        plan.check_selection()
+        if self.existing and plan.count(KNOWN):
+            self.existing.check_known(self._chunks(plan, KNOWN))
+        if lists_first and (names := {image.archive for image in plan.images_to_copy()}):
+            archives = [archive for archive in self._archives if archive.name in names]
+            scan = Scan(journal, columns, reads_texts=False, saves=True)
+            wanted = Names.of(map(address, plan.images_to_copy()))
+            plan.index.replace(scan.run(archives, wanted, work.workers, work.progress))
+
+    def _plan_lines(self, plan: Plan, file: GraphFile, work: Work) -> None:
+        """Read the file for its names, and refuse what can be refused before a download."""
         hashes = []
         for chunk in file.chunks(self._chunk_lines):
             hashes.append(chunk.sha256)
-            yield chunk
+            for number, text in chunk.lines:
+                plan.add_line(number, text)
         self._hashes = hashes
+        self._check_hold_out(plan.splits)
+        if self._folder:
+            return
+        if not work.skip_bad and plan.count(BAD):
+            raise GbcError(f"{self._describe(plan.bad_lines(1)[0])}. Mend it.")
+        findings = Findings()
+        for line in self._first_lines(plan):
+            with suppress(*LINE_FAULTS):
+                findings.merge(parse_line(line.text, self.settings.columns).findings)
+        findings.check_boxes(self.name, _TELLING_BOXES)
 
-    def _task(self, function: Callable[..., _R], chunk: Chunk, skip_bad: bool) -> Task[_R]:
-        size = sum(len(text) for _, text in chunk.lines) if self._file else len(chunk.lines)
-        work = partial(function, self.input_name, chunk, self.settings, skip_bad)
-        return Task(work, self.input_name.place(chunk.lines[0][0]), size)
+    def _chunks(self, plan: Plan, state: str) -> Iterator[list[PlannedLine]]:
+        """Yield the lines in that state, a chunk of the input at a time."""
+        chunks = self._file.chunks(self._chunk_lines) if self._file else chunked(plan.texts(state), self._chunk_lines)
+        for number, chunk in enumerate(chunks):
+            if self._file and self._hashes[number : number + 1] != [chunk.sha256]:
+                raise GbcError(f"{self.name} changed while it was being packed. Run this again.")
+            if lines := plan.planned(chunk.lines, state):
+                yield lines
 
-    def _lines_with_images(self, file: GraphFile, work: _Work) -> Iterator[Chunk]:
-        """The file is read twice: first for the names of its images, which also finds bad lines before a download."""
-        tasks = (self._task(names_in, chunk, work.skip_bad) for chunk in file.chunks(self._chunk_lines))
-        by_chunk = dict(run_tasks(tasks, work.workers, work.progress, unit="B", total=file.json_bytes))
-        lines = [line for names in by_chunk.values() for line in names if line]
-        check_hold_out(self.settings, sorted({line.split for line in lines}))
-        wanted = (name for line in lines for name in {line.key, name_of(line.key), name_of(line.path or line.key)})
-        gathering = Gathering(work.journal, self.settings.columns, wants_fields=False)
-        pieces = gathering.run(self._archives, wanted, work.workers, work.progress)
-        index = _ImageIndex(map(gathering.stretch, pieces), lines)
+    def _first_lines(self, plan: Plan) -> Iterator[PlannedLine]:
+        return islice(chain.from_iterable(self._chunks(plan, NEW)), _TRIED_LINES)
 
-        def chunks() -> Iterator[Chunk]:
-            for chunk in self._chunks(file):
-                if chunk.sha256 not in by_chunk:
-                    raise GbcError(f"{file.name} changed while it was being packed. Run this again.")
-                names = by_chunk[chunk.sha256]
-                yield chunk._replace(images=[index.image_of(line) if line else None for line in names])
+    def _carry_out(self, plan: Plan, journal: Journal, work: Work) -> Pieces:
+        skipped = plan.bad_lines(_LISTED_BAD_LINES)
+        if skipped and not work.skip_bad:
+            raise BadLine(skipped[0])
+        pack = partial(_pack_and_check, journal, self.settings, work.skip_bad, self.name)
+        tasks = (Task(partial(pack, lines), self.name, len(lines)) for lines in self._chunks(plan, NEW))
+        summaries = run_tasks(tasks, work.workers, work.progress, unit=" samples", total=plan.count(NEW))
+        for summary in summaries:
+            plan.findings.merge(summary.findings)
+            skipped += summary.bad
+        plan.findings.check_boxes(self.name)
+        skipped.sort(key=lambda bad: (not bad.line, bad.line))
+        passed_over = {
+            KNOWN: "Samples that are in the release already",
+            REMOVED: "Samples that stay out, since `gbc-webmix edit` removed them",
+        }
+        notes = [
+            f"{what}: {plan.count(state):,}, such as {plan.first_key(state)!r}."
+            for state, what in passed_over.items()
+            if plan.count(state)
+        ]
+        if not notes and not any(summary.rows for summary in summaries):
+            cause = self._describe(skipped[0]) if skipped else f"{self.name}: there is no sample to pack"
+            raise GbcError(f"{cause}. {self._what_is_there(plan)}")
+        bad = plan.count(BAD) + sum(len(summary.bad) for summary in summaries)
+        return Pieces(summaries, skipped[:_LISTED_BAD_LINES], bad, plan.unselected, notes + plan.findings.notes())
 
-        return chunks()
+    def _check_hold_out(self, splits: Collection[str]) -> None:
+        """Refuse to hold out a split that there is not."""
+        unknown = set(self.settings.hold_out).difference(self.settings.held_before, splits)
+        if unknown and splits:
+            listing = ", ".join(sorted(splits, key=split_order))
+            raise _UnknownSplit(f"`hold_out` names {min(unknown)}, but the splits are {listing}. Choose one of them.")
 
-    def _captioned_images(self, work: _Work) -> tuple[Iterator[Chunk], int]:
-        """Each image becomes a line, with its sample's other columns as the metadata. Also gives their number."""
-        wanted = None
-        if self.settings.selection:
-            selected = load_selected(*self.settings.selection)
-            check_hold_out(self.settings, selected.splits)
-            wanted = (key for part in selected.keys.chunks for key in part.to_pylist())
-        gathering = Gathering(work.journal, self.settings.columns, wants_fields=True)
-        pieces = gathering.run(self._archives, wanted, work.workers, work.progress)
-        return self._as_chunks(map(gathering.stretch, pieces)), sum(pieces.values())
+    def _refusal(self, plan: Plan, journal: Journal, bad: Skipped) -> GbcError:
+        """Explain a bad line. `skip_bad` is advised only once another line is seen to pack."""
+        for line in self._first_lines(plan):
+            with suppress(*LINE_FAULTS):
+                pack_line(journal, self.settings, line, PieceSummary(""))
+                return GbcError(f"{self._describe(bad)}. Mend it, or add `skip_bad=True` to go on without it.")
+        return GbcError(f"{self._describe(bad)}. {'Mend it.' if self.existing else self._what_is_there(plan)}")
 
-    def _as_chunks(self, stretches: Iterable[Stretch]) -> Iterator[Chunk]:
-        places: dict[str, tuple[str, str]] = {}  # of each key's first image
-        count = 0
-        for stretch in stretches:
-            texts = []
-            for image in stretch.images:
-                if image.key in places:
-                    image.problem = _in_two_places(ArchivedImage(image.key, *places[image.key]), image)
-                places.setdefault(image.key, (image.path, image.place))
-                texts.append(_as_line(image, stretch.archive))
-                image.fields = b""
-            images = iter(stretch.images)
-            for chunk in chunked(enumerate(texts, count + 1), self._chunk_lines):
-                yield chunk._replace(images=[next(images) for _ in chunk.lines])
-            count += len(texts)
+    def _describe(self, bad: Skipped) -> str:
+        place = f"{self.name}, {self._unit} {bad.line}" if bad.line else self.name
+        return f"{place}: key {bad.key[:200]!r}: {bad.problem}" if bad.key else f"{place}: {bad.problem}"
 
-
-def _as_line(image: ArchivedImage, archive: str) -> bytes:
-    fields = msgspec.json.decode(image.fields)
-    in_name = _SPLIT_IN_NAME.findall(archive.lower())
-    split = fields["split"] if isinstance(fields.get("split"), str) else next(reversed(in_name), None)
-    return msgspec.json.encode({"key": image.key, "split": split, "meta": fields})
-
-
-class _ImageIndex:
-    """Finds the image that a line names, among those that were gathered."""
-
-    def __init__(self, stretches: Iterable[Stretch], lines: Iterable[LineName]) -> None:
-        self._by_name: dict[str, tuple[ArchivedImage, ...]] = defaultdict(tuple)
-        self._example = None
-        for stretch in stretches:
-            self._example = self._example or stretch.first_path
-            for image in stretch.images:
-                for name in {image.key, name_of(image.path)}:
-                    self._by_name[name] += (image,)
-        # All lines go one way. Else one whose img_path is absent could get another's image, by a key like its name.
-        self._goes_by_path = any(line.path and self._at_path(line.path) for line in lines)
-
-    def image_of(self, line: LineName) -> ArchivedImage:
-        """If there is not exactly one, the result has a `problem`."""
-        has_own_key = not line.path or line.key != name_of(line.path)
-        if line.path and (self._goes_by_path or not has_own_key):
-            name, found = line.path, self._at_path(line.path)
-        else:
-            name = line.key
-            named = self._by_name.get(name) or self._by_name.get(name_of(name), ())
-            found = [image for image in named if image.key == name] or list(named)
-        if len(found) == 1:
-            return found[0]
-        names = f"whose images have names such as {self._example!r}" if self._example else "which holds none"
-        problem = _in_two_places(*found[:2]) if found else f"there is no image {name!r} in `images`, {names}"
-        return ArchivedImage(line.key, name, "", problem)
-
-    def _at_path(self, path: str) -> list[ArchivedImage]:
-        """Those of that name whose folders do not contradict the path's, and of them the ones that fit it best."""
-        name, (*folders, file) = name_of(path), path_parts(path) or [""]
-        fits: dict[tuple[bool, int, bool, bool], list[ArchivedImage]] = defaultdict(list)
-        for image in self._by_name.get(name, ()):
-            *own_folders, own_file = path_parts(image.path) or [""]
-            shared = min(len(folders), len(own_folders))
-            above = folders[: len(folders) - shared]
-            if folders[len(above) :] == own_folders[len(own_folders) - shared :]:
-                tar = image.place.rpartition("/")[2]  # `00012/7.jpg` may mean the one in 00012.tar
-                names_tar = bool(above) and above[-1] in (tar, tar.partition(".")[0])
-                fits[name_of(image.path) == name, shared, names_tar, own_file == file].append(image)
-        return fits[max(fits)] if fits else []
+    def _what_is_there(self, plan: Plan) -> str:
+        """Say what the source holds where no sample could be packed, and which option would take it."""
+        endings = plan.index.endings
+        if plan.unselected:
+            return f"The selection lists none of the other {plan.unselected:,} keys, so check that it is of this input."
+        if not endings:
+            return "Check the input."
+        found = f"No sample could be packed. {redacted(self._source)} holds {contents_in_words(endings)}."
+        if not plan.index.example:
+            return f"{found} Unpack other kinds of archive, or name the images' ending with `image_column`."
+        if not self._file and not endings.keys().isdisjoint((*TABLE_KINDS, ".json")):
+            return f"{found} If one file has the captions, give that first, and the folder as `images`."
+        return found
 
 
-def _in_two_places(first: ArchivedImage, second: ArchivedImage) -> str:
-    samples = {(image.place, image.path.rpartition("/")[0], image.key) for image in (first, second)}
-    if len(samples) == 1 and first.path != second.path:
-        return f"{first.place} has the images {first.path} and {second.path}: name one ending with `image_column`"
-    return f"it is in two places, {first.where} and {second.where}: narrow the pattern, or rename one"
+def _pack_and_check(
+    journal: Journal, settings: PackSettings, skip_bad: bool, file: str, lines: list[PlannedLine]
+) -> PieceSummary:
+    summary = pack_chunk(journal, settings, lines, skip_bad)
+    summary.findings.check_boxes(file, _TELLING_BOXES)
+    return summary

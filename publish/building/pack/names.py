@@ -1,7 +1,8 @@
-"""The tars and Parquet files that a user names: by a path, a folder, a pattern, a Hub id or a URL."""
+"""The names of files: the archives that a path, a pattern, a Hub id or a URL stands for, and the paths of images."""
 
 import os
 import re
+from collections import Counter
 from typing import Any
 
 from braceexpand import braceexpand
@@ -10,6 +11,8 @@ from gbc_shards.errors import GbcError, redacted
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.source import REPO_ID, locate
 
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".heif")
+ABSOLUTE = re.compile(r"(file:)?([/\\]*[A-Za-z]:)?[/\\]|~/")  # the start of such a path, on any system
 COMPRESSED = (".tar.gz", ".tgz")
 _TARS, _PARQUET = (".tar", *COMPRESSED), (".parquet", ".pq")
 _DOWNLOAD_URL = re.compile(rf"https://(?:huggingface|hf)\.co/datasets/{REPO_ID}/(?:resolve|blob|tree)/([^?]+).*")
@@ -60,3 +63,25 @@ def archives_among(paths: list[str]) -> list[str]:
 
 def is_parquet(path: str) -> bool:
     return path.lower().endswith(_PARQUET)
+
+
+def path_parts(path: str) -> list[str]:
+    """Split a path into its folders and its file's name, whichever way the slashes lean."""
+    return [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")] or [""]
+
+
+def name_of(path: str) -> str:
+    """Return a file's name without its folders, and without its ending if that is an image's."""
+    name = path.replace("\\", "/").rpartition("/")[2]
+    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_ENDINGS) else name
+
+
+def public_path(path: str) -> str:
+    """Return a path as it may be published: of an absolute one, which tells of a machine, only the file's name."""
+    return path_parts(path)[-1] if ABSOLUTE.match(path) or ".." in path_parts(path) else path
+
+
+def contents_in_words(endings: Counter[str]) -> str:
+    """Return a phrase such as "files that end in .jpg (12), .csv (1)"."""
+    counts = [f"{ending or 'nothing'} ({count:,})" for ending, count in endings.most_common(6)]
+    return f"files that end in {', '.join(counts)}" if counts else "no file at all"
