@@ -34,7 +34,7 @@ def write_shard(
     """`columns` are the manifest's other columns, with a row for each sample."""
     rows = []
     with ExitStack() as files:
-        archive = ArchiveWriter(files.enter_context(output.create(f"{folder}/{IMAGES}")), header)
+        archive = ArchiveWriter(files.enter_context(output.create(f"{folder}/{IMAGES}", hashed=False)), header)
         add_meta = files.enter_context(store_writer(files.enter_context(output.staged(f"{folder}/{META}")), "meta"))
         add_graph = None  # a held-out shard has no store of graphs
         for index, (key, image, width, height, codec, record, meta) in enumerate(samples):

@@ -27,16 +27,17 @@ _RELEASE_BYTES = 8 * MIB
 
 
 class Sink:
-    """A binary file that hashes what passes through it."""
+    """A binary file that counts what passes through it, and hashes that unless told not to."""
 
     closed = False
 
-    def __init__(self, file: Any) -> None:
-        self._file, self._hash, self.size = file, hashlib.sha256(), 0
+    def __init__(self, file: Any, hashed: bool = True) -> None:
+        self._file, self._hash, self.size = file, hashlib.sha256() if hashed else None, 0
         self._released = 0
 
     def write(self, data: Any) -> int:
-        self._hash.update(data)
+        if self._hash:
+            self._hash.update(data)
         written = self._file.write(data)
         self.size += written
         if sys.platform == "linux" and self.size - self._released > _RELEASE_BYTES:
@@ -50,6 +51,7 @@ class Sink:
 
     @property
     def sha256(self) -> str:
+        assert self._hash
         return self._hash.hexdigest()
 
 
@@ -127,9 +129,9 @@ class Output:
                 unfinished.unlink()
 
     @contextmanager
-    def create(self, path: str, durable: bool = False) -> Iterator[Sink]:
+    def create(self, path: str, durable: bool = False, hashed: bool = True) -> Iterator[Sink]:
         with self.staged(path) as unfinished, unfinished.open("wb") as file:
-            yield Sink(file)
+            yield Sink(file, hashed)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
