@@ -28,8 +28,13 @@ class ColumnNames(NamedTuple):
 
 def first_among(names: Collection[str], wanted: Iterable[str]) -> str | None:
     """Return the first of the wanted names that is among `names`, as they spell it."""
-    spellings = {name.lower(): name for name in names} | {name: name for name in names}
-    return next((spellings.get(name) or spellings[name.lower()] for name in wanted if name.lower() in spellings), None)
+    for name in wanted:
+        if name in names:
+            return name
+        for spelling in names:
+            if spelling.lower() == name.lower():
+                return spelling
+    return None
 
 
 def listed(names: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """The checks that every graph passes before it is stored, whether by `pack`, an append or `edit`."""
 
 from collections import Counter
+from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -16,7 +17,6 @@ from gbc_shards.graph.repair import repair
 from publish.building.pack.names import public_path
 
 _MOST_VERTICES = 2000  # the masks take time and room by the square of this
-_VERTEX_FIELDS = 8
 _VERTEX_LABELS = {"image", "entity", "composition", "relation"}
 _PROMPT_LABELS = {"detail", "composition", "short", "hardcode", "relation"}
 _CAPTION_LABELS = {*_PROMPT_LABELS, "original", "bagofwords"}
@@ -110,8 +110,11 @@ class EncodedGraph(NamedTuple):
 
 def check_graph(graph: Plain, key: str) -> Findings:
     """Check a graph's shape, and mend in place what has only one meaning. Raises ValueError."""
-    _fill_in_vertices(graph["vertices"])
-    checked = msgspec.convert(graph, _Graph)
+    try:
+        checked = msgspec.convert(graph, _Graph)
+    except msgspec.ValidationError:
+        _fill_in_vertices(graph["vertices"])
+        checked = msgspec.convert(graph, _Graph)
     vertices, findings = checked.vertices, Findings()
     if len({vertex.vertex_id for vertex in vertices}) < len(vertices):
         raise ValueError("two of its vertices have the same id")
@@ -119,11 +122,12 @@ def check_graph(graph: Plain, key: str) -> Findings:
         raise ValueError("an out-edge names another vertex as its source")
     if checked.img_path:
         graph["img_path"] = public_path(checked.img_path)
-    for vertex, plain in zip(vertices, graph["vertices"], strict=True):
-        if vertex.label not in _VERTEX_LABELS or not {desc.label for desc in vertex.descs} <= _PROMPT_LABELS:
-            for kind in _mend_labels(plain):
-                findings.add(kind, key)
-    boxes = [v.bbox for v in vertices if v.bbox and v.label.strip().lower() not in ("image", "relation")]
+    labels = {desc.label for vertex in vertices for desc in vertex.descs}
+    if not (labels <= _PROMPT_LABELS and {vertex.label for vertex in vertices} <= _VERTEX_LABELS):
+        for kind in chain.from_iterable(map(_mend_labels, graph["vertices"])):
+            findings.add(kind, key)
+    boxed = zip(vertices, graph["vertices"], strict=True)
+    boxes = [vertex.bbox for vertex, plain in boxed if vertex.bbox and plain["label"] not in ("image", "relation")]
     for kind, count in _count_boxes(boxes).items():
         if count:
             findings.add(kind, key, count)
@@ -147,8 +151,7 @@ def _fill_in_vertices(vertices: Any) -> None:
     for vertex in vertices if isinstance(vertices, list) else ():
         if not isinstance(vertex, dict):
             continue
-        if len(vertex) < _VERTEX_FIELDS:
-            vertex |= {"bbox": None, "out_edges": [], "sub_masks": [], "super_masks": []} | vertex
+        vertex |= {"bbox": None, "out_edges": [], "sub_masks": [], "super_masks": []} | vertex
         box = vertex.get("bbox")
         if isinstance(box, dict) and None in [box.get(side, 0) for side in BOX_FIELDS[:4]]:
             vertex["bbox"] = None  # a side was NaN

@@ -27,7 +27,9 @@ _SPLIT = re.compile(r"\w[\w-]{0,63}")
 
 class Chunk(NamedTuple):
     lines: list[tuple[int, bytes]]  # each graph's number in the file, and its JSON
-    sha256: str
+
+    def sha256(self) -> str:
+        return hashlib.sha256(b"".join(text for _, text in self.lines)).hexdigest()
 
 
 class Line(msgspec.Struct):
@@ -60,10 +62,15 @@ class GraphFile:
         self._kind = table_kind(self._path)
         self._json = None if self._kind in ("parquet", "csv") else JsonFile(name)
         self.unit = self._json.unit if self._json else "line" if self._kind == "csv" else "row"  # for messages
-        self.json_bytes = self._path.stat().st_size if self._json else None
+        self._stat = self._path.stat()
+        self.json_bytes = self._stat.st_size if self._json else None
 
     def chunks(self, most_lines: int) -> Iterator[Chunk]:
-        return chunked(iter(self._json) if self._json else self._table_rows(), most_lines)
+        """Yield the lines. The file may be read several times, and must give the same each time."""
+        for chunk in chunked(iter(self._json) if self._json else self._table_rows(), most_lines):
+            if not self._path.exists() or self._path.stat().st_mtime_ns != self._stat.st_mtime_ns:
+                raise GbcError(f"{self.name} changed while it was being read. Run this again.")
+            yield chunk
 
     def _table_rows(self) -> Iterator[tuple[int, bytes]]:
         try:
@@ -87,16 +94,15 @@ class GraphFile:
 def chunked(lines: Iterator[tuple[int, bytes]], most_lines: int) -> Iterator[Chunk]:
     """Yield numbered lines in chunks, which are shorter where the lines are long."""
     while True:
-        chunk, digest, size = [], hashlib.sha256(), 0
+        chunk, size = [], 0
         for number, text in islice(lines, most_lines):
             chunk.append((number, text))
-            digest.update(text)
             size += len(text)
             if size > _CHUNK_BYTES:
                 break
         if not chunk:
             return
-        yield Chunk(chunk, digest.hexdigest())
+        yield Chunk(chunk)
 
 
 def parse_line(text: bytes, columns: ColumnNames | None = None, *, names_only: bool = False) -> Line:

@@ -129,7 +129,7 @@ class PackInput:
     def hashes(self) -> list[str]:
         """Return hashes of the input, which tell a rerun from another job. No image is read for this."""
         if self._file:
-            return self._hashes or [chunk.sha256 for chunk in self._file.chunks(self._chunk_lines)]
+            return self._hashes or [chunk.sha256() for chunk in self._file.chunks(self._chunk_lines)]
         if not self._folder:
             return [fingerprint((archive.name, archive.stat.size)) for archive in self._archives]
         digest = hashlib.sha256()
@@ -193,12 +193,9 @@ class PackInput:
 
     def _plan_lines(self, plan: Plan, file: GraphFile, work: Work) -> None:
         """Read the file for its names, and refuse what can be refused before a download."""
-        hashes = []
         for chunk in file.chunks(self._chunk_lines):
-            hashes.append(chunk.sha256)
             for number, text in chunk.lines:
                 plan.add_line(number, text)
-        self._hashes = hashes
         self._check_hold_out(plan.splits)
         if self._folder:
             return
@@ -213,11 +210,12 @@ class PackInput:
     def _chunks(self, plan: Plan, state: str) -> Iterator[list[PlannedLine]]:
         """Yield the lines in that state, a chunk of the input at a time."""
         chunks = self._file.chunks(self._chunk_lines) if self._file else chunked(plan.texts(state), self._chunk_lines)
-        for number, chunk in enumerate(chunks):
-            if self._file and self._hashes[number : number + 1] != [chunk.sha256]:
-                raise GbcError(f"{self.name} changed while it was being packed. Run this again.")
+        hashes = []
+        for chunk in chunks:
+            hashes.append(chunk.sha256())  # here, while the workers are busy
             if lines := plan.planned(chunk.lines, state):
                 yield lines
+        self._hashes = hashes
 
     def _first_lines(self, plan: Plan) -> Iterator[PlannedLine]:
         return islice(chain.from_iterable(self._chunks(plan, NEW)), _TRIED_LINES)
