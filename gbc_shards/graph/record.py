@@ -10,6 +10,7 @@ from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, UPGRADE, DataError
 from gbc_shards.graph.model import FULL, RAW, Desc, Graph, Vertex, check_links
 from gbc_shards.graph.plain import FullDesc, Plain, json_form, link, unpack_raw_desc
+from gbc_shards.graph.usual import link_usual
 from gbc_shards.values import check_nesting, identical, too_deep
 
 FORMAT = 1
@@ -186,21 +187,26 @@ def _typed(graph: Graph, packed_bytes: int) -> StoredGraph:
 
 def encode_record(plain: Plain) -> tuple[bytes, Graph]:
     """A record that gives `plain` back exactly, typed where that can; and the linked graph, for counting."""
-    graph = link(plain)
-    packed = _typed_record(plain, graph)
-    if not packed:
+    usual = link_usual(plain)
+    graph = usual or link(plain)
+    packed = _typed_record(graph)
+    # Only a large record can be past a limit, which the trial would find.
+    if not (usual and len(packed) <= _CANNOT_PASS_LIMIT) and not _gives_back(packed, plain):
         packed = msgspec.msgpack.encode([FORMAT, [], None, None, plain])
         RecordDecoder()(packed)  # refuses what readers would
     return _per_thread.compress(packed), graph
 
 
-def _typed_record(plain: Plain, graph: Graph) -> bytes | None:
+def _typed_record(graph: Graph) -> bytes:
     for vertex in graph.vertices:
         stored: Any = [(RAW, "", "", d.raw) if d.form == RAW else (d.form, d.label, d.text, None) for d in vertex.descs]
         vertex.descs = stored
-    packed = msgspec.msgpack.encode([FORMAT, [], None, graph, None])
+    return msgspec.msgpack.encode([FORMAT, [], None, graph, None])
+
+
+def _gives_back(packed: bytes, plain: Plain) -> bool:
     try:
         decoded = RecordDecoder()(packed)
-        return packed if decoded and identical(decoded.json_form(), plain) else None
+        return decoded is not None and identical(decoded.json_form(), plain)
     except DataError:
-        return None
+        return False
