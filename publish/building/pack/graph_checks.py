@@ -1,6 +1,7 @@
 """The checks that every graph passes before it is stored, whether by `pack`, an append or `edit`."""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
@@ -96,10 +97,15 @@ class Findings(msgspec.Struct):
             "Give left, top, right and bottom as fractions of the image, from 0 to 1."
         )
 
-    def notes(self) -> list[str]:
-        """Return a sentence for each kind that the user should know of."""
-        kinds = [kind for kind in self.counts if kind not in (_BOXES, _IN_PIXELS, _INVERTED, _AS_CORNER, _AS_CENTRE)]
-        return [f"{kind}: {self.counts[kind]:,}, first in {self.examples[kind][:200]!r}." for kind in kinds]
+
+def review(file: str, parts: Iterable[Findings]) -> list[str]:
+    """Judge a whole file by its parts' findings. Refuse it, or return a sentence on each kind worth knowing of."""
+    total = Findings()
+    for part in parts:
+        total.merge(part)
+    total.check_boxes(file)
+    kinds = [kind for kind in total.counts if kind not in (_BOXES, _IN_PIXELS, _INVERTED, _AS_CORNER, _AS_CENTRE)]
+    return [f"{kind}: {total.counts[kind]:,}, first in {total.examples[kind][:200]!r}." for kind in kinds]
 
 
 class EncodedGraph(NamedTuple):

@@ -23,7 +23,7 @@ from gbc_shards.storage.local import LocalTree
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.source import Source
 from gbc_shards.values import fingerprint
-from publish.building.pack.graph_checks import Findings
+from publish.building.pack.graph_checks import Findings, review
 from publish.building.pack.graph_file import GraphFile, chunked, parse_line, stored_split
 from publish.building.pack.members import Archive, NoImageColumn, archive_members, folder_members
 from publish.building.pack.names import IMAGE_ENDINGS, archives_among, contents_in_words, is_parquet, named_files
@@ -227,10 +227,8 @@ class PackInput:
         pack = partial(_pack_and_check, journal, self.settings, work.skip_bad, self.name)
         tasks = (Task(partial(pack, lines), self.name, len(lines)) for lines in self._chunks(plan, NEW))
         summaries = run_tasks(tasks, work.workers, work.progress, unit=" samples", total=plan.count(NEW))
-        for summary in summaries:
-            plan.findings.merge(summary.findings)
-            skipped += summary.bad
-        plan.findings.check_boxes(self.name)
+        remarks = review(self.name, [plan.findings, *(summary.findings for summary in summaries)])
+        skipped += [bad for summary in summaries for bad in summary.bad]
         skipped.sort(key=lambda bad: (not bad.line, bad.line))
         passed_over = {
             KNOWN: "Samples that are in the release already",
@@ -245,7 +243,7 @@ class PackInput:
             cause = self._describe(skipped[0]) if skipped else f"{self.name}: there is no sample to pack"
             raise GbcError(f"{cause}. {self._what_is_there(plan)}")
         bad = plan.count(BAD) + sum(len(summary.bad) for summary in summaries)
-        return Pieces(summaries, skipped[:_LISTED_BAD_LINES], bad, plan.unselected, notes + plan.findings.notes())
+        return Pieces(summaries, skipped[:_LISTED_BAD_LINES], bad, plan.unselected, notes + remarks)
 
     def _check_hold_out(self, splits: Collection[str]) -> None:
         """Refuse to hold out a split that there is not."""
