@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from gbc_shards.errors import DataError, GbcError
-from gbc_shards.graph.model import COUNT_NAMES, graph_counts, named_counts
-from gbc_shards.graph.record import RecordDecoder, encode_record
-from gbc_shards.graph.repair import REPAIRS, repair
+from gbc_shards.graph.model import COUNT_NAMES, named_counts
+from gbc_shards.graph.record import RecordDecoder
+from gbc_shards.graph.repair import REPAIRS
 from gbc_shards.images.pixels import has_shape
 from gbc_shards.jobs.journal import Journal
 from gbc_shards.jobs.tasks import Task, run_tasks
@@ -26,6 +26,7 @@ from gbc_shards.native.store import Store, store_writer
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.values import identical
+from publish.building.pack.graph_checks import Findings, encode_graph, review
 from publish.building.pack.graph_file import Chunk, GraphFile, parse_line
 
 _CHUNK_LINES = 256
@@ -139,9 +140,10 @@ def read_corrections(
     pieces = run_tasks(tasks, workers, progress, unit="B", total=file.json_bytes)
     if not pieces:
         raise GbcError(f"{file.name}: there is no graph in it. Check the file.")
+    notes += review(file.name, (findings for _, findings in pieces))
     sorter = _Sorter(file, stored, removed)
     with scratch.staged(_STORE) as staged, store_writer(staged, "corrections") as add:
-        for name in pieces:
+        for name, _ in pieces:
             taken = list(filter(sorter.takes, journal.piece(name, list[Correction])))
             for correction in taken:
                 add(correction.key, msgspec.msgpack.encode(correction))
@@ -151,21 +153,21 @@ def read_corrections(
     return Corrections(pa.concat_tables(tables).combine_chunks(), scratch.root / _STORE)
 
 
-def _repair_chunk(journal: Journal, file: GraphFile, chunk: Chunk) -> str:
-    """Returns the name of the piece that holds them."""
-    corrections = []
+def _repair_chunk(journal: Journal, file: GraphFile, chunk: Chunk) -> tuple[str, Findings]:
+    """Returns the name of the piece that holds them, and what was noticed in them."""
+    corrections, findings = [], Findings()
     for number, text in chunk.lines:
         try:
             line = parse_line(text)
-            repairs = repair(line.graph)
-            record, linked = encode_record(line.graph)
+            record, counts, repairs = encode_graph(line.graph)
         except (ValueError, OverflowError, DataError) as error:
             raise _bad_line(file, number, error.problem if isinstance(error, DataError) else str(error)) from None
         size = line.graph.get("img_size")
-        corrections.append(Correction(number, line.key, record, graph_counts(linked), repairs, size))
+        corrections.append(Correction(number, line.key, record, counts, repairs, size))
+        findings.merge(line.findings)
     name = str(chunk.lines[0][0])
     journal.save_piece(name, corrections)
-    return name
+    return name, findings
 
 
 def _figures(correction: Correction) -> dict[str, Any]:
