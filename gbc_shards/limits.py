@@ -18,5 +18,11 @@ VERTICES = 100_000
 NESTING = 100
 
 
+def check_inflation(inflated: int, stored: int, file: object) -> None:
+    """Refuse a compressed file that has given far more bytes than real data would."""
+    if inflated > max(IMAGE_BYTES, INFLATION * stored):
+        raise DataError(f"it inflates past the limit of {INFLATION} times its size", OVER_LIMIT, file)
+
+
 def too_large(what: str, limit: int) -> DataError:
     return DataError(f"{what} is larger than the limit of {limit // MIB} MiB", OVER_LIMIT)

@@ -132,7 +132,7 @@ def pack(
         say_message(note)
     if append:
         return say(f"\nAdded {counted(done.appended, 'sample')} to {done.variant}.")
-    folder = shlex.quote(os.path.abspath(os.path.expanduser(out)))
+    folder = one_line(shlex.quote(os.path.abspath(os.path.expanduser(out))))
     next_step = "" if "://" in out else f" Next: gbc-webmix card {folder}"  # `card` takes local folders only
     say(f"\nVariant {done.variant} {'is packed' if done.is_new else 'was packed before'}.{next_step}")
 

@@ -48,7 +48,7 @@ def text_lines(file: Path) -> Iterator[str]:
         raise GbcError("this is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def find_header(file: Path, wanted: Sequence[str]) -> Header:
+def find_header(file: Path, wanted: Sequence[str], remedy: str = "Add one") -> Header:
     """Find the first line that has one of the wanted names as a cell, which also settles the separator."""
     lines = [line[: csv.field_size_limit()] for line in islice(text_lines(file), _TITLE_LINES)]
     for lines_above, line in enumerate(lines):
@@ -64,7 +64,7 @@ def find_header(file: Path, wanted: Sequence[str]) -> Header:
     start = next(filter(str.strip, lines), "").strip()[:100]
     raise GbcError(
         f"there is no header with a column {columns}: the file begins with {start!r}. "
-        "Name such a column, and save it as UTF-8, with commas, semicolons or tabs."
+        f"{remedy}, and save the file as UTF-8, with commas, semicolons or tabs."
     )
 
 

@@ -3,6 +3,7 @@ import io
 import json
 import os
 import random
+import re
 import shutil
 import signal
 
@@ -22,7 +23,7 @@ from tests.support import data
 from tests.support.data import graph, vertex
 from tests.support.reference_repair import reference_repair
 from tests.support.reference_writer import count_columns, graph_counts, graph_record
-from tests.support.run import hashes, native_rows, refusal, succeeds
+from tests.support.run import hashes, native_rows, succeeds
 
 
 @pytest.fixture
@@ -45,9 +46,8 @@ def write(images, lines, name="graphs.jsonl"):
 
 
 def packed(images, out, graphs):
-    pack(
-        write(images, [{"key": f"k{n}", "graph": g | {"img_path": "a.png"}} for n, g in enumerate(graphs)]), out, images
-    )
+    lines = [{"key": f"k{n}", "graph": g | {"img_path": "a.png"}} for n, g in enumerate(graphs)]
+    pack(write(images, lines), out, images, workers=1)
     rows = native_rows(out, columns=["graph_json", "vertices", *data.native.GRAPH_TAIL])
     counts = pq.read_table(
         out / "graphs" / "graphs.parquet",
@@ -193,14 +193,14 @@ def test_what_the_typed_record_cannot_hold_is_kept(images, out):
 
 BAD = {
     "there is no image": line("gone.png"),
-    "there is no image 'sub/b.jpg'": line("sub/b.jpg"),
+    "there is no image 'sub/b.jpg'": line("sub/b.jpg", key="sub"),
     "does not decode": line("cut.jpg"),
     "line 1 has the same key": line("b.jpg", key="a"),
     "leaves": line("../outside.png"),
-    "leaves ": line("/elsewhere/../outside.png"),
+    "leaves ": line("/elsewhere/../outside.png", key="absolute"),
     "not a graph": '{"vertices": [',
-    "Expected `str`, got `int`": line("b.jpg", vertices=[vertex(3)]),
-    "same id": line("b.jpg", vertices=[vertex("x"), vertex("x")]),
+    "Expected `str`, got `int`": line("b.jpg", key="typed", vertices=[vertex(3)]),
+    "same id": line("b.jpg", key="twice", vertices=[vertex("x"), vertex("x")]),
     "no slash": line("b.jpg", key="../x"),
     "HEIC": line("d.jpg"),
     "limit of 100 levels": line("b.jpg", deep=json.loads("[" * 200 + "]" * 200)),
@@ -231,7 +231,8 @@ def test_skip_bad_lists_each_one(with_bad_images, out):
         (n + 2, True) for n in range(len(BAD))
     ]
     assert [row["key"] for row in native_rows(out)] == ["a", "c"]
-    assert "without its bad lines" in refusal("pack", file, out, "--images", with_bad_images)
+    with pytest.raises(GbcError, match="without its bad lines"):
+        pack(file, out, with_bad_images)
 
 
 def test_a_kept_jpeg_loses_only_its_rotation(images, out):
@@ -254,10 +255,13 @@ def test_files_as_people_save_them(images, tmp_path):
         assert native_rows(tmp_path / name.partition(".")[0]) == native_rows(tmp_path / "clean")
 
 
+FOUND_LATE = line(key="late", vertices=[vertex(3)])  # only once the lines before it are packed
+
+
 def test_mending_one_line_keeps_the_other_work(images, tmp_path, out):
     lines = [line(key=f"k{n}") for n in range(40)]
     with pytest.raises(GbcError, match="line 40"):
-        pack(write(images, [*lines[:-1], "junk"]), out, images, image="8-jpeg-q80", workers=1)
+        pack(write(images, [*lines[:-1], FOUND_LATE]), out, images, image="8-jpeg-q80", workers=1)
     before = shutil.copy2(images / "a.png", images / "moved.png").stat()
     (images / "a.png").write_bytes(bytes(before.st_size))  # only the lines of the last piece are read again
     os.utime(images / "a.png", ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -270,8 +274,10 @@ def test_a_rerun_changes_nothing_and_other_input_is_refused(images, out, release
     pack(file := write(images, [line()]), out, images)
     before = hashes(out)
     pack(file, out, images)
-    assert "is there already" in refusal("pack", write(images, [line("b.jpg")], "other.jsonl"), out, "--images", images)
-    assert "is there already" in refusal("pack", file, release, "--images", images) and hashes(out) == before
+    for graphs, folder in ((write(images, [line("b.jpg")], "other.jsonl"), out), (file, release)):
+        with pytest.raises(GbcError, match="is there already"):
+            pack(graphs, folder, images)
+    assert hashes(out) == before
 
 
 def test_a_mistyped_hold_out_leaks_nothing(images, out):
@@ -299,18 +305,10 @@ def test_from_candidates_to_the_cards_tables(images, tmp_path, out, release):
     (tmp_path / "recipe.toml").write_text(
         '[[steps]]\nname = "pretty"\nkind = "filter"\nkeep = "aesthetic >= 4"\n[splits]\ntrain = "rest"\ntest = 2\n'
     )
-    succeeds(
-        "select",
-        tmp_path / "candidates.csv",
-        "--recipe",
-        tmp_path / "recipe.toml",
-        "--out",
-        selection := tmp_path / "selection",
-    )
+    gbc_webmix.select(tmp_path / "candidates.csv", tmp_path / "recipe.toml", selection := tmp_path / "selection")
     options = (out, "--images", images, "--selection", selection, "--hold-out", "test")
-    assert "key 'k9': the selection lists this key" in refusal(
-        "pack", write(images, [line(key=f"k{n}") for n in range(9)]), *options
-    )
+    with pytest.raises(GbcError, match="key 'k9': the selection lists this key"):
+        pack(write(images, [line(key=f"k{n}") for n in range(9)]), out, images, selection=selection, hold_out="test")
     assert "Left out 4 graphs" in succeeds("pack", write(images, [line(key=f"k{n}") for n in range(10)]), *options)
     for split in ("train", "test"):
         packed_rows = native_rows(out, split)
@@ -323,9 +321,10 @@ def test_from_candidates_to_the_cards_tables(images, tmp_path, out, release):
         [640, 480],
         int(meta["key"][1]),
     )
-    assert "does not list the release's key" in refusal("report", release, "--selection", selection)
+    with pytest.raises(GbcError, match="does not list the release's key"):
+        gbc_webmix.report(release, selection)
     succeeds("report", out, "--selection", selection)
-    succeeds("card", out)
+    gbc_webmix.card(out)
     assert "| pretty | 3 | 3 | 60.0% |" in (out / "README.md").read_text() and verify(out, deep=True).ok
 
 
@@ -342,15 +341,15 @@ def test_a_damaged_jpeg_is_skipped_exactly_when_pillow_cannot_decode_it(images, 
             Image.open(images / f"{number}.jpg").load()
         except OSError:
             undecodable.append(str(number))
-    done = pack(write(images, [line(f"{number}.jpg") for number in range(400)]), out, images, skip_bad=True)
+    done = pack(write(images, [line(f"{number}.jpg") for number in range(400)]), out, images, skip_bad=True, workers=1)
     assert [bad.key for bad in done.report.skipped] == undecodable and 100 < len(undecodable) < 300
 
 
 def test_a_failed_run_with_other_images_leaves_no_held_out_graph(images, out):
     lines = [line(key=f"k{n}", split="test" if n else "train") for n in range(20)]
     with pytest.raises(GbcError, match="line 21"):
-        pack(write(images, [*lines, "bad"]), out, images, image="jpeg-q80", workers=1)
-    assert any("pieces/" in path for path in hashes(out, hidden=True))
+        pack(write(images, [*lines, FOUND_LATE]), out, images, image="jpeg-q80", workers=1)
+    assert any(re.search("pieces/.*[0-9a-f]{64}", path) for path in hashes(out, hidden=True))
     pack(write(images, lines), out, images, hold_out="test")
     assert not any("pieces/" in path for path in hashes(out, hidden=True))
 

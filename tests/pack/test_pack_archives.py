@@ -14,9 +14,9 @@ import pytest
 
 import gbc_webmix
 from gbc_webmix import GbcError, pack, select, verify
-from publish.building.pack import names, scanning
+from publish.building.pack import scanning, source
 from tests.support import data
-from tests.support.packing import graph_line, pack_lines, write_inputs, write_tar
+from tests.support.packing import captions, graph_line, pack_lines, pictures, write_inputs, write_tar
 from tests.support.run import COMMAND, hashes, native_rows, refusal
 
 KEYS = [f"{number:09d}" for number in range(12)]
@@ -65,14 +65,6 @@ def graphs_of(folder, lines):
     return write_inputs(folder, lines, {})[0]
 
 
-def pictures(release, split="train"):
-    return {row["key"]: row["image"]["bytes"] for row in native_rows(release, split)}
-
-
-def captions(release, split="train"):
-    return {row["key"]: row["short_caption"] for row in native_rows(release, split)}
-
-
 @pytest.fixture(scope="module")
 def from_folder(tmp_path_factory):
     """A file of graphs, and the release that they give with a folder of image files."""
@@ -116,7 +108,7 @@ def test_every_source_gives_the_folders_release(from_folder, short_stretches, hu
 
 def test_a_download_url_is_spelt_as_a_hub_path():
     url = "https://huggingface.co/datasets/a/b/resolve/v1/data/{00..09}.tar?download=true"
-    assert names.with_hub_scheme(url) == "hf://datasets/a/b@v1/data/{00..09}.tar"
+    assert source.with_hub_scheme(url) == "hf://datasets/a/b@v1/data/{00..09}.tar"
 
 
 def test_encoding_on_two_workers_gives_the_folders_release(tmp_path, out):
@@ -221,7 +213,7 @@ def test_a_pattern_that_names_too_much_or_nothing(from_folder, tmp_path, out):
     folder = write_tars(tmp_path / "data")
     for pattern, says in {"{00000..00003}.tar": "00003.tar: the file is missing", "x*.tar": "found no .tar"}.items():
         with pytest.raises(GbcError, match=says):
-            pack(from_folder[0], out, folder / pattern)
+            pack(from_folder[0], out, folder / pattern, workers=1)
 
 
 def test_a_key_in_two_places(from_folder, tmp_path, out):
@@ -229,10 +221,8 @@ def test_a_key_in_two_places(from_folder, tmp_path, out):
     write_tar(folder / "more.tar", [sample(KEYS[2])])
     assert pack(from_folder[0], tmp_path / "unwanted", folder, workers=1).report.samples == len(WANTED)
     says = f"key '{KEYS[2]}': it is in two places, {KEYS[2]}.jpg in 00000.tar and {KEYS[2]}.jpg in more.tar"
-    assert says in refusal("pack", graphs_of(tmp_path, [graph_line(f"{KEYS[2]}.jpg")]), out, "--images", folder)
     with pytest.raises(GbcError, match=says):
-        pack(folder, out, workers=1)
-    assert [bad.key for bad in pack(folder, out, skip_bad=True, workers=1).report.skipped] == [KEYS[2]]
+        pack(graphs_of(tmp_path, [graph_line(f"{KEYS[2]}.jpg")]), out, folder, workers=1)
 
 
 @pytest.mark.parametrize("layout", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, tarfile.USTAR_FORMAT])
@@ -243,9 +233,9 @@ def test_paths_in_a_plain_tar(tmp_path, out, layout):
             for path, key in zip(paths, KEYS) if name == "x" else [("2.jpg", KEYS[11])]:
                 (member := tarfile.TarInfo(path)).size = len(PICTURES[key])
                 archive.addfile(member, io.BytesIO(PICTURES[key]))
-    asked = {0: "C:\\pets\\cats\\1.jpg", 1: "dogs/1.png", 2: "a.b.JPG", 4: "x/2.jpg", 11: "y.tar/2.jpg", 6: "3.jpg"}
+    asked = {0: "C:\\pets\\cats\\1.jpg", 1: "dogs/1.png", 2: paths[2], 4: "x/2.jpg", 11: "y.tar/2.jpg", 6: "3.jpg"}
     lines = [graph_line(path, key=KEYS[number]) for number, path in asked.items()]
-    lines += [graph_line("birds/1.jpg"), graph_line("gone.jpg", key="3"), graph_line("1.jpg", key="either")]
+    lines += [graph_line("birds/1.jpg"), graph_line("gone.jpg", key="3"), graph_line("2.jpg", key="either")]
     done = pack(graphs_of(tmp_path, lines), out, tmp_path / "*.tar", skip_bad=True, workers=1)
     assert pictures(out) == {KEYS[number]: PICTURES[KEYS[number]] for number in asked}
     assert [bad.problem[:14] for bad in done.report.skipped] == ["there is no im", "there is no im", "it is in two p"]
@@ -287,7 +277,7 @@ def test_columns_that_must_be_named(tmp_path, out):
 
 def test_a_sample_with_two_images_in_a_tar(tmp_path, out):
     write_tar(file := tmp_path / "a.tar", [sample(KEYS[0]) | {"mask.png": data.picture()}])
-    with pytest.raises(GbcError, match=r"a\.tar has the images 0+\.jpg and 0+\.mask\.png: .*`image_column`"):
+    with pytest.raises(GbcError, match=r"a\.tar: it has the images 0+\.jpg and 0+\.mask\.png: .*`image_column`"):
         pack(file, out)
     pack(file, out, image_column="jpg")
     assert pictures(out) == {KEYS[0]: PICTURES[KEYS[0]]}
@@ -330,7 +320,7 @@ def test_captions_in_lines_among_graphs(tmp_path, out):
     graphs, images = write_inputs(tmp_path, lines, {"a.png": data.picture(), "c.png": data.picture()})
     done = pack(graphs, out, images, skip_bad=True)
     assert captions(out) == {"a": "Short.", "b": "A line.", "c": "As in an ImageFolder."} and done.captioned == 2
-    assert [bad.problem[:17] for bad in done.report.skipped] == ["it has no graph, ", "it is not a graph"]
+    assert [bad.problem[:17] for bad in done.report.skipped] == ["a.png: it has no ", "it is not a graph"]
     assert native_rows(out)[1]["set"] == "mine"
 
 

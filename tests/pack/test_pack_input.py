@@ -61,12 +61,12 @@ def test_links_and_an_absolute_path_of_this_machine(tmp_path):
 def test_what_stays_ambiguous(tmp_path):
     files = {"ab.png": RIGHT, "AB.png": WRONG, "cats/1.png": RIGHT, "dogs/1.png": WRONG}
     assert native_rows(pack_lines(tmp_path / "exact", [graph_line("ab.png")], files))[0]["image"]["bytes"] == RIGHT
-    with pytest.raises(GbcError, match=r"'Ab\.png' could be 'AB\.png' or 'ab\.png'"):
+    with pytest.raises(GbcError, match=r"it is in two places, AB\.png and ab\.png"):
         pack_lines(tmp_path, [graph_line("Ab.png")], files)
     with pytest.raises(GbcError, match="line 2: key '1': line 1 has the same key, and without a `key` field"):
         pack_lines(tmp_path, [graph_line("cats/1.png"), graph_line("dogs/1.png")], files)
     lines = [graph_line(f"/data/{kind}/1.png", key=kind) for kind in ("cats", "dogs")]
-    with pytest.raises(GbcError, match="line 2: key 'dogs': its img_path and that of line 1 lead to one file"):
+    with pytest.raises(GbcError, match="line 1: key 'cats': its img_path and that of line 2 lead to one file"):
         pack_lines(tmp_path / "deep", lines, {"1.png": RIGHT})
 
 

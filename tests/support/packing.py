@@ -2,9 +2,11 @@
 
 import io
 import json
+import tarfile
 
 from publish.building.pack import pack
 from tests.support import data
+from tests.support.run import native_rows
 
 
 def encoded(image, codec, **options):
@@ -18,11 +20,9 @@ def graph_line(path="a.png", **fields):
 
 def write_inputs(folder, lines, files=None):
     """The file of graphs, and the folder of images."""
-    for name, content in ({"a.png": data.picture()} if files is None else files).items():
-        (folder / "images" / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / "images" / name).write_bytes(content)
-    (folder / "graphs.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return folder / "graphs.jsonl", folder / "images"
+    images = write_source(folder / "images", {"a.png": data.picture()} if files is None else files)
+    folder.mkdir(parents=True, exist_ok=True)
+    return write_lines(folder / "graphs.jsonl", lines), images
 
 
 def write_tar(file, samples):
@@ -32,6 +32,34 @@ def write_tar(file, samples):
     with wds.TarWriter(str(file)) as writer:
         for sample in samples:
             writer.write(sample)
+
+
+def write_source(path, files):
+    """Write files as a folder, or in their order as the `.tar` or `.tar.gz` that `path` names."""
+    if ".tar" not in path.suffixes:
+        for name, content in files.items():
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            (path / name).write_bytes(content)
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w:gz", compresslevel=1) if path.suffix == ".gz" else tarfile.open(path, "w") as tar:
+        for name, content in files.items():
+            (member := tarfile.TarInfo(name)).size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return path
+
+
+def write_lines(file, lines):
+    file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return file
+
+
+def pictures(release, split="train"):
+    return {row["key"]: row["image"]["bytes"] for row in native_rows(release, split)}
+
+
+def captions(release, split="train"):
+    return {row["key"]: row["short_caption"] for row in native_rows(release, split)}
 
 
 def pack_lines(folder, lines, files=None, **options):

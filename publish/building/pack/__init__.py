@@ -1,8 +1,8 @@
 """`pack`: graphs or captions, and their images, to a repaired native release.
 
-The work goes in this order. `members` reads a folder, a tar or a Parquet file, `scanning` picks the wanted members, and
-`index` groups them into samples. `plan` gives each line its key, split and image. `samples` packs the lines into
-pieces, and `release_files` builds the shards from those. `input` leads through all but the last.
+The work goes in this order. `source` finds the folder, tars or Parquet files, `members` reads them, `scanning` picks
+the wanted members, and `index` groups those into samples. `plan` gives each line its key, split and image, and
+`samples` packs the lines into pieces. `input` leads through all of that, and `release_files` then builds the shards.
 """
 
 from collections.abc import Sequence
@@ -139,7 +139,8 @@ def _pack(given: PackInput, selection: Source | None, shard_samples: int, work: 
                 )
             removed = removed_keys(output.root)
             note = f"Since then `gbc-webmix edit` has removed {len(removed):,} of its samples, which stay out."
-            return Packed(journal.folder, report, 0, is_new=False, notes=[note] if removed else ())
+            notes = [note] if removed else []
+            return Packed(journal.folder, report, 0, is_new=False, notes=notes, skipped=len(report.skipped))
         for other in Journal.unfinished_in(output):
             if other != journal and other.is_hidden:  # it may hold graphs that are now held out
                 raise GbcError(f"{other.location} is an unfinished variant of another release. Delete it first.")

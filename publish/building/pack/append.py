@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 import msgspec
+import numpy as np
 
 from card.report import REPORT
-from gbc_shards.errors import GbcError
+from gbc_shards.errors import GbcError, one_line
 from gbc_shards.graph.record import RecordDecoder
 from gbc_shards.images.encoding import Encoding
 from gbc_shards.jobs.journal import Journal
@@ -17,12 +18,15 @@ from gbc_shards.keys import KeyIndex, joined
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.held_out import is_held_out
 from gbc_shards.native.manifest import read_keys
+from gbc_shards.native.reader import Reader
 from gbc_shards.native.release import Release, dataset_folders, open_release, removed_keys
+from gbc_shards.native.samples import Part
 from gbc_shards.rows.survey import survey
+from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from publish.building.edit import Editor, editing
-from publish.building.edit.changes import Additions, Changes, StoredGraphs, is_same_graph
+from publish.building.edit.changes import Additions, Changes, is_same_graph
 from publish.building.edit.draft import Draft
 from publish.building.edit.shards import read_description
 from publish.building.pack import KEPT_VARIANT, Packed
@@ -50,6 +54,12 @@ def append_to(release: Source, given: PackInput, pack_into: Callable[[Output], P
         if added:
             _check_splits(editor, open_release(workshop.root))
             additions = _in_each_encoding(editor, workshop, encodings, work)
+        elif packed.skipped:  # the report changes only with the samples, so it will not list them
+            first = packed.report.skipped[0]
+            editor.notes.append(
+                one_line(f"Skipped as bad: {packed.skipped:,}, such as {first.key!r}: {first.problem}.")
+            )
+            packed = replace(packed, skipped=0)
         editor.notes += packed.notes
         done = editor.apply(Changes(additions=additions), packed.report.skipped)
     variants = ", ".join(encodings)
@@ -60,28 +70,37 @@ class _KnownSamples:
     """The samples that the release has, so that a file may grow, and those that were removed from it."""
 
     def __init__(self, editor: Editor, settings: PackSettings, work: Work) -> None:
-        self._editor, self._settings, self._work = editor, settings, work
-        self._present = KeyIndex(joined(map(read_keys, editor.datasets)))
-        self._removed = set(removed_keys(editor.release.root))
+        self._root, self._settings, self._work = editor.release.root, settings, work
+        self._indexes = {dataset: KeyIndex(read_keys(dataset)) for dataset in editor.datasets}
+        self._removed = set(removed_keys(self._root))
 
     def state_of(self, key: str) -> str:
-        return REMOVED if key in self._removed else NEW if self._present.find(key) is None else KNOWN
+        if key in self._removed:
+            return REMOVED
+        return NEW if all(index.find(key) is None for index in self._indexes.values()) else KNOWN
 
     def check_known(self, chunks: Iterator[list[PlannedLine]]) -> None:
         """Refuse a line that has a key of the release, but another graph or split."""
-        stored, root = StoredGraphs(self._editor.datasets), str(self._editor.release.root)
 
-        def task(lines: list[PlannedLine]) -> Task[None]:
-            pairs = [(line, found.split, found.record) for line in lines if (found := stored.find(line.key))]
-            return Task(partial(_check_same, root, self._settings, pairs), root, len(lines))
+        def tasks() -> Iterator[Task[None]]:
+            for lines in chunks:
+                for dataset, index in self._indexes.items():
+                    rows = {row: line for line in lines if (row := index.find(line.key)) is not None}
+                    if rows:
+                        yield Task(
+                            partial(_check_same, self._root, dataset, rows, self._settings), self._root, len(rows)
+                        )
 
-        run_tasks(map(task, chunks), self._work.workers, self._work.progress, unit=" known samples")
+        run_tasks(tasks(), self._work.workers, self._work.progress, unit=" known samples")
 
 
-def _check_same(root: str, settings: PackSettings, pairs: list[tuple[PlannedLine, str, bytes | None]]) -> None:
-    for line, split, record in pairs:
+def _check_same(root: Location, dataset: Dataset, lines: dict[int, PlannedLine], settings: PackSettings) -> None:
+    """Compare lines, by their rows in the dataset, with what it stores. A held-out sample has only its split."""
+    rows = sorted(lines)
+    records = (record for batch in Reader().batches(dataset, np.array(rows), Part.GRAPH) for record in batch.records)
+    for line, record in zip(map(lines.__getitem__, rows), records, strict=True):
         with suppress(*LINE_FAULTS):
-            if stored_split(split) == line.split and (record is None or _has_graph(line, record, settings)):
+            if stored_split(dataset.split) == line.split and (record is None or _has_graph(line, record, settings)):
                 continue
         raise GbcError(
             f"{root} has the key {line.key!r} already, with another graph or split. Give the new sample another key, "
@@ -91,20 +110,18 @@ def _check_same(root: str, settings: PackSettings, pairs: list[tuple[PlannedLine
 
 def _has_graph(planned: PlannedLine, record: bytes, settings: PackSettings) -> bool:
     """Whether a line gives the stored graph, or what today's checks would make of that."""
-    line = read_line(planned, settings)
-    if "vertices" in line.graph and is_same_graph(record, encode_graph(line.graph).record):
-        return True
-    decoded = RecordDecoder()(record)
+    line, decoded = read_line(planned, settings), RecordDecoder()(record)
     if not decoded:
         return False
+    graph = line.graph
+    if "vertices" not in graph:
+        graph = caption_graph(line, settings.columns, decoded.linked.img_size or ())
+    new = encode_graph(graph).record
+    if is_same_graph(record, new):
+        return True
     stored = msgspec.to_builtins(decoded.json_form())
     check_graph(stored, planned.key)
-    graph = (
-        line.graph
-        if "vertices" in line.graph
-        else caption_graph(line, settings.columns, stored.get("img_size") or (0, 0))
-    )
-    return is_same_graph(encode_graph(stored).record, encode_graph(graph).record)
+    return is_same_graph(encode_graph(stored).record, new)
 
 
 def _pack_aside(draft: Draft, pack_into: Callable[[Output], Packed], known: _KnownSamples) -> Packed:

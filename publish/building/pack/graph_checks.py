@@ -1,5 +1,6 @@
 """The checks that every graph passes before it is stored, whether by `pack`, an append or `edit`."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from itertools import chain
@@ -166,7 +167,7 @@ def _fill_in_vertices(vertices: Any) -> None:
 def _mend_labels(vertex: Plain) -> list[str]:
     """Spell labels such as `Short` as readers know them, and return the findings about the others."""
     for part, known in ((vertex, _VERTEX_LABELS), *((desc, _CAPTION_LABELS) for desc in vertex["descs"])):
-        label = (part.get("label") or "").strip().lower()
+        label = unicodedata.normalize("NFKC", part.get("label") or "").strip().lower()
         if label in known:
             part["label"] = label
     for desc in vertex["descs"]:

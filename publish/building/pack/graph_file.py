@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gbc_shards import limits
-from gbc_shards.errors import GbcError
+from gbc_shards.errors import GbcError, one_line
 from gbc_shards.graph.plain import Plain
 from gbc_shards.json_files import JsonFile, decode_json
 from gbc_shards.native.release import split_name
@@ -56,9 +56,11 @@ class GraphFile:
     """Gives its graphs as JSON text, a chunk at a time."""
 
     def __init__(self, name: str, key_column: str | None = None) -> None:
-        self.name, self._path, self._key_column = name, Path(name).expanduser(), key_column
+        self.name, self._path, self._key_column = one_line(name), Path(name).expanduser(), key_column
         if not self._path.is_file():
-            raise GbcError(f"{name}: there is no such file. Give a JSON, Parquet or CSV file of graphs or captions.")
+            raise GbcError(
+                f"{self.name}: there is no such file. Give a JSON, Parquet or CSV file of graphs or captions."
+            )
         self._kind = table_kind(self._path)
         self._json = None if self._kind in ("parquet", "csv") else JsonFile(name)
         self.unit = self._json.unit if self._json else "line" if self._kind == "csv" else "row"  # for messages
@@ -76,15 +78,20 @@ class GraphFile:
         try:
             if self._kind == "csv":
                 naming = ["key", *PATH_COLUMNS, *filter(None, [self._key_column])]
-                rows = csv_rows(self._path, find_header(self._path, naming))
+                rows = csv_rows(
+                    self._path, find_header(self._path, naming, "Name that of the images with `key_column`")
+                )
             else:
                 parquet = pq.ParquetFile(self._path, pre_buffer=False, buffer_size=limits.MIB)
-                columns = [
-                    name for name in parquet.schema_arrow.names if name not in image_columns(parquet.schema_arrow)
-                ]
+                images = image_columns(parquet.schema_arrow)
+                columns = [name for name in parquet.schema_arrow.names if name not in images]
                 groups = (parquet_rows(parquet, group, columns) for group in range(parquet.num_row_groups))
                 rows = enumerate((row for group in groups for row in group), 1)
-            yield from ((number, msgspec.json.encode(row) + b"\n") for number, row in rows)
+            inflated = 0
+            for number, row in rows:
+                text = msgspec.json.encode(row) + b"\n"
+                limits.check_inflation(inflated := inflated + len(text), self._stat.st_size, None)
+                yield number, text
         except GbcError as error:
             raise GbcError(f"{self.name}: {error}") from None
         except (pa.ArrowException, OSError, TypeError) as error:
@@ -145,7 +152,7 @@ def _as_line(fields: Plain, columns: ColumnNames | None, names_only: bool) -> Li
             lack = f", and {no_caption(columns.captions, others)}" if columns else ""
             raise ValueError(f"it is not a graph, since it has no vertices{lack}")
     envelope = msgspec.convert(stated | {"img_path": graph.get("img_path")}, _Envelope)
-    split = envelope.split and unicodedata.normalize("NFC", envelope.split.strip())
+    split = envelope.split and unicodedata.normalize("NFKC", envelope.split.strip())
     if split is not None and not _SPLIT.fullmatch(split):
         raise ValueError("its `split` must be one word of up to 64 letters, digits, `_` and `-`")
     own_key, path = "" if envelope.key is None else str(envelope.key), envelope.img_path
@@ -155,7 +162,7 @@ def _as_line(fields: Plain, columns: ColumnNames | None, names_only: bool) -> Li
 
 def stored_split(name: str) -> str:
     """Return a split's name as a release has it: the same in any letter case and Unicode form."""
-    return split_name(unicodedata.normalize("NFC", name)).lower()
+    return split_name(unicodedata.normalize("NFKC", name)).lower()
 
 
 def no_caption(names: Sequence[str], fields: Plain) -> str:

@@ -58,6 +58,7 @@ class Index:
         """Index the stretches of a scan, and yield their samples in the source's order."""
         for stretch in stretches:
             self._tops |= stretch.tops
+            self._archives.add(_stem(stretch.archive))
             self.endings.update(stretch.endings)
             self.example = self.example or stretch.example
             self._folders_with_images.update(m.folder for m in stretch.members if m.kind != "text" and not m.archive)
@@ -110,8 +111,7 @@ class Index:
         return Sample(key, first, next(iter(numbers), None), fields, problem)
 
     def _insert(self, key: str, image: Member, lone_ending: str) -> int:
-        archive = folded(image.archive.rpartition("/")[2].partition(".")[0])
-        self._archives.add(archive)
+        archive = _stem(image.archive)
         row = key, folded(image.name), _upwards(path_parts(image.path)[:-1]), archive, address(image), lone_ending
         self._db.execute("INSERT INTO images VALUES (?, ?, ?, ?, ?, ?, ?)", (*row, _encode(image)))
         return self._db.last_insert_rowid()
@@ -140,7 +140,8 @@ class Index:
         """
         *folders, file = path_parts(path)
         if ABSOLUTE.match(path) and folders[: len(self._root)] == self._root:
-            folders = folders[len(self._root) :]
+            inside = folders[len(self._root) :]
+            return _best(self._select("folders = ?", [_upwards(inside)], file), file, inside, [])
         starts = [n for n, folder in enumerate(folders) if folded(folder) in self._tops]
         if not starts and (folders or "" not in self._tops):  # the source may have folders above the path's
             below = _upwards(folders)
@@ -148,7 +149,7 @@ class Index:
                 return _best(found, file, folders, [])
         for start in (starts if ABSOLUTE.match(path) else starts[:1]) or [len(folders)]:
             condition, values = "folders = ?", [_upwards(folders[start:])]
-            archive = folded(folders[start - 1].partition(".")[0]) if start else ""
+            archive = _stem(folders[start - 1]) if start else ""
             if archive and archive in self._archives:  # `00012/7.jpg` is the one in 00012.tar
                 condition, values = f"{condition} AND archive = ?", [*values, archive]
             if found := self._select(condition, values, file):
@@ -184,6 +185,10 @@ def _sample_of(member: Member) -> str:
     return f"{member.archive}/{member.row or member.folder + '/' + member.name.partition('.')[0]}"
 
 
+def _stem(archive: str) -> str:
+    return folded(archive.rpartition("/")[2].partition(".")[0])
+
+
 def _upwards(folders: list[str]) -> str:
     """Join folders from the innermost, so that the paths that end alike stand together in the index."""
     return "".join(f"{folded(folder)}/" for folder in reversed(folders))
@@ -191,7 +196,7 @@ def _upwards(folders: list[str]) -> str:
 
 def _best(found: dict[int, Member], file: str, folders: list[str], above: list[str]) -> dict[int, Member]:
     """Keep the images whose archive lies in the folder `above`, and of them those that are spelt most like the path."""
-    if len(found) in (1, _MOST_CANDIDATES):
+    if len(found) in (0, 1, _MOST_CANDIDATES):
         return found
     path = unicodedata.normalize("NFC", "/".join([*folders, file]))
 
@@ -214,15 +219,13 @@ def _ambiguity(first: Member, second: Member) -> str:
 def _fields(texts: list[Member]) -> tuple[dict[str, Any], str | None]:
     """Return a sample's fields, or else the problem with one of its texts."""
     fields: dict[str, Any] = {}
-    for member in sorted(texts, key=lambda text: not text.path.lower().endswith(".json")):
-        ending = member.file_name[len(member.name) + 1 :]
-        ending = ending.partition(".")[2] if name_of(f".{ending.partition('.')[0]}") == "" else ending  # `a.jpg.txt`
+    for member in texts:
         if member.problem:
             return {}, member.problem
         try:
             text = member.text.decode("utf-8-sig")
-            fields |= decode_json(text, dict[str, Any]) if ending.lower() == "json" else {ending: text}
+            fields |= decode_json(text, dict[str, Any]) if member.ending == "json" else {member.ending: text}
             check_nesting(fields)
         except (ValueError, RecursionError, DataError) as error:
-            return {}, f"its .{ending} cannot be read ({getattr(error, 'problem', error)})"
+            return {}, f"its .{member.ending} cannot be read ({getattr(error, 'problem', error)})"
     return fields, None

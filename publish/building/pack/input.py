@@ -1,11 +1,8 @@
 """What `pack` is given, taken from its names to pieces of packed samples."""
 
-import hashlib
 import os
-from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple, Protocol
@@ -13,21 +10,15 @@ from typing import Any, NamedTuple, Protocol
 import apsw
 
 from card.report import Skipped
-from gbc_shards import limits
 from gbc_shards.errors import GbcError, redacted
 from gbc_shards.jobs.journal import Journal
 from gbc_shards.jobs.tasks import Task, run_tasks
-from gbc_shards.jobs.threads import map_ahead
 from gbc_shards.native.release import split_order
-from gbc_shards.storage.local import LocalTree
-from gbc_shards.storage.location import Location
 from gbc_shards.storage.source import Source
-from gbc_shards.values import fingerprint
 from publish.building.pack.graph_checks import Findings, review
 from publish.building.pack.graph_file import GraphFile, chunked, parse_line, stored_split
-from publish.building.pack.members import Archive, NoImageColumn, archive_members, folder_members
-from publish.building.pack.names import IMAGE_ENDINGS, archives_among, contents_in_words, is_parquet, named_files
-from publish.building.pack.plan import BAD, KNOWN, NEW, REMOVED, Plan
+from publish.building.pack.names import is_parquet
+from publish.building.pack.plan import BAD, KNOWN, NEW, Plan, names_to_look_for
 from publish.building.pack.release_files import abandon
 from publish.building.pack.samples import (
     LINE_FAULTS,
@@ -38,11 +29,11 @@ from publish.building.pack.samples import (
     pack_chunk,
     pack_line,
 )
-from publish.building.pack.scanning import Names, Scan, address, discard_inflated_copies, is_wanted
+from publish.building.pack.scanning import Names, Scan, address, discard_inflated_copies
+from publish.building.pack.source import archive_hash, contents_in_words, find_archives
 from publish.selection.tables import TABLE_KINDS
 
 _CHUNK_LINES, _ENCODED_CHUNK_LINES = 256, 16
-_STAT_THREADS = 8
 _TRIED_LINES = 64  # for one that can be packed, before `skip_bad` is advised
 _TELLING_BOXES = 50  # in one chunk, which then speaks for the file
 _LISTED_BAD_LINES = 10_000  # so that the report stays within what readers take
@@ -53,6 +44,8 @@ class _UnknownSplit(GbcError):
 
 
 class Work(NamedTuple):
+    """The options that say how a run goes about its work."""
+
     skip_bad: bool
     workers: int | None
     progress: bool
@@ -80,66 +73,29 @@ class PackInput:
     """A file of graphs and the source of their images; or, without `images`, a source of captioned images."""
 
     def __init__(self, graphs: Source, images: Source | None, settings: PackSettings, **access: Any) -> None:
-        self.settings, self.name, self._access = settings, redacted(os.fspath(graphs)), access
+        self.settings, self.name = settings, redacted(os.fspath(graphs))
         self.existing: Existing | None = None
         self._file = None if images is None else GraphFile(os.fspath(graphs), settings.columns.key)
         self._unit = self._file.unit if self._file else "sample"
         self._chunk_lines = _ENCODED_CHUNK_LINES if settings.encoding else _CHUNK_LINES
         self._hashes: list[str] = []
         self._source = os.fspath(graphs if images is None else images)
-        folder = os.path.realpath(os.path.expanduser(self._source))
-        self._folder = folder if os.path.isdir(folder) else ""
-        self._archives = [] if self._has_loose_images() else self._find_archives()
-        self._folder = "" if self._archives else self._folder
-        self._archives = self._archives or [Archive(Location(LocalTree(folder)))]
+        wanted = Names.of(self._first_names(self._file)) if self._file else None
+        self._archives = find_archives(self._source, settings.columns, wanted, **access)
+        self._folder = "" if self._archives[0].name else str(self._archives[0].file)
 
-    def _has_loose_images(self) -> bool:
-        """Whether one of the first lines names a file of a local folder, which is then not searched for archives."""
-        if not self._file or not self._folder:
-            return False
-        with closing(Plan(replace(self.settings, selection=None), self._unit, self._folder, lambda key: NEW)) as plan:
-            for chunk in islice(self._file.chunks(_CHUNK_LINES), 1):
-                for number, text in chunk.lines:
-                    plan.add_line(number, text)
-            wanted = Names.of(plan.wanted_names())
-        members = folder_members(self._folder, self.settings.columns, wanted.has)
-        return any(member.kind != "text" and is_wanted(member, wanted) for member, _ in members)
-
-    def _find_archives(self) -> list[Archive]:
-        """Return the tars or the Parquet files. There are none if the source is a local folder of image files."""
-        folder, paths = named_files(self._source, **self._access)
-        names = archives_among(paths)
-        if not names and not self._folder:
-            for_files = "Plain image files must be in a local folder."
-            remedy = for_files if self._file else "To pack a file of graphs or captions, add `images`."
-            endings = Counter(os.path.splitext(path)[1] for path in paths if (folder / path).exists())
-            found = f"found no .tar, .tar.gz or .parquet file, but {contents_in_words(endings)}"
-            raise GbcError(f"{redacted(self._source)}: {found}. Check the name. {remedy}")
-        if names and is_parquet(names[0]):
-            try:  # so that a wrong column is known at once
-                next(archive_members(Archive(folder / names[0], names[0]), 0, self.settings.columns), None)
-            except NoImageColumn:
-                if self._folder and any(path.lower().endswith(IMAGE_ENDINGS) for path in paths):
-                    return []
-                raise
-        threads = 0 if folder.tree.is_local else _STAT_THREADS
-        stats = map_ahead(lambda name: (folder / name).stat(), names, threads, 4 * threads)
-        return [Archive(folder / name, name, stat) for name, stat in zip(names, stats, strict=True)]
+    def _first_names(self, file: GraphFile) -> Iterator[str]:
+        for chunk in islice(file.chunks(_CHUNK_LINES), 1):
+            for _, text in chunk.lines:
+                with suppress(*LINE_FAULTS):
+                    line = parse_line(text, self.settings.columns, names_only=True)
+                    yield from names_to_look_for(line.key, line.path)
 
     def hashes(self) -> list[str]:
         """Return hashes of the input, which tell a rerun from another job. No image is read for this."""
-        if self._file:
-            return self._hashes or [chunk.sha256() for chunk in self._file.chunks(self._chunk_lines)]
-        if not self._folder:
-            return [fingerprint((archive.name, archive.stat.size)) for archive in self._archives]
-        digest = hashlib.sha256()
-        for member, read in folder_members(self._folder, self.settings.columns, lambda name: False):
-            with suppress(OSError):  # its sample is a bad one
-                if member.kind != "other":
-                    size = os.path.getsize(member.file)
-                    is_read = member.kind == "text" and size <= limits.TEXT_BYTES
-                    digest.update(repr((member.path, read() if is_read else size)).encode())
-        return [digest.hexdigest()]
+        if not self._file:
+            return [archive_hash(archive, self.settings.columns) for archive in self._archives]
+        return self._hashes or [chunk.sha256() for chunk in self._file.chunks(self._chunk_lines)]
 
     def pieces(self, journal: Journal, work: Work) -> Pieces:
         """Check, repair and encode every new sample, and save the results in the journal."""
@@ -162,6 +118,7 @@ class PackInput:
             raise GbcError(f"Cannot write the index of the input ({error}). {remedy}") from None
 
     def _make_plan(self, plan: Plan, journal: Journal, work: Work) -> None:
+        """Read the lines and scan the source, so that each new line has an image that can be read."""
         columns, selected, wanted = self.settings.columns, self.settings.selected, None
         if self._file:
             self._plan_lines(plan, self._file, work)
@@ -221,6 +178,7 @@ class PackInput:
         return islice(chain.from_iterable(self._chunks(plan, NEW)), _TRIED_LINES)
 
     def _carry_out(self, plan: Plan, journal: Journal, work: Work) -> Pieces:
+        """Pack the new lines on the workers, and gather what they found."""
         skipped = plan.bad_lines(_LISTED_BAD_LINES)
         if skipped and not work.skip_bad:
             raise BadLine(skipped[0])
@@ -230,20 +188,14 @@ class PackInput:
         remarks = review(self.name, [plan.findings, *(summary.findings for summary in summaries)])
         skipped += [bad for summary in summaries for bad in summary.bad]
         skipped.sort(key=lambda bad: (not bad.line, bad.line))
-        passed_over = {
-            KNOWN: "Samples that are in the release already",
-            REMOVED: "Samples that stay out, since `gbc-webmix edit` removed them",
-        }
-        notes = [
-            f"{what}: {plan.count(state):,}, such as {plan.first_key(state)!r}."
-            for state, what in passed_over.items()
-            if plan.count(state)
-        ]
+        notes = plan.notes_on_old_lines()
         if not notes and not any(summary.rows for summary in summaries):
             cause = self._describe(skipped[0]) if skipped else f"{self.name}: there is no sample to pack"
             raise GbcError(f"{cause}. {self._what_is_there(plan)}")
         bad = plan.count(BAD) + sum(len(summary.bad) for summary in summaries)
-        return Pieces(summaries, skipped[:_LISTED_BAD_LINES], bad, plan.unselected, notes + remarks)
+        if bad > _LISTED_BAD_LINES:
+            skipped[_LISTED_BAD_LINES:] = [Skipped(0, None, f"{bad - _LISTED_BAD_LINES:,} more lines are not listed")]
+        return Pieces(summaries, skipped, bad, plan.unselected, notes + remarks)
 
     def _check_hold_out(self, splits: Collection[str]) -> None:
         """Refuse to hold out a split that there is not."""
@@ -271,10 +223,10 @@ class PackInput:
             return f"The selection lists none of the other {plan.unselected:,} keys, so check that it is of this input."
         if not endings:
             return "Check the input."
-        found = f"No sample could be packed. {redacted(self._source)} holds {contents_in_words(endings)}."
+        found = f"No sample that was tried can be packed. {redacted(self._source)} holds {contents_in_words(endings)}."
         if not plan.index.example:
             return f"{found} Unpack other kinds of archive, or name the images' ending with `image_column`."
-        if not self._file and not endings.keys().isdisjoint((*TABLE_KINDS, ".json")):
+        if self._folder and not self._file and ".txt" not in endings and endings.keys() & {*TABLE_KINDS, ".json"}:
             return f"{found} If one file has the captions, give that first, and the folder as `images`."
         return found
 
@@ -282,6 +234,7 @@ class PackInput:
 def _pack_and_check(
     journal: Journal, settings: PackSettings, skip_bad: bool, file: str, lines: list[PlannedLine]
 ) -> PieceSummary:
+    """Pack a chunk, and stop the run at once if its boxes are in another convention."""
     summary = pack_chunk(journal, settings, lines, skip_bad)
     summary.findings.check_boxes(file, _TELLING_BOXES)
     return summary

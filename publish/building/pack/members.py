@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, DataError, GbcError
 from gbc_shards.storage.location import Location, SeekableFile, Stat
+from gbc_shards.storage.output import STATE
 from publish.building.pack.columns import (
     KEY_COLUMNS,
     PATH_COLUMNS,
@@ -30,7 +31,7 @@ from publish.building.pack.columns import (
     listed,
     parquet_rows,
 )
-from publish.building.pack.names import COMPRESSED, IMAGE_ENDINGS, is_parquet, name_of, path_parts
+from publish.building.pack.names import COMPRESSED, IMAGE_ENDINGS, as_text, is_parquet, name_of, path_parts
 
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
@@ -56,6 +57,7 @@ class Member(msgspec.Struct, array_like=True, gc=False):
     path: str
     name: str  # without folders and ending
     kind: Literal["image", "text", "other"]
+    ending: str = ""  # of a text
     size: int = 0
     key: str | None = None  # only a row has one of its own
     problem: str | None = None
@@ -96,7 +98,7 @@ def _file_member(archive: str, position: int, path: str, columns: ColumnNames) -
         return Member(archive, position, path, name_of(file), "image")
     for ending in filter(None, (columns.caption, columns.key, "json", "txt")):
         if file.lower().endswith(f".{ending.lower()}"):
-            return Member(archive, position, path, name_of(file[: -len(ending) - 1]), "text")
+            return Member(archive, position, path, name_of(file[: -len(ending) - 1]), "text", ending.lower())
     return Member(archive, position, path, file, "other")
 
 
@@ -104,17 +106,19 @@ def folder_members(folder: str, columns: ColumnNames, is_named: Callable[[str], 
     """Yield a folder's files in the order of their paths, following links. A subfolder comes as `name/`.
 
     `is_named` tells the names that lines give. If one stands at the top, the lines' paths lead to their images, and
-    only the subfolders that they name are listed.
+    only the subfolders that they name are listed. Hidden files, and folders that we have written, come only if named.
     """
 
     def entries(path: str) -> list[str]:
         with os.scandir(path) as found:
-            return sorted(f"{entry.name}/" if entry.is_dir() else entry.name for entry in found)
+            usable = (entry for entry in found if entry.is_dir() or entry.is_file() or entry.is_symlink())
+            return sorted(f"{entry.name}/" if entry.is_dir() else entry.name for entry in usable)
 
     def walk(path: str, names: list[str], above: set[str]) -> Members:
         for name in names:
-            file, text = f"{folder}/{path}{name}", os.fsencode(path + name).decode(errors="replace")
-            if name.startswith(".") and not is_named(name_of(name) or name):
+            file, text = f"{folder}/{path}{name}", as_text(path + name)
+            is_foreign = name.startswith((".", "lost+found/")) or (name.endswith("/") and os.path.exists(file + STATE))
+            if is_foreign and not is_named(name_of(name) or name):
                 continue
             if not name.endswith("/"):
                 member = _file_member("", next(positions), text, columns)
@@ -218,7 +222,8 @@ def _table_members(archive: Archive, stream: Any, start: int, columns: ColumnNam
     if columns.key and not key:
         raise GbcError(f"{archive.file} has no column {columns.key!r}. Give `key_column` one of: {listed(leaves)}.")
     own_paths = [leaf for leaf in leaves if leaf.startswith(f"{image}.") and leaf.endswith(".path")]
-    naming = [name for name in (*(first_among(leaves, [name]) for name in PATH_COLUMNS), *own_paths, key) if name]
+    paths = [first_among(leaves, [name]) for name in PATH_COLUMNS]
+    naming = [name for name in dict.fromkeys([*paths, *own_paths, key]) if name]  # what can give a path, best first
     plain = [field.name for field in schema if is_plain(field.type)]
     row = 0
     for group in range(parquet.num_row_groups):
@@ -232,7 +237,7 @@ def _table_members(archive: Archive, stream: Any, start: int, columns: ColumnNam
             path = next(filter(None, cells.values()), f"{PurePosixPath(archive.name).stem}-{row}")
             name = name_of(path)
             own_key = cells[key].rpartition("/")[2] if key else ""
-            text = Member(archive.name, 2 * row + 1, f"{name}.json", name, "text", key=own_key or name)
+            text = Member(archive.name, 2 * row + 1, f"{name}.json", name, "text", "json", key=own_key or name)
             if plain and text.position > start:
                 yield text, partial(_fields_of, fields, number)
             if 2 * row + 2 > start:
@@ -261,6 +266,7 @@ def _name_in(row: dict[str, Any], leaf: str) -> str:
     for part in [leaf] if leaf in row else leaf.split("."):
         value = value.get(part) if isinstance(value, dict) else value
         value = next(iter(value), None) if isinstance(value, list) else value
+    value = int(value) if isinstance(value, float) and value.is_integer() else value  # pandas turns ids into floats
     return value.decode() if isinstance(value, bytes) else "" if value is None else str(value)
 
 

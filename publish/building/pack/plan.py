@@ -4,6 +4,7 @@ The plan is a temporary SQLite database, so the memory does not grow with the in
 with the process even if that is killed.
 """
 
+import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ import msgspec
 from card.report import Skipped
 from gbc_shards.native.release import DEFAULT_SPLIT
 from publish.building.pack.graph_checks import Findings
-from publish.building.pack.graph_file import parse_line, stored_split
+from publish.building.pack.graph_file import Line, parse_line, stored_split
 from publish.building.pack.index import Index, Sample
 from publish.building.pack.members import Member
 from publish.building.pack.names import name_of, path_parts, public_path
@@ -26,13 +27,14 @@ NEW, KNOWN, REMOVED, BAD = "new", "known", "removed", "bad"  # the states of a l
 _SETUP = """
 PRAGMA temp_store = FILE; PRAGMA journal_mode = OFF; PRAGMA cache_size = -32000; BEGIN;
 CREATE TABLE lines (
-    number INTEGER PRIMARY KEY, state TEXT, key TEXT, split TEXT, path TEXT, image INTEGER, problem TEXT, text BLOB
+    number INTEGER PRIMARY KEY, state TEXT, key TEXT, split TEXT, path TEXT, image INTEGER, text BLOB, problem TEXT
 );
 CREATE INDEX line_keys ON lines (key);
 """
 _KEY_BYTES = 1024
 _NOT_IN_KEY = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|val|test)(?![a-z])")  # as the Hub reads file names
+_PASSED_OVER = {KNOWN: "In the release already", REMOVED: "Left out, since `gbc-webmix edit` removed them"}
 _RENAMED = "Samples whose key begins with their folder or archive, since an earlier one has the same name"
 
 
@@ -53,50 +55,49 @@ class Plan:
 
     def add_line(self, number: int, text: bytes, sample: Sample | None = None) -> None:
         """Add a line of the file, or the one that stands for a sample of the source."""
+        key, selected = sample and sample.key, self._settings.selected
         try:
-            line = parse_line(
-                text, self._settings.columns._replace(key=None) if sample else self._settings.columns, names_only=True
-            )
+            line = parse_line(text, self._settings.columns, names_only=True)
+            key = line.key
+            split = selected.split(key) if selected and key else line.split or DEFAULT_SPLIT
+            if not split:
+                self.unselected += 1
+                return
+            key = self._free_key(line, sample)
         except LINE_FAULTS as error:
-            return self._insert_bad(number, sample and sample.key, error, sample and sample.member)
-        key, selected = line.key, self._settings.selected
-        split = selected.split(key) if selected and key else line.split or DEFAULT_SPLIT
-        if not split:
-            self.unselected += 1
+            self._insert_bad(number, key, error, sample and sample.member)
             return
-        first, first_path = self._first_with(key)
-        if first and not selected and "vertices" not in line.graph:
+        state, split = self._state_of(key), stored_split(split)
+        self.splits.add(split)
+        own = (sample.image, text) if sample and state != REMOVED else (None, None)
+        self.db.execute(
+            "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, NULL)", (number, state, key, split, line.path, *own)
+        )
+        if sample and sample.problem:
+            self._mark_bad(number, key, sample.problem, sample.member)
+
+    def _free_key(self, line: Line, sample: Sample | None) -> str:
+        """Return a key for the line that no earlier one has. Raises ValueError.
+
+        Graphs, selections and a `key_column` name their samples. Otherwise a name that repeats gets its place in front.
+        """
+        key, (first, first_path) = line.key, self._first_with(line.key)
+        if first and sample and self._settings.selected:  # it means one of the two, and we cannot tell which
+            self._mark_bad(first, key, f"{sample.member.place} has the same key: tell them apart with `key_column`")
+        elif first and not self._settings.selected and "vertices" not in line.graph:
             if sample and not self._settings.columns.key:
                 key = _key_with_place(key, sample.member)
             elif not line.has_own_key and line.path != first_path:
                 key = "-".join([*path_parts(public_path(line.path or ""))[:-1], key])
             first = self._first_with(key)[0]
         if not key.strip() or len(key.encode()) > _KEY_BYTES or _NOT_IN_KEY.search(key):
-            problem = f"it needs an img_path, or a key of up to {_KEY_BYTES} bytes on one line with no slash"
-            return self._insert_bad(number, key, problem, sample and sample.member)
-        if first and sample and selected:  # the selection means one of the two, and we cannot tell which
-            self._mark_bad(first, key, f"{sample.member.place} has the same key: tell them apart with `key_column`")
+            raise ValueError(f"it needs an img_path, or a key of up to {_KEY_BYTES} bytes on one line with no slash")
         if first:
             cause = "" if line.has_own_key else ", and without a `key` field that is the stem of img_path"
-            return self._insert_bad(
-                number, key, f"{self._unit} {first} has the same key{cause}", sample and sample.member
-            )
-        state = self._state_of(key)
+            raise ValueError(f"{self._unit} {first} has the same key{cause}")
         if key != line.key:
             self.findings.add(_RENAMED, key)
-        self.splits.add(split := stored_split(split))
-        row = (
-            number,
-            state,
-            key,
-            split,
-            line.path,
-            sample and sample.image,
-            text if sample and state != REMOVED else None,
-        )
-        self.db.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, NULL, ?)", row)
-        if sample and state == NEW and sample.problem:
-            self._mark_bad(number, key, sample.problem, sample.member)
+        return key
 
     def add_sample(self, number: int, sample: Sample) -> None:
         """Add a captioned image, as a line that has the sample's fields as its metadata."""
@@ -111,27 +112,24 @@ class Plan:
 
     def _insert_bad(self, number: int, key: str | None, problem: Exception | str, image: Member | None) -> None:
         bad = skipped_line(number, key or None, problem, image)
-        self.db.execute(
-            "INSERT INTO lines (number, state, key, problem) VALUES (?, ?, ?, ?)", (number, BAD, bad.key, bad.problem)
-        )
+        insert = "INSERT INTO lines (number, state, key, problem) VALUES (?, ?, ?, ?)"
+        self.db.execute(insert, (number, BAD, bad.key, bad.problem))
 
     def _mark_bad(self, number: int, key: str, problem: str, image: Member | None = None) -> None:
-        problem = skipped_line(number, key, problem, image).problem
-        self.db.execute(
-            "UPDATE lines SET state = ?, problem = ? WHERE number = ? AND state = ?", (BAD, problem, number, NEW)
-        )
+        """Give a line its problem, unless it has one or is not to be packed."""
+        update = "UPDATE lines SET state = ?, problem = ? WHERE number = ? AND state = ?"
+        self.db.execute(update, (BAD, skipped_line(number, key, problem, image).problem, number, NEW))
 
     def _new_lines(self) -> Iterator[tuple[int, str, str | None]]:
         return self.db.execute("SELECT number, key, path FROM lines WHERE state = ?", (NEW,))
 
     def wanted_names(self) -> Iterator[str]:
-        """Yield the names under which the new lines' images may stand, and the folders on the way as `name/`."""
-        last = None
+        """Yield the names that the new lines give, without those that the line before gave too."""
+        before: set[str] = set()
         for _, key, path in self._new_lines():
-            *folders, file = path_parts(path or key)
-            yield from {key, name_of(key), name_of(file)}
-            yield from (f"{folder}/" for folder in folders if folders != last)
-            last = folders
+            names = names_to_look_for(key, path)
+            yield from names - before
+            before = names
 
     def images_to_copy(self) -> Iterator[Member]:
         """Yield the new lines' images that cannot be read where they are, and have no copy yet."""
@@ -144,7 +142,8 @@ class Plan:
         index.prepare_lookups()
         # All lines go one way. Else one whose img_path is absent could get another's image, by a key like its name.
         goes_by_path = any(path and index.at_path(path) for _, _, path in self._new_lines())
-        for number, key, path in self._new_lines():
+        # Known lines take part, since one of them may lead to the image of a new line.
+        for number, key, path in self.db.execute("SELECT number, key, path FROM lines WHERE state != ?", (BAD,)):
             if path and self._root and ".." in path_parts(path):
                 self._mark_bad(number, key, "its img_path has `..`, by which it leaves the folder of images")
                 continue
@@ -181,36 +180,35 @@ class Plan:
     def check_lone_images(self) -> None:
         """Where most samples have two images, one that has a single image may lack its photo."""
         query = """
-            SELECT number, lines.key FROM lines JOIN images ON image = images.rowid
-            WHERE path IS NULL AND lone_ending = ?
+            SELECT number, lines.key, lone_ending FROM lines JOIN images ON image = images.rowid
+            WHERE path IS NULL AND lone_ending IN (SELECT value FROM json_each(?))
         """
-        for ending in self.index.doubtful_endings():
-            for number, key in self.db.execute(query, (ending,)):
-                problem = (
-                    f"its one image is a .{ending}, which elsewhere is one of two: name an ending with `image_column`"
-                )
-                self._mark_bad(number, key, problem)
+        for number, key, ending in self.db.execute(query, (json.dumps(self.index.doubtful_endings()),)):
+            problem = f"its one image is a .{ending}, which elsewhere is one of two"
+            self._mark_bad(number, key, f"{problem}: name an ending with `image_column`")
 
     def check_selection(self) -> None:
         """Add each selected key that the input lacks as a bad line. Those have the numbers below 0."""
         selected = self._settings.selected
         for number, key in enumerate(selected.listed() if selected else ()):
-            if (
-                not self.db.execute("SELECT 1 FROM lines WHERE key = ? LIMIT 1", (key,)).get
-                and self._state_of(key) == NEW
-            ):
+            is_absent = not self.db.execute("SELECT 1 FROM lines WHERE key = ? LIMIT 1", (key,)).get
+            if is_absent and self._state_of(key) == NEW:
                 self._insert_bad(-1 - number, key, f"the selection lists this key, but no {self._unit} has it", None)
 
     def count(self, state: str) -> int:
         return self.db.execute("SELECT count(*) FROM lines WHERE state = ?", (state,)).get
 
-    def first_key(self, state: str) -> str:
-        return self.db.execute("SELECT key FROM lines WHERE state = ? LIMIT 1", (state,)).get
+    def notes_on_old_lines(self) -> list[str]:
+        """Return a sentence on the known lines and one on the removed ones, if there are any."""
+        query = (
+            "SELECT state, count(*), key, min(number) FROM lines WHERE state IN (?, ?) GROUP BY state ORDER BY state"
+        )
+        rows = self.db.execute(query, (KNOWN, REMOVED))
+        return [f"{_PASSED_OVER[state]}: {count:,} of the samples, such as {key!r}." for state, count, key, _ in rows]
 
     def bad_lines(self, most: int) -> list[Skipped]:
-        query = (
-            "SELECT max(number, 0), key, problem FROM lines WHERE state = ? ORDER BY number < 0, abs(number) LIMIT ?"
-        )
+        order = "ORDER BY number < 0, abs(number)"
+        query = f"SELECT max(number, 0), key, problem FROM lines WHERE state = ? {order} LIMIT ?"
         return [Skipped(*row) for row in self.db.execute(query, (BAD, most))]
 
     def texts(self, state: str) -> Iterator[tuple[int, bytes]]:
@@ -225,6 +223,12 @@ class Plan:
         return [
             PlannedLine(n, key, split, texts[n], image and self.index.image(image)) for n, key, split, image in rows
         ]
+
+
+def names_to_look_for(key: str, path: str | None) -> set[str]:
+    """Return the names under which a line's image may stand, and the folders on its way as `name/`."""
+    *folders, file = path_parts(path or key)
+    return {key, name_of(key), name_of(file), *(f"{folder}/" for folder in folders)}
 
 
 def _key_with_place(key: str, member: Member) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -180,7 +181,7 @@ def read_line(planned: PlannedLine, settings: PackSettings) -> Line:
     return line
 
 
-def caption_graph(line: Line, columns: ColumnNames, size: Size) -> Plain:
+def caption_graph(line: Line, columns: ColumnNames, size: Sequence[int]) -> Plain:
     """Make a graph of one vertex: the whole image, with each of the line's captions as a short one."""
     captions, url = _take_captions(line, columns.captions), line.meta.get("url")
     box = dict(zip(BOX_FIELDS, (0.0, 0.0, 1.0, 1.0, None), strict=True))

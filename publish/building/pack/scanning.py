@@ -6,7 +6,6 @@ mended input reads only the stretches that hold a newly wanted image.
 
 import hashlib
 import os
-from array import array
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +19,6 @@ import numpy as np
 import zstandard
 
 from gbc_shards import limits
-from gbc_shards.errors import OVER_LIMIT, DataError
 from gbc_shards.jobs.journal import Journal
 from gbc_shards.jobs.tasks import Task, results_in_order
 from gbc_shards.keys import folded
@@ -38,12 +36,13 @@ _WANTED = "wanted"  # the piece with the hashes of the wanted names
 class Stretch(msgspec.Struct):
     """What a part of a source holds."""
 
+    archive: str
     members: list[Member] = []  # the wanted ones
     passed_over: list[int] = []  # the hashes of the others' names
     tops: set[str] = set()  # the folders at its top, with "" for the top itself if images stand there
     endings: dict[str, int] = {}  # how many files have each
     example: str | None = None  # the name of any image
-    taken_bytes: int = 0  # of texts and copies
+    size: int = 0  # of its members
     following: int | None = None  # where the next stretch begins
 
 
@@ -55,7 +54,7 @@ class Names:
 
     @classmethod
     def of(cls, names: Iterable[str]) -> "Names":
-        return cls(np.sort(np.frombuffer(array("q", map(_hash, names)), np.int64)).tobytes())
+        return cls(np.sort(np.fromiter(map(_hash, names), np.int64)).tobytes())
 
     def has(self, name: str) -> bool:
         return self.has_hash(_hash(name))
@@ -109,8 +108,7 @@ class Scan:
         """Return the stretches compressed, since one archive may hold all the samples."""
         hashes = self.journal.piece(_WANTED, bytes | None)  # type: ignore[arg-type]
         wanted = None if hashes is None else Names(hashes)
-        room = max(limits.IMAGE_BYTES, limits.INFLATION * archive.stat.size)
-        stretches, members = [], None
+        stretches, members, size = [], None, 0
         start: int | None = 0
         while start is not None:
             piece = f"{_stamp(archive)}-{self.reads_texts:d}-{start}"
@@ -119,8 +117,8 @@ class Scan:
                 members = None  # they would go on from an earlier position
             else:
                 members = members or self._members(archive, start, wanted)
-                stretch = self._read_stretch(archive, members, wanted, piece, room)
-            room -= stretch.taken_bytes if archive.name else 0
+                stretch = self._read_stretch(archive, members, wanted, piece, size)
+            size += stretch.size
             start, stretch.passed_over = stretch.following, []
             stretches.append(zstandard.compress(msgspec.msgpack.encode(stretch), 1))
         return stretches
@@ -141,11 +139,13 @@ class Scan:
             return None
         return stretch
 
-    def _read_stretch(self, archive: Archive, members: Members, wanted: Names | None, piece: str, room: int) -> Stretch:
+    def _read_stretch(
+        self, archive: Archive, members: Members, wanted: Names | None, piece: str, size_before: int
+    ) -> Stretch:
         """Take members until the stretch is full. Its copies go into one file, end to end."""
-        stretch, endings, output = Stretch(), Counter[str](), self.journal.output
+        stretch, endings, output = Stretch(archive.name), Counter[str](), self.journal.output
         copies, copies_path, stamp = None, self.journal.piece_path(f"{piece}.images"), _stamp(archive)
-        size = text_size = 0
+        text_size = 0
         with reporting_write_errors(output.root), ExitStack() as files:
             for count, (member, read) in enumerate(members, 1):
                 _note(member, stretch, endings)
@@ -155,10 +155,6 @@ class Scan:
                     member.stamp = stamp
                     content = self._content(archive, member, read)
                     stretch.members.append(member)
-                    stretch.taken_bytes += len(content)
-                    if stretch.taken_bytes > room:
-                        problem = f"it inflates past the limit of {limits.INFLATION} times its size"
-                        raise DataError(problem, OVER_LIMIT, archive.file)
                     if member.kind == "text":
                         member.text, text_size = content, text_size + len(content)
                     elif content:
@@ -169,8 +165,10 @@ class Scan:
                         copies.write(content)
                 elif wanted and archive.name:
                     stretch.passed_over += map(_hash, _names_of(member))
-                size += member.size
-                if size >= STRETCH_BYTES or text_size >= _STRETCH_TEXT_BYTES or count == _STRETCH_MEMBERS:
+                stretch.size += member.size
+                if archive.name:
+                    limits.check_inflation(size_before + stretch.size, archive.stat.size, archive.file)
+                if stretch.size >= STRETCH_BYTES or text_size >= _STRETCH_TEXT_BYTES or count == _STRETCH_MEMBERS:
                     stretch.following = member.position
                     break
         stretch.endings = endings
