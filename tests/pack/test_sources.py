@@ -48,7 +48,9 @@ def test_a_folder_as_img2dataset_leaves_it_with_the_release_inside(tmp_path):
     pq.write_table(pa.table({"key": ["0"], "caption": ["One."]}), folder / "00000.parquet")
     (folder / "00000" / "loop").symlink_to(folder)
     os.mkfifo(folder / "00000" / "pipe.jpg")
-    pack(folder, out := folder / "release", workers=1)
+    (folder / "README.txt").write_text("Mine.")
+    (note,) = pack(folder, out := folder / "release", workers=1).notes
+    assert note.endswith("their folder has no image: 1, first in 'README.txt'.")
     assert captions(out) == {"0": "One."}
     assert not pack(folder, out, workers=1).is_new
     (folder / "00000" / "0.txt").write_text("Two.")

@@ -19,6 +19,7 @@ from gbc_shards.json_files import decode_json
 from gbc_shards.keys import folded
 from gbc_shards.values import check_nesting
 from publish.building.pack.columns import ColumnNames, first_among, listed
+from publish.building.pack.graph_checks import Findings
 from publish.building.pack.members import Member
 from publish.building.pack.names import ABSOLUTE, name_of, path_parts, public_path
 from publish.building.pack.scanning import Stretch, address
@@ -28,6 +29,7 @@ CREATE TABLE members (sample TEXT, member BLOB);
 CREATE TABLE images (key TEXT, name TEXT, folders TEXT, archive TEXT, address TEXT, lone_ending TEXT, member BLOB);
 """
 _MOST_CANDIDATES = 64  # images of one name that are compared; a line that fits more is ambiguous
+_STRAY_TEXTS = "Texts that were passed over, since their folder has no image"
 _encode, _decode = msgspec.msgpack.encode, msgspec.msgpack.Decoder(Member).decode
 
 
@@ -44,8 +46,8 @@ class Sample(NamedTuple):
 class Index:
     """The images of a source. `root` is the local folder, if that is the source."""
 
-    def __init__(self, db: apsw.Connection, columns: ColumnNames, root: str) -> None:
-        self._db, self._columns, self._root = db, columns, path_parts(root)
+    def __init__(self, db: apsw.Connection, columns: ColumnNames, root: str, findings: Findings) -> None:
+        self._db, self._columns, self._root, self._findings = db, columns, path_parts(root), findings
         self._tops: set[str] = set()
         self._archives: set[str] = set()  # their names, without folders and endings
         self._folders_with_images: set[str] = set()  # of a local folder
@@ -71,7 +73,7 @@ class Index:
                 self._db.execute("DELETE FROM members")
 
     def _samples(self, group: list[Member]) -> Iterator[Sample]:
-        """A group is one sample, as in WebDataset, unless an image such as `a.1.jpg` has its own `a.1.txt`."""
+        """Yield a group as one sample, as in WebDataset; but an `a.1.jpg` with its own `a.1.txt` is another."""
         texts, images, stem = defaultdict(list), defaultdict(list), group[0].name.partition(".")[0]
         for member in group:
             if member.kind == "text":
@@ -81,12 +83,15 @@ class Index:
                 images[member.name if member.name in texts or member.row else stem].append(member)
         for name, own in images.items():
             yield self._sample(name, own, texts[name])
-        # A folder without images, such as the one above img2dataset's shards, may hold any other files.
-        if group[0].archive or group[0].folder in self._folders_with_images:
-            for name in () if stem in images else sorted(texts.keys() - images.keys()):
+        first = group[0]
+        for name in () if stem in images else sorted(texts.keys() - images.keys()):
+            if first.archive or first.folder in self._folders_with_images:
                 yield self._sample(name, [], texts[name])
+            elif first.ending != "json":  # img2dataset leaves those beside its folders
+                self._findings.add(_STRAY_TEXTS, first.path)
 
     def _sample(self, name: str, images: list[Member], texts: list[Member]) -> Sample:
+        """Index the images of one sample, and read its texts."""
         endings = ["" if image.row else image.file_name[len(name) + 1 :].lower() for image in images]
         is_main = ["." not in ending for ending in endings]  # as `a.jpg` is beside `a.mask.png`
         for ending, main in zip(endings, is_main, strict=True):
@@ -94,17 +99,14 @@ class Index:
         chosen = (self._columns.image or "").lower().lstrip(".")
         if chosen and chosen in endings:
             images, endings = [image for image, ending in zip(images, endings, strict=True) if ending == chosen], [""]
-        first = (images or texts)[0]
-        fields, problem = _fields(texts)
+        first, (fields, problem) = (images or texts)[0], _fields(texts)
         key = first.key or (unquote(name) if first.archive else name)
-        if self._columns.key and not first.row:
-            stated = fields.get(first_among(fields, [self._columns.key]) or "")
+        if (column := self._columns.key) and not first.row:
+            stated = fields.get(first_among(fields, [column]) or column)
             if isinstance(stated, str | int) and str(stated).strip():
                 key = str(stated).strip()
-            else:
-                problem = (
-                    problem or f"it has no {self._columns.key!r} for `key_column`, only {listed(fields) or 'its name'}"
-                )
+            elif not problem:
+                problem = f"it has no {column!r} for `key_column`, only {listed(fields) or 'its name'}"
         numbers = [self._insert(key, image, endings[0] if len(images) == 1 else "") for image in images]
         if len(images) != 1:
             problem = _ambiguity(*images[:2]) if images else "no image has its name"
@@ -166,7 +168,7 @@ class Index:
         return (found if is_stated else {}) or self.at_path(key)
 
     def _select(self, condition: str, values: list[str], file: str) -> dict[int, Member]:
-        """Those who write archives often encode the images anew, so there the ending may differ."""
+        """Return the images of a file's name. Archives often hold them encoded anew, so there the ending may differ."""
         name = name_of(file)
         query = f"SELECT rowid, member FROM images WHERE name = ? AND {condition} LIMIT {_MOST_CANDIDATES}"
         found = {number: _decode(member) for number, member in self._db.execute(query, (folded(name), *values))}

@@ -76,6 +76,7 @@ class Member(msgspec.Struct, array_like=True, gc=False):
 
     @property
     def row(self) -> int | None:
+        """The number of its row from 1, if it is of a table. Row n has the positions 2n - 1 and 2n."""
         return None if self.key is None else (self.position + 1) // 2
 
     @property
@@ -161,7 +162,7 @@ def reporting_damage(file: Location) -> Iterator[None]:
 
 
 def _tar_members(archive: Archive, stream: Any, at: int, columns: ColumnNames) -> Members:
-    """Not by `tarfile`, which takes a tar that is cut short for a whole one, and keeps every header in memory."""
+    """Yield a tar's files. `tarfile` would take a tar that is cut short for a whole one, and keep every header."""
     is_compressed = archive.name.lower().endswith(COMPRESSED)
     stream = gzip.GzipFile(fileobj=stream) if is_compressed else stream
     in_place = os.fsencode(str(archive.file)) if archive.file.local_path and not is_compressed else b""
@@ -211,7 +212,7 @@ def _octal(field: bytes) -> int:
 
 
 def _table_members(archive: Archive, stream: Any, start: int, columns: ColumnNames) -> Members:
-    """A row group's names are read first, and its other columns only once one of its members is."""
+    """Yield a table's rows as members. Only their names are read, until one of a row group is asked for."""
     parquet = pq.ParquetFile(stream, pre_buffer=False, buffer_size=_REQUEST_BYTES)
     schema = parquet.schema_arrow
     if len(set(schema.names)) < len(schema.names):
@@ -238,13 +239,11 @@ def _table_members(archive: Archive, stream: Any, start: int, columns: ColumnNam
             name = name_of(path)
             own_key = cells[key].rpartition("/")[2] if key else ""
             text = Member(archive.name, 2 * row + 1, f"{name}.json", name, "text", "json", key=own_key or name)
+            picture = Member(archive.name, 2 * row + 2, path, name, "image", key=text.key)
             if plain and text.position > start:
                 yield text, partial(_fields_of, fields, number)
-            if 2 * row + 2 > start:
-                yield (
-                    Member(archive.name, 2 * row + 2, path, name, "image", key=text.key),
-                    partial(_image_of, images, number),
-                )
+            if picture.position > start:
+                yield picture, partial(_image_of, images, number)
             row += 1
 
 
@@ -263,7 +262,7 @@ class _Rows:
 def _name_in(row: dict[str, Any], leaf: str) -> str:
     """Return the text in a leaf column, such as `image.path`, of a row. A list gives its first item."""
     value: Any = row
-    for part in [leaf] if leaf in row else leaf.split("."):
+    for part in [leaf] if leaf in row else re.sub(r"\.list\.\w+", "", leaf).split("."):
         value = value.get(part) if isinstance(value, dict) else value
         value = next(iter(value), None) if isinstance(value, list) else value
     value = int(value) if isinstance(value, float) and value.is_integer() else value  # pandas turns ids into floats
@@ -271,7 +270,7 @@ def _name_in(row: dict[str, Any], leaf: str) -> str:
 
 
 def _fields_of(rows: _Rows, number: int) -> bytes:
-    """A struct named `json` is a tar's `.json`, as the Hub converts it, so its fields stand beside the others."""
+    """Return a row as JSON. A struct `json` is a tar's `.json`, as the Hub converts it, so its fields move up."""
     row = rows.at(number)
     inner = row.pop("json") if isinstance(row.get("json"), dict) else {}
     return msgspec.json.encode(inner | row)

@@ -43,15 +43,15 @@ class Plan:
 
     def __init__(self, settings: PackSettings, unit: str, root: str, state_of: Callable[[str], str]) -> None:
         self._settings, self._unit, self._root, self._state_of = settings, unit, root, state_of
-        self.db = apsw.Connection("")
-        self.db.execute(_SETUP).fetchall()
-        self.index = Index(self.db, settings.columns, root)
+        self._db = apsw.Connection("")
+        self._db.execute(_SETUP).fetchall()
         self.findings = Findings()
+        self.index = Index(self._db, settings.columns, root, self.findings)
         self.splits: set[str] = set()
         self.unselected = 0
 
     def close(self) -> None:
-        self.db.close()
+        self._db.close()
 
     def add_line(self, number: int, text: bytes, sample: Sample | None = None) -> None:
         """Add a line of the file, or the one that stands for a sample of the source."""
@@ -70,7 +70,7 @@ class Plan:
         state, split = self._state_of(key), stored_split(split)
         self.splits.add(split)
         own = (sample.image, text) if sample and state != REMOVED else (None, None)
-        self.db.execute(
+        self._db.execute(
             "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, NULL)", (number, state, key, split, line.path, *own)
         )
         if sample and sample.problem:
@@ -108,20 +108,20 @@ class Plan:
 
     def _first_with(self, key: str) -> tuple[int, str | None]:
         query = "SELECT number, path FROM lines WHERE key = ? AND split NOT NULL LIMIT 1"
-        return self.db.execute(query, (key,)).fetchone() or (0, None)
+        return self._db.execute(query, (key,)).fetchone() or (0, None)
 
     def _insert_bad(self, number: int, key: str | None, problem: Exception | str, image: Member | None) -> None:
         bad = skipped_line(number, key or None, problem, image)
         insert = "INSERT INTO lines (number, state, key, problem) VALUES (?, ?, ?, ?)"
-        self.db.execute(insert, (number, BAD, bad.key, bad.problem))
+        self._db.execute(insert, (number, BAD, bad.key, bad.problem))
 
     def _mark_bad(self, number: int, key: str, problem: str, image: Member | None = None) -> None:
         """Give a line its problem, unless it has one or is not to be packed."""
         update = "UPDATE lines SET state = ?, problem = ? WHERE number = ? AND state = ?"
-        self.db.execute(update, (BAD, skipped_line(number, key, problem, image).problem, number, NEW))
+        self._db.execute(update, (BAD, skipped_line(number, key, problem, image).problem, number, NEW))
 
     def _new_lines(self) -> Iterator[tuple[int, str, str | None]]:
-        return self.db.execute("SELECT number, key, path FROM lines WHERE state = ?", (NEW,))
+        return self._db.execute("SELECT number, key, path FROM lines WHERE state = ?", (NEW,))
 
     def wanted_names(self) -> Iterator[str]:
         """Yield the names that the new lines give, without those that the line before gave too."""
@@ -133,7 +133,7 @@ class Plan:
 
     def images_to_copy(self) -> Iterator[Member]:
         """Yield the new lines' images that cannot be read where they are, and have no copy yet."""
-        numbers = self.db.execute("SELECT image FROM lines WHERE state = ?", (NEW,))
+        numbers = self._db.execute("SELECT image FROM lines WHERE state = ?", (NEW,))
         return (image for (number,) in numbers if not (image := self.index.image(number)).file)
 
     def find_images(self) -> None:
@@ -143,7 +143,7 @@ class Plan:
         # All lines go one way. Else one whose img_path is absent could get another's image, by a key like its name.
         goes_by_path = any(path and index.at_path(path) for _, _, path in self._new_lines())
         # Known lines take part, since one of them may lead to the image of a new line.
-        for number, key, path in self.db.execute("SELECT number, key, path FROM lines WHERE state != ?", (BAD,)):
+        for number, key, path in self._db.execute("SELECT number, key, path FROM lines WHERE state != ?", (BAD,)):
             if path and self._root and ".." in path_parts(path):
                 self._mark_bad(number, key, "its img_path has `..`, by which it leaves the folder of images")
                 continue
@@ -152,7 +152,7 @@ class Plan:
             if len(found) > 1 and self._settings.columns.key:
                 path, found = None, index.with_key(key) or found
             if len(found) == 1:
-                self.db.execute("UPDATE lines SET image = ?, path = ? WHERE number = ?", (*found, path, number))
+                self._db.execute("UPDATE lines SET image = ?, path = ? WHERE number = ?", (*found, path, number))
             else:
                 self._mark_bad(number, key, index.explain(path or key, found))
             found_one, ambiguous = found_one + (len(found) == 1), ambiguous + (len(found) > 1)
@@ -162,13 +162,13 @@ class Plan:
         self._check_shared_images()
 
     def _check_shared_images(self) -> None:
-        """Of two lines that lead to one image by names such as `train/1.jpg` and `val/1.jpg`, one at most is right."""
+        """Mark the lines that lead to one image by names such as `train/1.jpg` and `val/1.jpg`: one at most is right."""
         query = """
             SELECT image, number, key, coalesce(path, key) FROM lines WHERE image IN
             (SELECT image FROM lines WHERE image NOT NULL GROUP BY image HAVING count(DISTINCT coalesce(path, key)) > 1)
             ORDER BY image, number
         """
-        for image, group in groupby(self.db.execute(query), itemgetter(0)):
+        for image, group in groupby(self._db.execute(query), itemgetter(0)):
             lines, own_path = list(group), self.index.image(image).path
             others = list(islice({path: number for _, number, _, path in reversed(lines)}.items(), 16))
             for _, number, key, path in lines:
@@ -178,12 +178,12 @@ class Plan:
                     self._mark_bad(number, key, f"{problem}: give `images` a folder above")
 
     def check_lone_images(self) -> None:
-        """Where most samples have two images, one that has a single image may lack its photo."""
+        """Mark the samples whose single image is of a kind that mostly stands beside another: they lack their photo."""
         query = """
             SELECT number, lines.key, lone_ending FROM lines JOIN images ON image = images.rowid
             WHERE path IS NULL AND lone_ending IN (SELECT value FROM json_each(?))
         """
-        for number, key, ending in self.db.execute(query, (json.dumps(self.index.doubtful_endings()),)):
+        for number, key, ending in self._db.execute(query, (json.dumps(self.index.doubtful_endings()),)):
             problem = f"its one image is a .{ending}, which elsewhere is one of two"
             self._mark_bad(number, key, f"{problem}: name an ending with `image_column`")
 
@@ -191,35 +191,35 @@ class Plan:
         """Add each selected key that the input lacks as a bad line. Those have the numbers below 0."""
         selected = self._settings.selected
         for number, key in enumerate(selected.listed() if selected else ()):
-            is_absent = not self.db.execute("SELECT 1 FROM lines WHERE key = ? LIMIT 1", (key,)).get
+            is_absent = not self._db.execute("SELECT 1 FROM lines WHERE key = ? LIMIT 1", (key,)).get
             if is_absent and self._state_of(key) == NEW:
                 self._insert_bad(-1 - number, key, f"the selection lists this key, but no {self._unit} has it", None)
 
     def count(self, state: str) -> int:
-        return self.db.execute("SELECT count(*) FROM lines WHERE state = ?", (state,)).get
+        return self._db.execute("SELECT count(*) FROM lines WHERE state = ?", (state,)).get
 
     def notes_on_old_lines(self) -> list[str]:
         """Return a sentence on the known lines and one on the removed ones, if there are any."""
         query = (
             "SELECT state, count(*), key, min(number) FROM lines WHERE state IN (?, ?) GROUP BY state ORDER BY state"
         )
-        rows = self.db.execute(query, (KNOWN, REMOVED))
+        rows = self._db.execute(query, (KNOWN, REMOVED))
         return [f"{_PASSED_OVER[state]}: {count:,} of the samples, such as {key!r}." for state, count, key, _ in rows]
 
     def bad_lines(self, most: int) -> list[Skipped]:
         order = "ORDER BY number < 0, abs(number)"
         query = f"SELECT max(number, 0), key, problem FROM lines WHERE state = ? {order} LIMIT ?"
-        return [Skipped(*row) for row in self.db.execute(query, (BAD, most))]
+        return [Skipped(*row) for row in self._db.execute(query, (BAD, most))]
 
     def texts(self, state: str) -> Iterator[tuple[int, bytes]]:
         """Yield the lines that stand for the source's samples."""
-        return self.db.execute("SELECT number, text FROM lines WHERE state = ?", (state,))
+        return self._db.execute("SELECT number, text FROM lines WHERE state = ?", (state,))
 
     def planned(self, lines: list[tuple[int, bytes]], state: str) -> list[PlannedLine]:
         """Return those of some numbered lines that are in that state."""
         texts = dict(lines)
         query = "SELECT number, key, split, image FROM lines WHERE number BETWEEN ? AND ? AND state = ?"
-        rows = self.db.execute(query, (lines[0][0], lines[-1][0], state))
+        rows = self._db.execute(query, (lines[0][0], lines[-1][0], state))
         return [
             PlannedLine(n, key, split, texts[n], image and self.index.image(image)) for n, key, split, image in rows
         ]
@@ -244,6 +244,6 @@ def _names(path: str) -> list[str]:
 
 
 def _differ_in_one_name(path: str, other: str) -> bool:
-    """Paths that differ more may well be one file on two machines."""
+    """Whether two paths differ in just one name. Those that differ more may well be one file on two machines."""
     names, other_names = _names(path), _names(other)
     return len(names) == len(other_names) and sum(map(str.__ne__, names, other_names)) == 1

@@ -78,7 +78,7 @@ def is_wanted(member: Member, wanted: Names) -> bool:
 
 
 def _names_of(member: Member) -> set[str]:
-    """A file of another kind is taken for an image only where a line gives its whole name."""
+    """Return the names by which a member can be wanted. One of another kind counts only by its whole name."""
     if member.kind == "other":
         return {member.name, address(member)} - {""}
     stem = member.name.partition(".")[0]
@@ -144,26 +144,24 @@ class Scan:
     ) -> Stretch:
         """Take members until the stretch is full. Its copies go into one file, end to end."""
         stretch, endings, output = Stretch(archive.name), Counter[str](), self.journal.output
-        copies, copies_path, stamp = None, self.journal.piece_path(f"{piece}.images"), _stamp(archive)
-        text_size = 0
+        copies_path, stamp = self.journal.piece_path(f"{piece}.images"), _stamp(archive)
+        copies, text_size = None, 0
         with reporting_write_errors(output.root), ExitStack() as files:
             for count, (member, read) in enumerate(members, 1):
                 _note(member, stretch, endings)
-                if member.kind == "text" and not self.reads_texts:
-                    pass
-                elif is_wanted(member, wanted) if wanted else member.kind != "other":
+                is_of_use = self.reads_texts or member.kind != "text"
+                if is_of_use and (is_wanted(member, wanted) if wanted else member.kind != "other"):
                     member.stamp = stamp
                     content = self._content(archive, member, read)
                     stretch.members.append(member)
                     if member.kind == "text":
                         member.text, text_size = content, text_size + len(content)
                     elif content:
-                        copies = copies or files.enter_context(
-                            files.enter_context(output.staged(copies_path)).open("wb")
-                        )
+                        if not copies:
+                            copies = files.enter_context(files.enter_context(output.staged(copies_path)).open("wb"))
                         member.file, member.offset = copies_path.encode(), copies.tell()
                         copies.write(content)
-                elif wanted and archive.name:
+                elif is_of_use and wanted and archive.name:
                     stretch.passed_over += map(_hash, _names_of(member))
                 stretch.size += member.size
                 if archive.name:
