@@ -120,7 +120,7 @@ def check_graph(graph: Plain, key: str) -> Findings:
     try:
         checked = msgspec.convert(graph, _Graph)
     except msgspec.ValidationError:
-        _fill_in_vertices(graph["vertices"])
+        _fill_in_vertices(graph.get("vertices"))
         checked = msgspec.convert(graph, _Graph)
     vertices, findings = checked.vertices, Findings()
     if len({vertex.vertex_id for vertex in vertices}) < len(vertices):

@@ -190,8 +190,8 @@ class PackInput:
         skipped.sort(key=lambda bad: (not bad.line, bad.line))
         notes = plan.notes_on_old_lines()
         if not notes and not any(summary.rows for summary in summaries):
-            cause = self._describe(skipped[0]) if skipped else f"{self.name}: there is no sample to pack"
-            raise GbcError(f"{cause}. {self._what_is_there(plan)}")
+            cause = f"{self._describe(skipped[0])}. " if skipped else f"{self.name}: "
+            raise GbcError(f"{cause}There is no sample to pack. {self._what_is_there(plan)}")
         bad = plan.count(BAD) + sum(len(summary.bad) for summary in summaries)
         if bad > _LISTED_BAD_LINES:
             skipped[_LISTED_BAD_LINES:] = [Skipped(0, None, f"{bad - _LISTED_BAD_LINES:,} more lines are not listed")]
@@ -210,7 +210,8 @@ class PackInput:
             with suppress(*LINE_FAULTS):
                 pack_line(journal, self.settings, line, PieceSummary(""))
                 return GbcError(f"{self._describe(bad)}. Mend it, or add `skip_bad=True` to go on without it.")
-        return GbcError(f"{self._describe(bad)}. {'Mend it.' if self.existing else self._what_is_there(plan)}")
+        remedy = "Mend it." if self.existing else f"No other sample was seen to pack. {self._what_is_there(plan)}"
+        return GbcError(f"{self._describe(bad)}. {remedy}")
 
     def _describe(self, bad: Skipped) -> str:
         place = f"{self.name}, {self._unit} {bad.line}" if bad.line else self.name
@@ -223,7 +224,7 @@ class PackInput:
             return f"The selection lists none of the other {plan.unselected:,} keys, so check that it is of this input."
         if not endings:
             return "Check the input."
-        found = f"No sample that was tried can be packed. {redacted(self._source)} holds {contents_in_words(endings)}."
+        found = f"{redacted(self._source)} holds {contents_in_words(endings)}."
         if not plan.index.example:
             return f"{found} Unpack other kinds of archive, or name the images' ending with `image_column`."
         if self._folder and not self._file and ".txt" not in endings and endings.keys() & {*TABLE_KINDS, ".json"}:

@@ -162,7 +162,7 @@ class Plan:
         self._check_shared_images()
 
     def _check_shared_images(self) -> None:
-        """Mark the lines that lead to one image by names such as `train/1.jpg` and `val/1.jpg`: one at most is right."""
+        """Mark the lines that lead to one image by names like `train/1.jpg` and `val/1.jpg`: one at most is right."""
         query = """
             SELECT image, number, key, coalesce(path, key) FROM lines WHERE image IN
             (SELECT image FROM lines WHERE image NOT NULL GROUP BY image HAVING count(DISTINCT coalesce(path, key)) > 1)

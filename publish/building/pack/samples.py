@@ -31,7 +31,7 @@ from publish.building.pack.names import public_path
 from publish.building.pack.scanning import read_image
 from publish.selection.selected import Selected, load_selected
 
-LINE_FAULTS = (ValueError, OverflowError, OSError, DataError)
+LINE_FAULTS = (ValueError, OverflowError, OSError, DataError, msgspec.DecodeError)
 _PIECE_VERSION = 5  # raise it when the same input would give another piece
 _PROBLEM_LENGTH, _KEY_LENGTH = 600, 1024
 

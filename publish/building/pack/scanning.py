@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from urllib.parse import unquote
 
 import msgspec
@@ -49,12 +50,14 @@ class Stretch(msgspec.Struct):
 class Names:
     """A set of millions of names, in any letter case, as their sorted hashes. A false match costs only a copy."""
 
-    def __init__(self, hashes: bytes) -> None:
-        self.hashes, self._ordered = hashes, memoryview(hashes).cast("q")
+    def __init__(self, hashes: np.ndarray) -> None:
+        self.hashes, self._ordered = hashes, hashes.data
 
     @classmethod
     def of(cls, names: Iterable[str]) -> "Names":
-        return cls(np.sort(np.fromiter(map(_hash, names), np.int64)).tobytes())
+        hashes = np.fromiter(chain([0], map(_hash, names)), np.int64)  # never empty, so that its file can be mapped
+        hashes.sort()
+        return cls(hashes)
 
     def has(self, name: str) -> bool:
         return self.has_hash(_hash(name))
@@ -98,16 +101,21 @@ class Scan:
         self, archives: list[Archive], wanted: Names | None, workers: int | None, progress: bool
     ) -> Iterator[Stretch]:
         """Yield the stretches in order, with the members that have one of the wanted names, or with all."""
-        self.journal.save_piece(_WANTED, wanted and wanted.hashes)
-        tasks = [Task(partial(self._read_archive, archive), archive.file, archive.stat.size) for archive in archives]
+        if wanted:
+            self.journal.output.write(self.journal.piece_path(_WANTED), wanted.hashes.tobytes())
+        read = self._read_wanted if wanted else partial(self._read_archive, wanted=None)
+        tasks = [Task(partial(read, archive), archive.file, archive.stat.size) for archive in archives]
         with results_in_order(tasks, workers, progress and bool(archives[0].name), unit="B") as results:
             for stretches in results:
                 yield from (msgspec.msgpack.decode(zstandard.decompress(part), type=Stretch) for part in stretches)
 
-    def _read_archive(self, archive: Archive) -> list[bytes]:
-        """Return the stretches compressed, since one archive may hold all the samples."""
-        hashes = self.journal.piece(_WANTED, bytes | None)  # type: ignore[arg-type]
-        wanted = None if hashes is None else Names(hashes)
+    def _read_wanted(self, archive: Archive) -> list[bytes]:
+        """Read an archive for the wanted names. Their file is mapped, so that all workers share one copy."""
+        with (self.journal.output.root / self.journal.piece_path(_WANTED)).on_disk() as file:
+            return self._read_archive(archive, Names(np.memmap(file, np.int64, "r")))
+
+    def _read_archive(self, archive: Archive, wanted: Names | None) -> list[bytes]:
+        """Return an archive's stretches, compressed, since one archive may hold all the samples."""
         stretches, members, size = [], None, 0
         start: int | None = 0
         while start is not None:

@@ -39,8 +39,8 @@ def find_archives(source: str, columns: ColumnNames, wanted: Names | None, **acc
     # Parquet files beside tars are passed over: img2dataset keeps its metadata so.
     names = [path for path in paths if path.lower().endswith(TARS)] or list(filter(is_parquet, paths))
     if not names and not as_folder:
-        for_files = "Plain image files must be in a local folder."
-        remedy = for_files if wanted else "To pack a file of graphs or captions, add `images`."
+        remedy = "For plain image files, name their local folder."
+        remedy += "" if wanted else " To pack a file of graphs or captions, add `images`."
         there = contents_in_words(Counter(os.path.splitext(path)[1] for path in paths))
         raise GbcError(f"{redacted(source)}: found no .tar, .tar.gz or .parquet file, but {there}. {remedy}")
     if names and is_parquet(names[0]):
