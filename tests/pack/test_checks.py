@@ -12,6 +12,7 @@ import gbc_webmix
 from gbc_shards import limits
 from gbc_webmix import GbcError, edit, pack
 from publish.building.pack import input as pack_input
+from publish.building.pack import release_files
 from tests.support import data
 from tests.support.data import graph, vertex
 from tests.support.packing import graph_line, pack_lines, write_lines, write_source
@@ -112,6 +113,12 @@ def test_the_report_lists_only_so_many_bad_lines(tmp_path, out, monkeypatch):
     done = pack(lines, out, write_source(tmp_path / "images", {"a.png": data.picture()}), skip_bad=True, workers=1)
     assert done.skipped == 5
     assert [bad.key or bad.problem for bad in done.report.skipped] == ["b", "c", "3 more lines are not listed"]
+
+
+def test_more_sets_than_the_report_can_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(release_files, "_MOST_SETS", 1)
+    with pytest.raises(GbcError, match="`set` has more than the limit of 1 values"):
+        pack_lines(tmp_path, [graph_line(key=key, meta={"set": key}) for key in "ab"])
 
 
 def size_of(folder):

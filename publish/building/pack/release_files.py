@@ -26,6 +26,7 @@ from publish.building.pack.scanning import read_image
 from publish.building.shards import Contents, NewShard, ShardBuilder, remove_shards
 
 COMMAND = "pack"
+_MOST_SETS = 10_000
 
 
 class _Run(NamedTuple):
@@ -63,7 +64,7 @@ def write_release(
     journal: Journal, shards: Shards, identity: str, settings: PackSettings, workers: int | None, progress: bool
 ) -> None:
     """Write all but the report. The variant stays hidden until its journal is finished."""
-    encoding = settings.encoding
+    encoding, splits_with_sets = settings.encoding, _splits_with_sets(shards)
     made = msgspec.to_builtins(Provenance(1, identity, encoding.libraries() if encoding else {}, repaired=True))
     new_shards, headers, digest = [], dict[str, Any](), hashlib.sha256()
     for split, own in shards.items():
@@ -83,7 +84,19 @@ def write_release(
                 sink.write("".join(f"{row.key}\n" for row in _rows(runs)).encode())
     with_graphs = {split: own for split, own in shards.items() if split not in settings.hold_out}
     if with_graphs:
-        _write_graph_files(journal, with_graphs)
+        _write_graph_files(journal, with_graphs, has_sets=not splits_with_sets.isdisjoint(with_graphs))
+
+
+def _splits_with_sets(shards: Shards) -> set[str]:
+    """Return the splits in which a sample has a `set`. The report counts each set, so their number is limited."""
+    pairs: set[tuple[str, str]] = set()
+    for split, own in shards.items():
+        for runs in own:
+            pairs.update((split, row.set) for row in _rows(runs) if row.set)
+            if len(pairs) > _MOST_SETS:
+                problem = f"The field `set` has more than the limit of {_MOST_SETS:,} values"
+                raise GbcError(f"{problem}. It names a sample's source, so give that field another name.")
+    return {split for split, _ in pairs}
 
 
 def _shard_name(number: int) -> str:
@@ -126,10 +139,9 @@ def _kept_image(journal: Journal, piece: str, content: Content) -> bytes:
     raise GbcError(f"{content.file.place} has changed since it was checked. Run this again.")
 
 
-def _write_graph_files(journal: Journal, shards: Shards) -> None:
+def _write_graph_files(journal: Journal, shards: Shards, has_sets: bool) -> None:
     """Write the table and the store of all graphs, a shard at a time."""
     output, writer = journal.output, None
-    has_sets = any(row.set for own in shards.values() for runs in own for row in _rows(runs))
     with ExitStack() as files:
         sink = files.enter_context(output.create(GRAPH_TABLE, durable=True))
         add = files.enter_context(store_writer(files.enter_context(output.staged(ALL_GRAPHS)), "graphs"))
