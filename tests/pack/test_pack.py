@@ -65,7 +65,7 @@ def test_a_release_with_every_part(images, out):
     printed = succeeds(
         "pack", write(images, lines), out, "--images", images, "--hold-out", "TEST", "--shard-samples", "1"
     )
-    assert "held out" in printed and verify(out, deep=True).faults == []
+    assert "held out" in printed and verify(out, deep=True, workers=1).faults == []
     train, (test,) = native_rows(out), native_rows(out, "test")
     assert [(row["key"], row["image"]["bytes"], row["set"]) for row in train] == [
         ("a", data.picture(), "mine"),
@@ -148,7 +148,7 @@ def test_damaged_graphs_come_out_sound_and_stay_so(images, tmp_path):
     once, counts = packed(images, tmp_path / "once", graphs)
     assert list(zip(once, counts)) == [reference_repair(copy.deepcopy(g)) for g in graphs]
     assert all(50 < sum(map(bool, column)) < 400 for column in zip(*counts))
-    assert verify(tmp_path / "once", deep=True).faults == []
+    assert verify(tmp_path / "once", deep=True, workers=1).faults == []
     assert packed(images, tmp_path / "twice", once) == (once, [(0, 0, 0, 0)] * 400)
 
 
@@ -176,7 +176,9 @@ def test_verify_finds_an_unsound_graph(images, out, harm, says):
     )
     harm(sound["vertices"])
     data.store_value(data.shard(out / "original" / "train") / "graphs.db", "k0", graph_record(sound, raw=True))
-    assert [says in fault.problem for fault in verify(out, deep=True).faults if fault.check == "soundness"] == [True]
+    assert [
+        says in fault.problem for fault in verify(out, deep=True, workers=1).faults if fault.check == "soundness"
+    ] == [True]
 
 
 def test_what_the_typed_record_cannot_hold_is_kept(images, out):
@@ -266,7 +268,7 @@ def test_mending_one_line_keeps_the_other_work(images, tmp_path, out):
     (images / "a.png").write_bytes(bytes(before.st_size))  # only the lines of the last piece are read again
     os.utime(images / "a.png", ns=(before.st_atime_ns, before.st_mtime_ns))
     lines[32:] = [line("moved.png", key=f"k{n}") for n in range(32, 40)]
-    assert pack(write(images, lines), out, images, image="8-jpeg-q80").report.samples == 40
+    assert pack(write(images, lines), out, images, image="8-jpeg-q80", workers=1).report.samples == 40
     assert Image.open(io.BytesIO(native_rows(out)[0]["image"]["bytes"])).size == (12, 8)
 
 
@@ -296,7 +298,7 @@ def test_real_graphs_keep_their_vertices_and_edges(name, out):
         repaired, (wanted, counts) = gbc_webmix.graph_of(row), reference_repair(copy.deepcopy(original))
         kept = [[(v["vertex_id"], v["descs"], v["out_edges"]) for v in g["vertices"]] for g in (repaired, original)]
         assert repaired == wanted and (kept[0] == kept[1] or any(counts[:3]))
-    assert verify(out, deep=True).faults == []
+    assert verify(out, deep=True, workers=1).faults == []
 
 
 def test_from_candidates_to_the_cards_tables(images, tmp_path, out, release):
@@ -325,7 +327,7 @@ def test_from_candidates_to_the_cards_tables(images, tmp_path, out, release):
         gbc_webmix.report(release, selection)
     succeeds("report", out, "--selection", selection)
     gbc_webmix.card(out)
-    assert "| pretty | 3 | 3 | 60.0% |" in (out / "README.md").read_text() and verify(out, deep=True).ok
+    assert "| pretty | 3 | 3 | 60.0% |" in (out / "README.md").read_text() and verify(out, deep=True, workers=1).ok
 
 
 def test_a_damaged_jpeg_is_skipped_exactly_when_pillow_cannot_decode_it(images, out):

@@ -13,7 +13,7 @@ from publish.building.pack import pack
 from publish.selection import select
 from publish.upload.run import publish
 from tests.support import data
-from tests.support.packing import graph_line, pack_lines, write_inputs
+from tests.support.packing import graph_line, pack_lines, pictures, write_inputs
 from tests.support.run import native_rows, stock_rows
 
 RIGHT, WRONG = data.picture(seed=1), data.picture(seed=2)
@@ -39,13 +39,14 @@ DECOMPOSED = unicodedata.normalize("NFD", "Été/한글.png")
 )
 def test_a_path_as_another_disk_spells_it(tmp_path, path, on_disk):
     release = pack_lines(tmp_path, [graph_line(path)], {"a.png": WRONG, on_disk: RIGHT})
-    assert [row["image"]["bytes"] for row in native_rows(release)] == [RIGHT] and verify(release).ok
+    assert list(pictures(release).values()) == [RIGHT]
+    assert verify(release, workers=1).ok
 
 
 @pytest.mark.parametrize("name", ["IMG_1.PNG", "img_1.png", "IMG_1.Jpeg", "IMG_1"])
 def test_a_file_that_is_named_by_its_key(tmp_path, name):
     release = pack_lines(tmp_path, [graph_line(None, key="IMG_1")], {name: RIGHT})
-    assert native_rows(release)[0]["image"]["bytes"] == RIGHT
+    assert pictures(release) == {"IMG_1": RIGHT}
 
 
 def test_links_and_an_absolute_path_of_this_machine(tmp_path):
@@ -130,9 +131,9 @@ def test_the_main_job_on_the_shared_files(hub, repo, tmp_path, out, name):
         names = [graph["img_path"] for graph in json.loads(graphs.read_text())]
         odd = [file.read_bytes() for file in sorted((data.SHARED / "images").iterdir())]
         _, images = write_inputs(tmp_path, [], dict(zip(names, odd)))
-    count = pack(graphs, out, images).report.samples
-    convert(out, out)
-    publish(out, repo)
+    count = pack(graphs, out, images, workers=1).report.samples
+    convert(out, out, workers=1)
+    publish(out, repo, workers=1)
     assert stock_rows(repo) == native_rows(out) and count >= 4
     for row in datasets.load_dataset(repo, split="train", streaming=True):
         assert (row["image"].mode, row["image"].size) == ("RGB", (row["width"], row["height"]))

@@ -3,6 +3,7 @@
 import io
 import json
 import tarfile
+import zipfile
 
 from publish.building.pack import pack
 from tests.support import data
@@ -55,7 +56,12 @@ def write_lines(file, lines):
 
 
 def pictures(release, split="train"):
-    return {row["key"]: row["image"]["bytes"] for row in native_rows(release, split)}
+    """The images that `pack` kept, by their keys."""
+    found = {}
+    for file in sorted(release.glob(f"original/{split}/shards/*/images.zip")):
+        with zipfile.ZipFile(file) as archive:
+            found |= {name.rpartition(".")[0]: archive.read(name) for name in archive.namelist()[:-1]}
+    return found
 
 
 def captions(release, split="train"):
