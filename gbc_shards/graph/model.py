@@ -112,6 +112,9 @@ class Graph(Struct, array_like=True, gc=False):
         return named | {self.strings[tag]: score for tag, score in floats}
 
 
+NO_GRAPH = Graph((), (), None, None, None, None, None, None, None, None)  # stands for one that is held out
+
+
 def check_links(graph: Graph) -> None:
     """Every number must stand for something, and all of them together for no more text than the limit.
 

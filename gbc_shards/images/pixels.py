@@ -6,10 +6,12 @@ import re
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import simplejpeg
 from PIL import AvifImagePlugin, ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from gbc_shards import limits
@@ -106,6 +108,20 @@ def decode_rgb(data: Any, codec: str = "", size: Size | None = None) -> Image.Im
     """8-bit RGB on white, of `size`. Boxes refer to the stored pixels, so EXIF turns them only if `size` demands it."""
     with reporting_damage(codec):
         return as_rgb(load_image(data), size)
+
+
+def decode_rgbx(data: Any, codec: str, size: Size) -> np.ndarray:
+    """Decode to the pixels of `decode_rgb`, as one number each whose four bytes are red, green, blue and padding."""
+    if codec == "jpeg" and size[0] * size[1] <= limits.PIXELS:
+        with suppress(ValueError):  # Pillow takes whatever is unusual, and explains what is damaged
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+            if (width, height) == size and colours == "YCbCr":  # the same libjpeg-turbo, with a fifth less around it
+                return simplejpeg.decode_jpeg(data, "RGBX").view(np.uint32)[..., 0]
+    image = decode_rgb(data, codec, size)
+    try:
+        return pa.array(image).values.to_numpy().view(np.uint32).reshape(size[::-1])  # not a copy
+    except ValueError:  # a large image lies in several pieces
+        return np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32).reshape(size[::-1])
 
 
 def as_rgb(image: Image.Image, size: Size | None = None) -> Image.Image:

@@ -4,10 +4,10 @@ import os
 import sys
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import compress
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from gbc_shards.native.archive import Archive
 from gbc_shards.native.dataset import GRAPHS, IMAGES, META, Dataset, Shard
 from gbc_shards.native.held_out import screened_meta, telling_columns
 from gbc_shards.native.manifest import as_numpy, read_manifest
-from gbc_shards.native.samples import Part, Rows, Samples, as_array, one_batch
+from gbc_shards.native.samples import Part, Rows, Samples, as_array, is_contiguous, one_batch
 from gbc_shards.native.store import Store
 
 BATCH_ROWS = 64
@@ -28,21 +28,14 @@ _USUAL_GRAPH_BYTES = 4096
 _FIRST_WINDOW_BYTES, _WINDOW_BYTES, _WINDOWS_AHEAD = MIB, 24 * MIB, 3
 _SHUFFLED_WINDOW_BYTES = 256 * MIB  # each shard is visited once for many batches
 
+_Opened = TypeVar("_Opened", bound="ShardFiles")
 
-class OpenShard:
-    """Opens each file when it is first needed. Threads take turns with the stores, and read images at once.
 
-    If `screened`, a held-out shard's metadata and manifest come without what would give its graphs away.
-    """
+class ShardFiles:
+    """A shard's stores, each opened when it is first needed. Threads take turns with them."""
 
-    def __init__(self, shard: Shard, screened: bool = False, scattered: bool = False) -> None:
+    def __init__(self, shard: Shard, scattered: bool = False) -> None:
         self.shard, self._scattered = shard, scattered
-        self.manifest = one_batch(read_manifest(shard))
-        self._screened = screened and not as_numpy(self.manifest["graph_bytes"]).any()
-        if self._screened:
-            self.manifest = self.manifest.drop_columns(telling_columns(self.manifest))
-        self._places = np.column_stack([as_numpy(self.manifest["index"]), as_numpy(self.manifest["graph_bytes"])])
-        self._archive: Archive | None = None
         self._stores: dict[str, Store] = {}
         self._locks = {name: threading.Lock() for name in (IMAGES, GRAPHS, META)}
 
@@ -52,17 +45,49 @@ class OpenShard:
             self._stores[name] = Store(self.shard.folder / name, table, self._scattered)
         return self._stores[name]
 
+    def records(
+        self, numbers: Sequence[int], keys: Sequence[str], graph_bytes: Sequence[int], are_neighbours: bool = False
+    ) -> list[Any]:
+        """Read the graph records of these samples, with None for each that has no `graph_bytes`.
+
+        The manifest alone says who has a graph, so a stray store cannot leak held-out ones.
+        """
+        if not any(graph_bytes):
+            return [None] * len(keys)
+        with self._locks[GRAPHS]:
+            store = self.store(GRAPHS)
+            if are_neighbours:
+                store.expect(sum(graph_bytes))
+            records = iter(store.read(list(compress(numbers, graph_bytes)), list(compress(keys, graph_bytes))))
+        return [next(records) if size else None for size in graph_bytes]
+
+
+class OpenShard(ShardFiles):
+    """A shard with its manifest and its image index in memory. Threads read its images at once.
+
+    If `screened`, a held-out shard's metadata and manifest come without what would give its graphs away.
+    """
+
+    def __init__(self, shard: Shard, screened: bool = False, scattered: bool = False) -> None:
+        super().__init__(shard, scattered)
+        self.manifest = one_batch(read_manifest(shard))
+        self._screened = screened and not as_numpy(self.manifest["graph_bytes"]).any()
+        if self._screened:
+            self.manifest = self.manifest.drop_columns(telling_columns(self.manifest))
+        self._places = np.column_stack([as_numpy(self.manifest["index"]), as_numpy(self.manifest["graph_bytes"])])
+        self._archive: Archive | None = None
+
     def read(self, rows: Rows, parts: Part) -> Samples:
-        """`rows` ascend, and count from the start of the shard."""
-        if isinstance(rows, range):
+        """Read those parts of `rows`, which ascend, and count from the start of the shard."""
+        if is_contiguous(rows):
             manifest, places = self.manifest.slice(rows.start, len(rows)), self._places[rows.start : rows.stop]
         else:
-            manifest, places = self.manifest.take(rows), self._places[rows]
+            manifest, places = self.manifest.take(as_array(rows)), self._places[rows]
         keys, (numbers, graph_bytes) = manifest.column("key").to_pylist(), places.T.tolist()
         absent: list[Any] = [None] * len(keys)
         samples = Samples(manifest, keys, [self.shard] * len(keys), absent, absent, absent)
         if Part.GRAPH in parts:
-            samples.records = self._records(numbers, keys, graph_bytes)
+            samples.records = self.records(numbers, keys, graph_bytes)
         if Part.META in parts:
             with self._locks[META]:
                 samples.metas = self.store(META).read(numbers, keys)
@@ -73,15 +98,6 @@ class OpenShard:
                 self._archive = self._archive or self.open_archive()
             samples.images = self._archive.read(numbers, keys)
         return samples
-
-    def _records(self, numbers: list[int], keys: list[str], graph_bytes: list[int]) -> list[Any]:
-        """The manifest alone says who has a graph, so a stray store cannot leak held-out ones."""
-        if all(graph_bytes):
-            with self._locks[GRAPHS]:
-                return self.store(GRAPHS).read(numbers, keys)
-        wanted: list[Any] = [list(compress(items, graph_bytes)) for items in (numbers, keys, graph_bytes)]
-        records = iter(self._records(*wanted) if any(graph_bytes) else ())
-        return [next(records) if size else None for size in graph_bytes]
 
     def open_archive(self) -> Archive:
         archive = Archive(self.shard.folder / IMAGES, self.shard.samples)
@@ -94,31 +110,49 @@ class OpenShard:
         return archive
 
 
+class ShardCache(Generic[_Opened]):
+    """Keeps the last few shards open. It can be shared by threads, pickled, and used after a fork."""
+
+    def __init__(self, open_shard: Callable[[Shard], _Opened], capacity: int) -> None:
+        self._open_shard, self._capacity = open_shard, capacity
+        self._reset()
+
+    def _reset(self) -> None:
+        self._process = os.getpid()
+        self._lock = threading.Lock()
+        self._open: dict[Shard, _Opened] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardCache, (self._open_shard, self._capacity)
+
+    def __getitem__(self, shard: Shard) -> _Opened:
+        if self._process != os.getpid():
+            self._reset()
+        with self._lock:
+            opened = self._open.get(shard)
+            if not opened:
+                self._open[shard] = opened = self._open_shard(shard)
+                if len(self._open) > self._capacity:
+                    del self._open[next(iter(self._open))]
+            return opened
+
+
 class Reader:
-    """Keeps the last few shards open. It can be shared by threads, pickled, and used after a fork.
+    """Reads rows of any dataset. It can be shared by threads, pickled, and used after a fork.
 
     Whatever copies samples elsewhere reads them `screened`, so that no trace of a held-out graph goes along.
     A `scattered` reader takes a row here and there, and so does not read ahead in a remote store.
     """
 
     def __init__(self, open_shards: int = 2, screened: bool = False, scattered: bool = False) -> None:
-        self._screened, self._scattered = screened, scattered
-        self._capacity = min(open_shards, _most_open_shards())
-        self._reset()
-
-    def _reset(self) -> None:
-        self._process = os.getpid()
-        self._lock = threading.Lock()
-        self._open: dict[Shard, OpenShard] = {}
+        open_shard = partial(OpenShard, screened=screened, scattered=scattered)
+        self._shards = ShardCache(open_shard, min(open_shards, most_open_shards()))
 
     def __deepcopy__(self, memo: object) -> "Reader":
         return self  # `datasets` copies a stream at every step of a pipeline
 
-    def __reduce__(self) -> tuple[type["Reader"], tuple[int, bool, bool]]:
-        return Reader, (self._capacity, self._screened, self._scattered)
-
     def read(self, dataset: Dataset, rows: Rows, parts: Part) -> Samples:
-        """Those rows at once, in the order given."""
+        """Read those rows at once, in the order given."""
         if not _ascends(rows):
             order = np.argsort(rows, kind="stable")
             return self.read(dataset, as_array(rows)[order], parts).take(np.argsort(order))
@@ -126,12 +160,12 @@ class Reader:
         while len(rows):
             number = bisect_right(dataset.starts, rows[0]) - 1
             start, count = dataset.starts[number], bisect_left(rows, dataset.starts[number + 1])
-            pieces.append(self._shard(dataset.shards[number]).read(_counted_from(start, rows[:count]), parts))
+            pieces.append(self._shards[dataset.shards[number]].read(_counted_from(start, rows[:count]), parts))
             rows = rows[count:]
         return Samples.joined(pieces)
 
     def batches(self, dataset: Dataset, rows: Rows, parts: Part, most_rows: int = BATCH_ROWS) -> Iterator[Samples]:
-        """Those rows, a few at a time."""
+        """Read those rows, a few at a time."""
         return self.batches_of_runs(dataset, [rows], parts, most_rows)
 
     def batches_of_runs(
@@ -158,33 +192,22 @@ class Reader:
             for at in range(0, len(samples), step):
                 yield samples.slice(at, at + step)
 
-    def _shard(self, shard: Shard) -> OpenShard:
-        if self._process != os.getpid():
-            self._reset()
-        with self._lock:
-            opened = self._open.get(shard)
-            if not opened:
-                self._open[shard] = opened = OpenShard(shard, self._screened, self._scattered)
-                if len(self._open) > self._capacity:
-                    del self._open[next(iter(self._open))]
-            return opened
-
 
 @lru_cache(maxsize=1)
 def shared_reader(_stamp: str) -> Reader:
-    """For tasks: a worker's next one is mostly in the same shard. A new stamp means that the files changed."""
+    """One reader for a worker's tasks, which are mostly in the same shard. A new stamp means that files changed."""
     return Reader(screened=True)
 
 
-def _most_open_shards() -> int:
-    """A shard takes three files, and a reader a quarter of those that the process may open: 256 on macOS."""
+def most_open_shards() -> int:
+    """How many shards one reader may keep open, with three files each and a quarter of the process's limit."""
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     return max(2, limit // 12) if limit > 0 else sys.maxsize
 
 
 def _counted_from(start: int, rows: Rows) -> Rows:
-    return range(rows.start - start, rows.stop - start) if isinstance(rows, range) else rows - start
+    return range(rows.start - start, rows.stop - start) if is_contiguous(rows) else as_array(rows) - start
 
 
 def _ascends(rows: Rows) -> bool:
-    return isinstance(rows, range) or bool((rows[1:] >= rows[:-1]).all())
+    return rows.step > 0 if isinstance(rows, range) else bool((rows[1:] >= rows[:-1]).all())

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -55,8 +55,12 @@ class Samples:
         return Samples(manifest, *([x for part in parts for x in part] for parts in lists))
 
 
+def is_contiguous(rows: Rows) -> TypeGuard[range]:
+    return isinstance(rows, range) and rows.step == 1
+
+
 def as_bytes(rows: Rows) -> bytes:
-    """To be hashed: the same on every machine."""
+    """The rows' numbers as bytes to hash, which are the same on every machine."""
     return as_array(rows).astype("<i8").tobytes()
 
 
@@ -65,5 +69,5 @@ def as_array(rows: Rows) -> np.ndarray:
 
 
 def one_batch(table: pa.Table) -> pa.RecordBatch:
-    """Far cheaper to slice than a table."""
+    """Turn a table into one record batch, which is far cheaper to slice."""
     return table.combine_chunks().to_batches()[0]

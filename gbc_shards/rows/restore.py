@@ -61,11 +61,11 @@ def regions(row: GraphHolder) -> list[Region]:
         for region in gbc_webmix.regions(row):
             region.id, region.name, region.kind, region.box, region.captions, region.parents
 
-    `row` is a row, a tar's sample or its `graph.json`, or a graph. A held-out one has no regions. `kind` is "entity"
-    or "composition". `box` is left, top, right and bottom in fractions of the image, or None if there is no box with
-    an area. `parents` has the ids of the regions that it is part of.
+    `row` is a row, a tar's sample or its `graph.json`, a graph, or the sample in a loader's `transform`. A held-out one
+    has no regions. `kind` is "entity" or "composition". `box` is left, top, right and bottom in fractions of the image,
+    or None if there is no box with an area. `parents` has the ids of the regions that it is part of.
     """
-    return list(regions_in(link(_graph_in(row, "regions"))).values())
+    return list(regions_in(_linked_in(row, "regions")).values())
 
 
 def relations(row: GraphHolder) -> list[Relation]:
@@ -76,7 +76,7 @@ def relations(row: GraphHolder) -> list[Relation]:
 
     `row` is anything that `regions` takes. `members` has the ids of the regions, and `names` their names.
     """
-    return relations_in(link(_graph_in(row, "relations")))
+    return relations_in(_linked_in(row, "relations"))
 
 
 def prune(graph: GraphHolder, keep: Callable[[Region], object] | Iterable[str | Region | Relation]) -> Plain | None:
@@ -88,7 +88,7 @@ def prune(graph: GraphHolder, keep: Callable[[Region], object] | Iterable[str | 
     its members do; if `keep` lists relations, only those stay, each with its members. A kept part of a dropped region
     moves up to that region's parents, and a group loses the captions that name a dropped member.
 
-    `graph` is anything that `regions` takes. A row comes back as a row, whose prompt, objects and counts follow.
+    `graph` is a row, a tar's sample or a graph. A row comes back as a row, whose prompt, objects and counts follow.
     """
 
     def pruned(plain: Plain) -> Plain:
@@ -255,6 +255,12 @@ def _copied(value: Any) -> Any:
     return deepcopy(value) if isinstance(value, dict | list) else value
 
 
+def _linked_in(holder: GraphHolder, function: str) -> Graph:
+    """The linked graph, which a loader's sample holds as it is."""
+    graph = holder.get("graph") if isinstance(holder, Mapping) else None
+    return graph if isinstance(graph, Graph) else link(_graph_in(holder, function))
+
+
 def _graph_in(holder: GraphHolder, function: str) -> Row | None:
     """The graph, or a row that can stand for it. None if it is held out."""
     row = _decoded(holder)
@@ -264,6 +270,8 @@ def _graph_in(holder: GraphHolder, function: str) -> Row | None:
         return None
     if not hasattr(row, "keys"):
         raise GbcError(f"{function}() got a {type(row).__name__}. Pass one row, or one graph.")
+    if isinstance(row.get("graph"), Graph):
+        raise GbcError(f"{function}() does not take a loader's sample. Use the loader's `prompt`, or regions().")
     _require(row, function, ("vertices",))
     vertices = row["vertices"]
     if vertices is None:

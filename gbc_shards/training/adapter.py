@@ -96,13 +96,13 @@ class _FirstStep(stock._BaseExamplesIterable):
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> Self:
         if contiguous:
             return replace(self, rows=self.rows.with_shards(self.split_shard_indices_by_worker(num_shards, index)))
-        return replace(self, rows=self.rows.dealt(num_shards, index))
+        return replace(self, rows=self.rows.shard(num_shards, index))
 
     def reshard_data_sources(self) -> Self:
-        return replace(self, rows=self.rows.halved())
+        return replace(self, rows=self.rows.reshard())
 
     def _init_state_dict(self) -> dict[str, Any]:
-        """A stream's constructor calls this. It is our only hook, since `datasets` always builds the stock class."""
+        """Reset the position, and adopt the stream whose constructor calls this. `datasets` gives us no other hook."""
         stream = _stream_being_built() if self.adopt else None
         if stream is not None and self.state_is_loaded:
             raise GbcError(
@@ -127,7 +127,7 @@ def _stream_being_built() -> Any:
 def new_stream(
     rows: StreamRows, info: datasets.DatasetInfo, split: str, adopt: Callable[[IterableDataset], None]
 ) -> IterableDataset:
-    """A stream of the rows. `adopt` is called with it, and with every stream that is later built on it."""
+    """Make a stream of the rows. `adopt` is called with it, and with every stream that is later built on it."""
     return IterableDataset(_FirstStep(rows, adopt), info, split)
 
 
@@ -139,7 +139,7 @@ def bare_rows(stream: IterableDataset) -> StreamRows | None:
 
 
 def with_rows(bare: IterableDataset, rows: StreamRows, rows_only: bool = False) -> IterableDataset:
-    """A bare stream like this one, of other rows. `rows_only` keeps the next step from asking for tables."""
+    """Copy a bare stream with other rows. `rows_only` keeps the next step from asking for tables."""
     step = replace(bare._ex_iterable, rows=rows, rows_only=rows_only)
     return IterableDataset(step, replace(bare.info, features=rows.features), bare.split, distributed=bare._distributed)
 
@@ -161,12 +161,12 @@ def gives_tables(stream: IterableDataset) -> bool:
 
 
 def ignores_casts(stream: IterableDataset) -> bool:
-    """`datasets` does not cast rows whose types it believes it knows."""
+    """Whether `datasets` would skip a cast, as it does for rows whose types it believes it knows."""
     return stream._ex_iterable.is_typed and not stream._formatting
 
 
 def describe_steps(stream: IterableDataset) -> object:
-    """What decides the stream's rows and their order, apart from the sources and the user's functions."""
+    """Describe what decides the stream's rows and their order, apart from the sources and the user's functions."""
     steps = []
     for step in _all_steps(stream._ex_iterable):
         random_state = step.generator.bit_generator.state if hasattr(step, "generator") else None
@@ -193,14 +193,14 @@ def has_exact_position(stream: IterableDataset, on_any_rank: bool = False) -> bo
 
 
 def mark_state_loaded(stream: IterableDataset, loaded: bool) -> None:
-    """While a state is loaded, building on the stream raises. Its steps are all that a new stream inherits."""
+    """Mark the steps, which are all that a new stream inherits, so that building on a loaded stream raises."""
     stream._ex_iterable = _copied(stream._ex_iterable)
     for step in _first_steps(stream._ex_iterable):
         step.state_is_loaded = loaded
 
 
 def stock_copy(stream: IterableDataset, epoch: int, position: dict[str, Any] | None) -> IterableDataset:
-    """A stream of the stock class for one pass, with steps of its own. `position` is from such a copy's state."""
+    """Copy the stream and its steps into the stock class, for one pass. `position` is from such a copy's state."""
     last, ranks = _copied(stream._ex_iterable), stream._distributed
     # Only now is it certain which steps follow ours.
     direct = not _keeps_every_nth_row(stream) and all(
@@ -218,17 +218,17 @@ def stock_copy(stream: IterableDataset, epoch: int, position: dict[str, Any] | N
 
 
 def set_epoch(stream: IterableDataset, epoch: int) -> None:
-    """The stock method adds a difference, which goes wrong when several DataLoader workers do so at once."""
+    """Set the epoch in one write. The stock method adds a difference, which goes wrong when workers do so at once."""
     stream._epoch = assigned(stream._epoch, epoch)
 
 
 def shared_with_workers(number: Any) -> Any:
-    """The number in memory that DataLoader workers share, persistent ones too. Without torch, it stays an int."""
+    """Put the number in memory that DataLoader workers share, persistent ones too. Without torch, it stays an int."""
     return stock._maybe_share_with_torch_persistent_workers(number)
 
 
 def assigned(shared: Any, number: int) -> Any:
-    """What `shared_with_workers` gave, set to the number in one write."""
+    """Set what `shared_with_workers` gave to the number, in one write, and return it."""
     return number if isinstance(shared, int) else shared.fill_(number)
 
 
@@ -254,7 +254,7 @@ def _first_steps(last: Any) -> list[_FirstStep]:
 
 
 def _copied(last: Any) -> Any:
-    """Steps hold their position, and streams share them. So whatever changes a step copies the tree first."""
+    """Copy a tree of steps, before changing one: they hold their position, and streams share them."""
     last = copy(last)
     if hasattr(last, "ex_iterable"):
         last.ex_iterable = _copied(last.ex_iterable)
@@ -291,7 +291,7 @@ def _mended_pass(stream: IterableDataset, last: Any, epoch: int) -> tuple[Any, A
 
 
 class _KeepsItsClass:
-    """The stock steps rebuild themselves as the stock class."""
+    """Keeps a mended step's class, where the stock steps rebuild themselves as the stock one."""
 
     @classmethod
     def of(cls, step: Any) -> Any:
@@ -309,7 +309,7 @@ class _KeepsItsClass:
 
 
 class _EveryNthRow(_KeepsItsClass, stock.StepExamplesIterable):
-    """The stock step counts from the start of each table, which can leave one rank with every row."""
+    """Keeps every n-th row. The stock step counts anew in each table, which can leave one rank with every row."""
 
     def _init_state_dict(self) -> dict[str, Any]:
         self._state_dict = {"inner": self.ex_iterable._init_state_dict(), "seen": 0}
@@ -323,7 +323,7 @@ class _EveryNthRow(_KeepsItsClass, stock.StepExamplesIterable):
 
 
 class SkipRows(_KeepsItsClass, stock.SkipExamplesIterable):
-    """The stock step skips too few rows when a whole table is to go."""
+    """Skips the first rows. The stock step skips too few when a whole table is to go."""
 
     def _iter_arrow(self) -> Iterator[tuple[str, pa.Table]]:
         for key, table in self.ex_iterable.iter_arrow():

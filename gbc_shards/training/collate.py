@@ -53,7 +53,7 @@ def _cropped(row: Mapping[str, Any], size: int | tuple[int, int]) -> dict[str, A
 
 
 def _padded_boxes(column: list[Any]) -> np.ndarray:
-    """Clipped to the image, and NaN where there is none."""
+    """Stack each graph's boxes, clipped to the image, with NaN where there is none."""
     graphs = [() if vertices is None else vertices for vertices in column]
     boxes = np.full((len(graphs), max(map(len, graphs)), 4), np.nan, np.float32)
     for padded, vertices in zip(boxes, graphs, strict=True):

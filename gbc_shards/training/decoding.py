@@ -1,7 +1,5 @@
 """Decode a row's image to the same pixels, whether we do it or `datasets` does."""
 
-import os
-import sys
 from collections.abc import Collection
 from dataclasses import astuple
 from typing import Any
@@ -12,35 +10,22 @@ from PIL import Image
 from gbc_shards.errors import DataError
 from gbc_shards.images.pixels import Size, decode_rgb
 from gbc_shards.images.plain import opened, plain_file
-from gbc_shards.jobs.executors import usable_cores
 from gbc_shards.native.dataset import IMAGES
 from gbc_shards.rows.batch import Batch
+from gbc_shards.training.ranks import loader_worker, rank_cores
 
 _MOST_THREADS = 8  # past this, the Python that builds the rows is the limit
 
 
-def loader_worker() -> tuple[int, int]:
-    """How many DataLoader workers there are and which this is, or zeros outside one."""
-    torch_data = sys.modules.get("torch.utils.data")
-    worker = torch_data and torch_data.get_worker_info()
-    return (worker.num_workers, worker.id) if worker else (0, 0)
-
-
-def rank_cores() -> int:
-    """The cores for each rank on this machine, and at least one."""
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(1, usable_cores() // (max(1, int(ranks)) if ranks.isdecimal() else 1))
-
-
 def decoding_threads() -> int:
-    """This process's share of the cores. Zero inside a DataLoader's worker, since the workers already share them."""
+    """Return this process's share of the cores, or zero in a DataLoader's worker, since workers share them already."""
     workers, _ = loader_worker()
     cores = rank_cores()
     return 0 if workers or cores < 2 else min(cores, _MOST_THREADS)
 
 
 def decoded(batch: Batch, position: int, mode: str | None = None) -> Image.Image:
-    """One image of the batch, as RGB or in `mode`. A fault names its file and key."""
+    """Decode one image of the batch, as RGB or in `mode`. A fault names its file and key."""
     size = batch.sizes[0][position], batch.sizes[1][position]
     try:
         image = decode_rgb(batch.samples.images[position], batch.codecs[position], size)
@@ -50,7 +35,7 @@ def decoded(batch: Batch, position: int, mode: str | None = None) -> Image.Image
 
 
 def with_plain_images(batch: Batch) -> Batch:
-    """For rows that `datasets` will decode: it then gives the same pixels as `decoded`."""
+    """Replace the files that `datasets` would decode to other pixels than `decoded` gives."""
     stored = zip(batch.samples.images, batch.codecs, *batch.sizes, strict=True)
     files = batch.collect(IMAGES, (_plain(data, codec, (width, height)) for data, codec, width, height in stored))
     images, codecs = map(list, zip(*files, strict=True))
@@ -67,7 +52,7 @@ def _plain(data: Any, codec: str, size: Size) -> tuple[Any, str]:
 
 
 def without_format(image: Image.Image) -> Image.Image:
-    """An image that keeps its pixels when `datasets` encodes it again, as it does after many steps of a stream.
+    """Return an image that keeps its pixels when `datasets` encodes it again, as it does after many steps of a stream.
 
     It encodes in the format that the image remembers, which loses detail for AVIF, JPEG and WebP, and otherwise as PNG.
     """
@@ -76,7 +61,7 @@ def without_format(image: Image.Image) -> Image.Image:
 
 
 class LosslessImage(datasets.Image):
-    """Equal to the stock feature, and decodes to images without a format."""
+    """An image feature that decodes to images without a format, and compares equal to the stock one."""
 
     def decode_example(self, *arguments: Any, **options: Any) -> Any:
         image = super().decode_example(*arguments, **options)
@@ -87,7 +72,7 @@ class LosslessImage(datasets.Image):
 
 
 class StoredImage(LosslessImage):
-    """For our own column: a stored file is decoded as everywhere else, and on one thread, whichever step asks."""
+    """The feature of our own column. It decodes a stored file as we do, on one thread, whichever step asks."""
 
     def decode_example(self, value: Any, *arguments: Any, **options: Any) -> Any:
         is_stored_file = self.decode and isinstance(value, dict) and value["bytes"] and value["path"]
@@ -101,7 +86,7 @@ class StoredImage(LosslessImage):
 
 
 def lossless(features: datasets.Features, stored: Collection[str | None]) -> datasets.Features:
-    """The same features, with one of the classes above for each column of images. `stored` names our own."""
+    """Return the features with one of the classes above for each column of images. `stored` names our own."""
     replaced = {
         name: (StoredImage if name in stored else LosslessImage)(feature.mode, feature.decode)
         for name, feature in features.items()

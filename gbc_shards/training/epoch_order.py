@@ -1,10 +1,31 @@
 """Which rows each rank gets at each step of an epoch. Arithmetic alone: every process works out the same plan.
 
-A plan is made in two parts. The rows' numbers in each bucket decide the shape: how many steps there are, and the
-bucket and size of each rank's batch in each. The shuffled rows are then poured into that shape.
+A plan is made in two parts. The number of rows in each bucket decides the shape: how many steps there are, and the
+bucket and size of each rank's batch in each. The shuffled rows then fill that shape.
+
+Take 2 ranks, batches of 2, and 9 rows, of which 0 to 5 are wide and 6 to 8 are tall. Unshuffled, the plan is:
+
+    >>> order = Order(np.array([0] * 6 + [1] * 3), seed=0, shuffle=False)
+    >>> [rows.tolist() for rows in order.all_batches(Position(), Layout(world_size=2, batch_size=2))]
+    [[0, 1], [2, 3], [6, 7], [8], [4], [5]]
+
+    step   rank 0   rank 1
+    0      0 1      2 3      wide, and full
+    1      6 7      8        tall: three rows are split as evenly as they can be
+    2      4        5        wide: what was left of that bucket
+
+Both ranks take three steps with the same bucket in each, and no row comes twice. A `Position` records only how many
+steps were taken on which layout. To resume after step 0 on one rank with batches of 3, we make the old plan again,
+strike out the rows of its first step, and plan the rest:
+
+    >>> position = Position(epoch=0, history=((Layout(world_size=2, batch_size=2), 1),))
+    >>> [rows.tolist() for rows in order.all_batches(position, Layout(world_size=1, batch_size=3))]
+    [[4, 5], [6, 7, 8]]
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -19,7 +40,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Layout(msgspec.Struct, frozen=True):
-    """How rows are dealt. Without `block_rows` the shuffle is uniform, and the workers play no part in it.
+    """How rows are sharded. Without `block_rows` the shuffle is uniform, and the workers play no part in it.
 
     With it, blocks of that many neighbouring rows stay with one of a rank's `workers`, which fetches each in one go.
     """
@@ -38,7 +59,7 @@ class Position(msgspec.Struct, frozen=True):
     history: tuple[tuple[Layout, _Positive], ...] = ()
 
     def split(self, layout: Layout) -> tuple[tuple[tuple[Layout, int], ...], int]:
-        """The history before this layout took over, and the steps since then."""
+        """Return the history before this layout took over, and the steps since then."""
         if self.history and self.history[-1][0] == layout:
             return self.history[:-1], self.history[-1][1]
         return self.history, 0
@@ -63,22 +84,32 @@ class Order:
     seed: int
     shuffle: bool
 
-    def batches(self, position: Position, layout: Layout, rank: int, worker: int, workers: int) -> list[np.ndarray]:
-        """The rows of each batch that a worker makes from here to the end of the epoch. Workers take turns."""
-        earlier, steps = position.split(layout)
-        rows, starts = self._plan(self._rows_left(position.epoch, earlier), layout, position.epoch, len(earlier))
-        first = (steps + worker) * layout.world_size + rank
-        numbers = range(first, len(starts) - 1, workers * layout.world_size)
+    def all_batches(self, position: Position, layout: Layout) -> Iterator[np.ndarray]:
+        """Give the rows of each batch from here to the end of the epoch: step by step, and in a step rank by rank."""
+        rows, starts = self._rest_of_plan(position, layout)
+        return (rows[start:stop] for start, stop in pairwise(starts))
+
+    def batches(self, position: Position, layout: Layout, rank: int, first_step: int, stride: int) -> list[np.ndarray]:
+        """Return one rank's batches at every `stride`-th step from here, which is one worker's share."""
+        rows, starts = self._rest_of_plan(position, layout)
+        numbers = range(first_step * layout.world_size + rank, len(starts) - 1, stride * layout.world_size)
         return [rows[starts[number] : starts[number + 1]].astype(np.int64) for number in numbers]
 
     def count(self, position: Position, layout: Layout) -> tuple[int, int]:
-        """The steps left in the epoch, and how many rows must come twice so that no rank has an empty batch."""
+        """Count the steps left in the epoch, and the rows that must come twice so that no batch is empty."""
         earlier, steps = position.split(layout)
         rows = self._rows_left(position.epoch, earlier)
         sizes = _shape(np.bincount(self.buckets[rows]), layout, None).sizes
         return len(sizes) // layout.world_size - steps, max(0, int(sizes.sum()) - len(rows))
 
+    def _rest_of_plan(self, position: Position, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+        """Return this layout's plan, without the starts of the batches that are already taken."""
+        earlier, steps = position.split(layout)
+        rows, starts = self._plan(self._rows_left(position.epoch, earlier), layout, position.epoch, len(earlier))
+        return rows, starts[steps * layout.world_size :]
+
     def _rows_left(self, epoch: int, history: tuple[tuple[Layout, int], ...]) -> np.ndarray:
+        """Replay the history, and return the rows that it has not given."""
         is_left = np.ones(len(self.buckets), bool)
         for stage, (layout, steps) in enumerate(history):
             rows, starts = self._plan(_numbers(is_left), layout, epoch, stage)
@@ -86,7 +117,7 @@ class Order:
         return _numbers(is_left)
 
     def _plan(self, rows: np.ndarray, layout: Layout, epoch: int, stage: int) -> tuple[np.ndarray, np.ndarray]:
-        """The rows in the order of their batches, and where each batch starts among them, then their end."""
+        """Return the rows in the order of their batches, and where each batch starts among them, then their end."""
         random = RandomState([self.seed, epoch, stage]) if self.shuffle else None
         if random:
             rows = _shuffled_blocks(rows, layout, random) if layout.block_rows else random.permutation(rows)
@@ -95,24 +126,24 @@ class Order:
         starts = np.concatenate([[0], np.cumsum(shape.sizes)])
         planned = np.empty_like(rows)
 
-        def pour(some: np.ndarray, numbers: np.ndarray) -> None:
-            """Each bucket's rows go, in their order, into its batches."""
+        def fill(some: np.ndarray, numbers: np.ndarray) -> None:
+            """Put some rows, in their order, into those batches that are of their bucket."""
             sizes = shape.sizes[numbers]
             places = np.repeat(starts[numbers] - (np.cumsum(sizes) - sizes), sizes) + np.arange(len(some))
             by_bucket = np.argsort(np.repeat(shape.buckets[numbers], sizes), kind="stable")
             planned[places[by_bucket]] = some[np.argsort(self.buckets[some], kind="stable")]
 
         if not (random and layout.block_rows and len(rows)):
-            pour(rows, batches)
+            fill(rows, batches)
             return planned, starts
         # Ranks first, so that which rows a rank gets does not depend on the number of workers.
-        for of_rank in self._shared_out(rows, batches, layout.world_size, shape):
-            for some, numbers in self._shared_out(*of_rank, layout.workers, shape):
-                pour(_mixed(some, layout.block_rows * _MIXED_BLOCKS, random), numbers)
+        for of_rank in self._shards(rows, batches, layout.world_size, shape):
+            for some, numbers in self._shards(*of_rank, layout.workers, shape):
+                fill(_mixed(some, layout.block_rows * _MIXED_BLOCKS, random), numbers)
         return planned, starts
 
     def _fitted(self, rows: np.ndarray, shape: _Shape) -> np.ndarray:
-        """With as many rows of each bucket as the shape holds: the last are dropped, or the first come again."""
+        """Return as many rows of each bucket as the shape holds, by dropping the last or repeating the first."""
         buckets = self.buckets[rows]
         counts = np.bincount(buckets)
         wanted = np.bincount(shape.buckets, shape.sizes, len(counts)).astype(int)
@@ -123,10 +154,10 @@ class Order:
             again.append(np.resize(rows[places], max(0, wanted[bucket] - counts[bucket])))
         return np.concatenate([rows[is_kept], *again])
 
-    def _shared_out(
+    def _shards(
         self, rows: np.ndarray, batches: np.ndarray, readers: int, shape: _Shape
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The rows and the batches of each of several readers, who take the batches in turns.
+        """Split the rows and the batches among several readers, who take the batches in turns.
 
         Each gets one stretch of the rows, which keeps blocks whole. Where it has too many of a bucket, the last
         of those go to the readers with too few.
@@ -145,24 +176,24 @@ class Order:
 
 
 def _numbers(is_chosen: np.ndarray) -> np.ndarray:
-    """In as few bytes as will do, since every worker makes the whole plan."""
+    """Return the chosen rows' numbers, in as few bytes as will do, since remote workers each make the whole plan."""
     return np.flatnonzero(is_chosen).astype(np.min_scalar_type(len(is_chosen)))
 
 
 def _shuffled_blocks(rows: np.ndarray, layout: Layout, random: RandomState) -> np.ndarray:
-    """The blocks begin at other rows in each epoch, too."""
+    """Shuffle blocks of neighbouring rows. The blocks begin at other rows in each epoch."""
     size = max(1, min(layout.block_rows, len(rows) // (layout.world_size * _FEWEST_BLOCKS)))
     blocks = (np.arange(len(rows)) + random.randint(size)) // size
     return rows[np.argsort(random.permutation(len(rows) // size + 2)[blocks], kind="stable")]
 
 
 def _mixed(rows: np.ndarray, window: int, random: RandomState) -> np.ndarray:
-    """Shuffled within stretches of about that many."""
+    """Shuffle the rows within stretches of about `window`."""
     return np.concatenate([random.permutation(part) for part in np.array_split(rows, round(len(rows) / window) or 1)])
 
 
 def _shape(counts: np.ndarray, layout: Layout, random: RandomState | None) -> _Shape:
-    """Steps in which all ranks have the same bucket, as far as the buckets' `counts` allow, and then mixed steps."""
+    """Lay out steps in which all ranks have the same bucket, as far as `counts` allow, and then mixed steps."""
     ranks = layout.world_size
     totals = [_step_totals(count, layout) for count in counts.tolist()]
     spare = counts - np.array([sum(steps) for steps in totals], int)
@@ -183,7 +214,7 @@ def _shape(counts: np.ndarray, layout: Layout, random: RandomState | None) -> _S
 
 
 def _step_totals(count: int, layout: Layout) -> list[int]:
-    """The rows in each step that a bucket of `count` rows can fill alone."""
+    """Return the number of rows in each step that a bucket of `count` rows can fill alone."""
     full = layout.world_size * layout.batch_size
     steps, rest = divmod(count, full)
     if rest and not layout.drop_last:
@@ -195,13 +226,13 @@ def _step_totals(count: int, layout: Layout) -> list[int]:
 
 
 def _fewest_batches(spare: np.ndarray, layout: Layout) -> int:
-    """That hold these rows of each bucket, and make whole steps."""
+    """Return the fewest batches that hold `spare`, rounded up to a multiple of `world_size`."""
     batches = int(np.ceil(spare / layout.batch_size).sum())
     return batches + -batches % layout.world_size
 
 
 def _even_batches(spare: np.ndarray, layout: Layout) -> _Shape:
-    """Whole steps of all these rows. Only if they are fewer than the batches does it hold more."""
+    """Spread the spare rows evenly over whole steps. Rows repeat only if they are fewer than the batches."""
     batches = -(-spare // layout.batch_size)
     for _ in range(_fewest_batches(spare, layout) - batches.sum()):
         batches[np.argmax(spare / np.maximum(batches, 1))] += 1
@@ -210,7 +241,7 @@ def _even_batches(spare: np.ndarray, layout: Layout) -> _Shape:
 
 
 def _whole_batches(spare: np.ndarray, layout: Layout, random: RandomState | None) -> _Shape:
-    """Whole steps of full batches, from as many of these rows as that allows."""
+    """Lay out whole steps of full batches, from as many of the spare rows as that allows."""
     buckets = np.repeat(np.arange(len(spare)), spare // layout.batch_size)
     if random:
         random.shuffle(buckets)
@@ -223,7 +254,7 @@ def _even_parts(total: int | np.ndarray, parts: int) -> np.ndarray:
 
 
 def _interleaved(lengths: list[int], workers: int, random: RandomState | None) -> np.ndarray:
-    """An order for runs of steps of these lengths, which spreads each run evenly over the workers and the epoch."""
+    """Order runs of steps of these lengths so that each is spread evenly over the workers and the epoch."""
     length = np.repeat(lengths, lengths)
     place = np.concatenate([np.arange(steps) for steps in lengths])
     of_worker = (length - place % workers - 1) // workers + 1  # how many of the run's steps the same worker has

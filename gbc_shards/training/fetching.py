@@ -1,10 +1,8 @@
 """The stored bytes of a loader's rows. A rank looks up once where they all lie, and its workers only read."""
 
 import hashlib
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -15,12 +13,11 @@ from gbc_shards.errors import DataError
 from gbc_shards.jobs.threads import map_ahead
 from gbc_shards.limits import MIB
 from gbc_shards.native.archive import Archive, checked_image
-from gbc_shards.native.dataset import GRAPHS, IMAGES, Dataset, Shard
+from gbc_shards.native.dataset import IMAGES, Dataset, Shard
 from gbc_shards.native.manifest import FORMAT_COLUMNS, read_manifest
-from gbc_shards.native.store import Store
+from gbc_shards.native.reader import ShardCache, ShardFiles, most_open_shards
 from gbc_shards.storage.location import OpenFile
 
-_OPEN_LOCAL_SHARDS = 64  # two files each, and macOS allows 256
 _BLOCK_BYTES, _MOST_BLOCK_ROWS = 3 * MIB // 4, 32  # worth a request, yet small enough to mix many
 _THREADS, _BLOCKS_AHEAD = 16, 16
 _EARLY_BYTES = 160 * MIB  # a row comes along with its neighbours if it is due within this much reading
@@ -64,15 +61,15 @@ class Catalogue:
 
     dataset: Dataset
     keys: pa.Array
-    entries: np.ndarray  # the other fields of an CatalogueEntry
+    entries: np.ndarray  # the other fields of a CatalogueEntry
 
     @classmethod
     def read(cls, dataset: Dataset, rows: np.ndarray) -> "Catalogue":
-        """`rows` ascend, and there is at least one."""
+        """Look up `rows` in the manifests and image indexes. They ascend, and there is at least one."""
         entries, bounds = np.empty(len(rows), _ENTRY), np.searchsorted(rows, dataset.starts)
 
         def fill(number: int) -> list[pa.Array]:
-            """Writes a shard's entries, and gives their keys."""
+            """Write a shard's entries, and return their keys."""
             shard, part = dataset.shards[number], slice(*bounds[number : number + 2])
             manifest = read_manifest(shard, FORMAT_COLUMNS.names).take(rows[part] - dataset.starts[number])
             own = entries[part]
@@ -107,7 +104,7 @@ class Catalogue:
         return min(_MOST_BLOCK_ROWS, _BLOCK_BYTES // self.row_bytes + 1)
 
     def keys_hash(self) -> str:
-        """The same wherever the files lie."""
+        """Hash the keys, which names these rows wherever their files lie."""
         digest = hashlib.sha256()
         for start in range(0, len(self), 10_000):
             keys = self.keys[start : start + 10_000].to_pylist()
@@ -116,26 +113,26 @@ class Catalogue:
 
 
 class Fetcher:
-    """Reads rows in one process. A damaged row gives its error in its place, to be raised when its turn comes."""
+    """Reads a catalogue's rows. A damaged row gives its error in its place, to be raised when its turn comes.
+
+    Unlike a `Reader`, it holds no manifest or image index, which each worker would need of every shard.
+    """
 
     def __init__(self, catalogue: Catalogue) -> None:
-        self._catalogue, shards = catalogue, catalogue.dataset.shards
+        self._catalogue = catalogue
         self._is_local = catalogue.dataset.folder.tree.is_local
-        most_open = _OPEN_LOCAL_SHARDS if self._is_local else None
-        self._files = lru_cache(most_open)(lambda number: _ShardFiles(shards[number]))
-        self._opening = threading.Lock()  # or threads would each open a shard, and fetch its first pages again
+        self._shards = ShardCache(_ListedShard, most_open_shards() if self._is_local else len(catalogue.dataset.shards))
 
     def read(self, rows: np.ndarray) -> list[FetchedRow | DataError]:
+        """Read those rows, in the order given, with one visit to each shard."""
         order = np.argsort(rows)
         found = []
-        for shard, entries in groupby(self._catalogue.look_up(rows[order]), lambda entry: entry.shard):
-            with self._opening:
-                files = self._files(shard)
-            found += files.read(list(entries))
-        return [found[place] for place in np.argsort(order)]
+        for number, entries in groupby(self._catalogue.look_up(rows[order]), lambda entry: entry.shard):
+            found += self._shards[self._catalogue.dataset.shards[number]].read(list(entries))
+        return [found[place] for place in np.argsort(order).tolist()]
 
     def batches(self, batches: list[np.ndarray]) -> Iterator[list[FetchedRow | DataError]]:
-        """Each batch in turn. A remote source is fetched ahead, and neighbours in it together."""
+        """Read each batch in turn. A remote source is fetched ahead, and neighbours in it together."""
         if self._is_local or not batches:
             yield from map(self.read, batches)
             return
@@ -156,7 +153,7 @@ class Fetcher:
             start += len(batch)
 
     def _neighbours(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """The places in `rows`, in groups: the first that is not yet fetched, with those near it that are due soon."""
+        """Group the places in `rows`: the first that is not yet fetched, with those near it that are due soon."""
         catalogue = self._catalogue
         reach, soon = catalogue.block_rows, _EARLY_BYTES // catalogue.row_bytes + 1
         shard_starts = np.array(catalogue.dataset.starts)[catalogue.entries["shard"][rows]]
@@ -171,40 +168,29 @@ class Fetcher:
                 yield near
 
 
-class _ShardFiles:
-    """Threads read images at once, and take turns with the store."""
+class _ListedShard(ShardFiles):
+    """A shard that is read by a catalogue's entries."""
 
     def __init__(self, shard: Shard) -> None:
-        self._shard, self._archive = shard, shard.folder / IMAGES
-        self._images, self._lock = OpenFile(self._archive), threading.Lock()
-        self._store: Store | None = None
+        super().__init__(shard, scattered=True)
+        self._archive = shard.folder / IMAGES
+        self._images = OpenFile(self._archive)
 
     def read(self, entries: list[CatalogueEntry]) -> list[FetchedRow | DataError]:
-        members = self._images.read_spans([(entry.start, entry.start + entry.length) for entry in entries], most_gap=0)
-        with self._lock:
-            records = self._records([entry for entry in entries if entry.graph_bytes])
-        found: list[FetchedRow | DataError] = []
-        for entry, member in zip(entries, members, strict=True):
-            record = records.get(entry.key)
-            try:
-                image = checked_image(member, entry.image_bytes, entry.key, self._archive)
-                found.append(record if isinstance(record, DataError) else FetchedRow(entry, self._shard, image, record))
-            except DataError as error:
-                found.append(error)
-        return found
-
-    def _records(self, entries: list[CatalogueEntry]) -> dict[str, bytes | DataError]:
-        """By key. A fault of the whole store is no sample's, and is raised."""
-        if not entries:
-            return {}
-        self._store = self._store or Store(self._shard.folder / GRAPHS, self._shard.graphs_table, scattered=True)
-        keys = [entry.key for entry in entries]
-        self._store.expect(sum(entry.graph_bytes for entry in entries))
+        """Read the entries' rows. A fault of a whole file is no sample's, and is raised."""
         try:
-            return dict(zip(keys, self._store.read([entry.number for entry in entries], keys), strict=True))
+            return list(self._rows(entries))
         except DataError as error:
             if len(entries) > 1:
-                return {key: record for entry in entries for key, record in self._records([entry]).items()}
+                return [row for entry in entries for row in self.read([entry])]
             if error.key is None:
                 raise
-            return {keys[0]: error}
+            return [error]
+
+    def _rows(self, entries: list[CatalogueEntry]) -> Iterator[FetchedRow]:
+        members = self._images.read_spans([(entry.start, entry.start + entry.length) for entry in entries], most_gap=0)
+        numbers, keys, sizes = zip(*[(entry.number, entry.key, entry.graph_bytes) for entry in entries], strict=True)
+        records = self.records(numbers, keys, sizes, are_neighbours=True)
+        for entry, member, record in zip(entries, members, records, strict=True):
+            image = checked_image(member, entry.image_bytes, entry.key, self._archive)
+            yield FetchedRow(entry, self.shard, image, record)

@@ -103,7 +103,7 @@ class GbcDataset:
         return self.__getitems__([item])[0]
 
     def __getitems__(self, items: Sequence[int | str]) -> list[Any]:
-        """A DataLoader calls this for a whole batch, which visits each shard once."""
+        """Read several rows with one visit to each shard. A DataLoader calls this for each batch."""
         if not len(items):
             return []
         numbers = [self._row_number(item) for item in items]

@@ -13,14 +13,15 @@ from msgspec import structs
 
 from gbc_shards.errors import GbcError
 from gbc_shards.training import adapter
-from gbc_shards.training.decoding import loader_worker, lossless
+from gbc_shards.training.decoding import lossless
+from gbc_shards.training.ranks import loader_worker
 from gbc_shards.training.stream_rows import StreamRows
 from gbc_shards.values import fingerprint
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _AFRESH = "or begin an epoch afresh with set_epoch and no state"
-# What a stream and its DataLoader workers tell each other, when it is not the epoch that the workers have read.
-_NOTHING, _STATE_LOADED = -1, -2
+# The values of `_worker_epoch` while no worker has read the stream. With the second, a state waits in the parent.
+_NO_EPOCH, _STATE_LOADED = -1, -2
 
 
 class StreamState(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,7 +47,7 @@ class StreamState(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _read_state(saved: object) -> StreamState:
-    """What `state_dict` gave, perhaps by way of JSON."""
+    """Parse what `state_dict` gave, perhaps by way of JSON."""
     try:
         return msgspec.convert(saved, StreamState)
     except msgspec.ValidationError as error:
@@ -106,11 +107,11 @@ class NativeStream(IterableDataset):
     _epoch_was_set = False
     _loaded: StreamState | None = None  # for the next pass
     _pass: _Pass | None = None  # the latest
-    _news: Any  # in memory that is shared with the DataLoader's workers
+    _worker_epoch: Any  # that DataLoader workers last read, in memory that they share
 
     @classmethod
     def of(cls, rows: StreamRows, info: datasets.DatasetInfo) -> IterableDataset:
-        """A bare stream of the rows."""
+        """Make a bare stream of the rows."""
         rows = replace(rows, features=lossless(rows.features, [rows.image_name]))
         return adapter.new_stream(rows, info, rows.dataset.split, cls._adopt)
 
@@ -118,13 +119,13 @@ class NativeStream(IterableDataset):
     def _adopt(cls, stream: IterableDataset) -> None:
         """Turn a stock stream into one of this class."""
         stream.__class__ = cls
-        stream._news = adapter.shared_with_workers(_NOTHING)
+        stream._worker_epoch = adapter.shared_with_workers(_NO_EPOCH)
         if stream.features:
             stream.info.features = lossless(stream.features, [rows.image_name for rows in adapter.sources(stream)])
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
-        self._news = adapter.shared_with_workers(self._news)
+        self._worker_epoch = adapter.shared_with_workers(self._worker_epoch)
 
     # Steps
 
@@ -163,7 +164,7 @@ class NativeStream(IterableDataset):
         return self.map(partial(_renamed, column_mapping), remove_columns=list(self.features), features=features)
 
     def _without_tables(self) -> IterableDataset:
-        """For a step that works on decoded rows, which we build faster than `datasets` does from tables."""
+        """Have the next step take decoded rows, which we build faster than `datasets` does from tables."""
         rows = adapter.bare_rows(self)
         return adapter.with_rows(self, rows, rows_only=True) if rows else self
 
@@ -185,13 +186,13 @@ class NativeStream(IterableDataset):
         adapter.set_epoch(self, epoch)
         self._epoch_was_set = True
         if self._loaded and self._loaded.epoch < epoch:
-            self._hold(None)
-            self._tell(_NOTHING)
+            self._set_loaded(None)
+            self._set_worker_epoch(_NO_EPOCH)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the latest pass stands, as plain data."""
+        """Return where the latest pass stands, as plain data."""
         workers, _ = loader_worker()
-        if not workers and int(self._news) == self.epoch:
+        if not workers and int(self._worker_epoch) == self.epoch:
             raise GbcError(
                 "DataLoader workers read copies of this stream, so it does not know how far they are. "
                 "Save the state of torchdata's StatefulDataLoader, or use num_workers=0."
@@ -215,10 +216,10 @@ class NativeStream(IterableDataset):
         state = _read_state(state_dict)
         if not self._epoch_was_set:
             adapter.set_epoch(self, state.epoch)
-        self._hold(state)
+        self._set_loaded(state)
         workers, _ = loader_worker()
         if not workers:
-            self._tell(_STATE_LOADED if state.rows and not state.ended_before(self.epoch) else _NOTHING)
+            self._set_worker_epoch(_STATE_LOADED if state.rows and not state.ended_before(self.epoch) else _NO_EPOCH)
 
     def __iter__(self) -> Iterator[Any]:
         return self._begin()
@@ -226,20 +227,20 @@ class NativeStream(IterableDataset):
     def iter(self, batch_size: int, drop_last_batch: bool = False) -> Iterator[Any]:
         return self._begin(batch_size, drop_last_batch)
 
-    def _hold(self, state: StreamState | None) -> None:
+    def _set_loaded(self, state: StreamState | None) -> None:
         """Keep a state for the next pass, or none."""
         self._loaded = state
         adapter.mark_state_loaded(self, state is not None)
 
     def _begin(self, batch_size: int | None = None, drop_last_batch: bool = False) -> Iterator[Any]:
-        """Takes the loaded state at once: after a finished pass, torchdata drops its first iterator unread."""
+        """Begin a pass, and take the loaded state at once: after a finished pass, torchdata drops an iterator."""
         self._pass = _Pass(self._loaded)
-        self._hold(None)
+        self._set_loaded(None)
         return self._rows(self._pass, batch_size, drop_last_batch)
 
     def _rows(self, this: _Pass, batch_size: int | None, drop_last_batch: bool) -> Iterator[Any]:
         start = this.start = self._resumed(this.start, structs.replace(self._start(), batch_size=batch_size))
-        self._tell(start.epoch if start.workers else _NOTHING)
+        self._set_worker_epoch(start.epoch if start.workers else _NO_EPOCH)
         this.rows = start.rows
         if not start.finished:
             stream = adapter.stock_copy(self, start.epoch, start.position)
@@ -255,8 +256,8 @@ class NativeStream(IterableDataset):
         this.finished = True
 
     def _resumed(self, saved: StreamState | None, start: StreamState) -> StreamState:
-        """Where a pass begins that would begin at `start` without a saved state."""
-        if start.workers and int(self._news) == _STATE_LOADED:
+        """Return where a pass begins that would begin at `start` without a saved state."""
+        if start.workers and int(self._worker_epoch) == _STATE_LOADED:
             raise GbcError(
                 "A state that is loaded into the stream cannot be shared out among DataLoader workers. "
                 "Resume with num_workers=0, or save and load the state of torchdata's StatefulDataLoader."
@@ -267,7 +268,7 @@ class NativeStream(IterableDataset):
         try:
             _check_fit(saved, start)
         except GbcError:
-            self._hold(saved)  # a second try must not begin afresh
+            self._set_loaded(saved)  # a second try must not begin afresh
             raise
         if not saved.rows:
             return start
@@ -277,11 +278,11 @@ class NativeStream(IterableDataset):
         position = saved.position if adapter.has_exact_position(self, on_any_rank=True) else None
         return structs.replace(start, rows=saved.rows, position=position)
 
-    def _tell(self, news: int) -> None:
-        self._news = adapter.assigned(self._news, news)
+    def _set_worker_epoch(self, epoch: int) -> None:
+        self._worker_epoch = adapter.assigned(self._worker_epoch, epoch)
 
     def _start(self) -> StreamState:
-        """The state before the first row."""
+        """Return the state before the first row."""
         source, steps = self._digests
         ranks, rank = adapter.rank_of(self)
         workers, worker = loader_worker()

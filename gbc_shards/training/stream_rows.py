@@ -36,7 +36,10 @@ def stream_shards(rows: Rows, seed: int | None = None) -> list[Rows]:
 
 
 def _stream_shard_count(rows: int) -> int:
-    """Ranks read only their own shards if their number divides this. 3, 6, 8, 24 and 48 divide 48, and 64 also 192."""
+    """Choose a number of shards that the usual numbers of ranks divide, so that each rank reads only its own.
+
+    3, 6, 8, 24 and 48 divide 48, and 64 also divides 192.
+    """
     if rows >= 192 * BATCH_ROWS:  # smaller shards would not fill one read
         return 192 * math.ceil(rows / (192 * _MOST_SHARD_ROWS))
     if rows >= 96:
@@ -61,7 +64,7 @@ class StreamRows:
         return dict(zip(self.columns.names, self.features, strict=True)).get("image")
 
     def identity(self) -> tuple[Any, ...]:
-        """What tells these rows, in this order, from others. It stays the same when the files are copied or moved."""
+        """Return what tells these rows, in this order, from others. Copying or moving the files does not change it."""
         numbers = hashlib.sha256()
         for rows in self.shards:
             numbers.update(as_array(rows).astype("<i8").tobytes())
@@ -71,38 +74,38 @@ class StreamRows:
         return stored, keys, numbers.hexdigest(), len(self.shards), self.seed and int(self.seed)
 
     def with_columns(self, features: datasets.Features) -> Self:
-        """Only the columns that `features` names. The others are no longer read."""
+        """Keep only the columns that `features` names. The others are no longer read."""
         stored_names = dict(zip(self.features, self.columns.names, strict=True))
         return replace(self, features=features, columns=self.columns.select([stored_names[name] for name in features]))
 
     def with_shards(self, numbers: Sequence[int]) -> Self:
-        """Only these shards, in this order."""
+        """Keep only these shards, in this order."""
         return replace(self, shards=[self.shards[n] for n in numbers])
 
-    def dealt(self, hands: int, hand: int) -> Self:
-        """One share of the shards. They are dealt by length, so shares are equal in whatever order the shards stand."""
+    def shard(self, num_shards: int, index: int) -> Self:
+        """Keep every n-th shard by length, so that the shares are equal in whatever order the shards stand."""
         by_length = sorted(range(len(self.shards)), key=lambda n: -len(self.shards[n]))
-        return self.with_shards(sorted(by_length[hand::hands]))
+        return self.with_shards(sorted(by_length[index::num_shards]))
 
-    def halved(self) -> Self:
-        """The same rows in twice as many shards."""
+    def reshard(self) -> Self:
+        """Cut the same rows into twice as many shards."""
         return replace(self, shards=[half for rows in self.shards for half in cut(rows, min(2, len(rows)))])
 
     def reshuffled(self, draw: int) -> Self:
-        """The shards in another order, and their rows too if these are shuffled. `draw` is mixed with our seed."""
+        """Reorder the shards, and their rows too if these are shuffled. `draw` is mixed with our seed."""
         seed = None if self.seed is None else draw ^ self.seed
         order = np.random.RandomState(draw if seed is None else seed).permutation(len(self.shards))
         return replace(self.with_shards(order.tolist()), seed=seed)
 
     def tables(self, skip: int = 0) -> Iterator[tuple[str, pa.Table]]:
-        """The rows after the first `skip` as Arrow tables, each with its first key."""
+        """Give the rows after the first `skip` as Arrow tables, each with its first key."""
         for batch in self._batches(skip, BATCH_ROWS):
             if self._decodes:
                 batch = with_plain_images(batch)
             yield batch.samples.keys[0], batch.table().rename_columns(list(self.features))
 
     def dicts(self, skip: int, keep_format: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The rows after the first `skip`, decoded, each with its key. This is much faster than by way of Arrow."""
+        """Give the rows after the first `skip`, decoded, each with its key. That is much faster than through Arrow."""
         # Few objects live at once, which spares the cycle collector. Prompts need more rows to repay their set-up.
         batches = self._batches(skip, 32 if "prompt" in self.columns.names else 8)
         names, image_name = list(self.features), self.image_name or ""
@@ -119,7 +122,7 @@ class StreamRows:
         return self.image_name is not None and self.features[self.image_name].decode
 
     def _with_images(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, int, Any]]:
-        """Each row's number in its batch, with its decoded image if that is wanted. Only images are made ahead."""
+        """Give each row's number in its batch, with its decoded image if that is wanted. Only images are made ahead."""
         rows = ((batch, number, None) for batch in batches for number in range(len(batch)))
         if not self._decodes:
             return rows
@@ -136,7 +139,7 @@ class StreamRows:
             yield Batch(samples, self.columns)
 
     def _runs(self, skip: int) -> Iterator[Rows]:
-        """The numbers of the rows after the first `skip`. Nothing that is skipped is read."""
+        """Give the numbers of the rows after the first `skip`. Nothing that is skipped is read."""
         is_in_order_remotely = self.seed is None and not self.dataset.folder.tree.is_local
         for shard in _adjoining_joined(self.shards) if is_in_order_remotely else self.shards:
             if skip < len(shard):
@@ -145,7 +148,7 @@ class StreamRows:
 
 
 def _adjoining_joined(shards: list[Rows]) -> list[Rows]:
-    """Shards that follow each other in the source as one, so that a remote read need not stop where each ends."""
+    """Join shards that follow each other in the source, so that a remote read need not stop where each ends."""
     joined: list[Rows] = []
     for rows in shards:
         last = joined[-1] if joined else None

@@ -224,7 +224,7 @@ def test_a_state_resumes_exactly_though_workers_were_ahead(scenes, tmp_path):
 @pytest.mark.parametrize("options", [{}, {"buckets": 16}])
 def test_a_state_resumes_on_other_ranks_and_batch_sizes(scenes, options):
     state, keys = None, []
-    for world_size, batch_size, steps in ((2, 4, 2), (3, 2, 3), (1, 5, 1), (4, 3, None)):
+    for world_size, batch_size, steps in ((2, 4, 2), (3, 2, 3), (1, 5, 2), (4, 3, None)):
         ranks = [
             loader(scenes, rank=n, world_size=world_size, batch_size=batch_size, **options) for n in range(world_size)
         ]

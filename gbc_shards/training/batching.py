@@ -1,0 +1,126 @@
+"""Stack the loader's samples into a batch, and carry that batch from a worker to its parent."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from gbc_shards.errors import LOG, GbcError
+from gbc_shards.training.sample_maker import Sample
+
+_ARRAYS = (torch.Tensor, np.ndarray)
+_NUMBERS = (int, float, np.number, np.bool_)
+_SMALL_TYPES = (torch.bool, torch.int64, torch.float32)
+_SMALL_BYTES = 1 << 18
+
+
+def collate_samples(
+    samples: Sequence[Sample], stack_images: Callable[[list[Any]], torch.Tensor] = default_collate
+) -> dict[str, Any]:
+    """Make one batch of the loader's samples. A field's type depends on its values' types, never on their shapes.
+
+    Numbers and arrays become one tensor, and everything else a list. Arrays of different shapes are padded with zeros,
+    as `boxes` are, so `box_mask` also fits any field that has an entry for each box.
+    """
+    if any(sample.keys() != samples[0].keys() for sample in samples):
+        raise GbcError("`transform` gave some samples other fields than others. Give every sample the same fields.")
+    columns = {name: [sample[name] for sample in samples] for name in samples[0]}
+    box_counts = list(map(len, columns.get("boxes") or columns.get("names") or []))
+    batch: dict[str, Any] = {}
+    for name, values in columns.items():
+        is_numeric = [isinstance(value, _ARRAYS + _NUMBERS) for value in values]
+        if name == "boxes":
+            batch |= _padded_boxes(values, box_counts)
+        elif not any(is_numeric):
+            batch[name] = values
+        elif not all(is_numeric):
+            raise GbcError(f"`{name}` is numeric in only some samples. Have `transform` always give it one type.")
+        elif not any(isinstance(value, _ARRAYS) for value in values):
+            batch[name] = default_collate(values)
+        else:
+            tensors = list(map(torch.as_tensor, values))
+            if len({tensor.shape for tensor in tensors}) > 1:
+                batch[name] = _padded(name, tensors, box_counts)
+            else:
+                batch[name] = stack_images(tensors) if name == "image" else torch.stack(tensors)
+    return batch
+
+
+def _padded_boxes(boxes: list[Any], counts: list[int]) -> dict[str, torch.Tensor]:
+    mask = np.arange(max(counts)) < np.array(counts)[:, None]
+    padded = np.zeros((*mask.shape, 4), np.float32)
+    padded[mask] = np.concatenate([np.asarray(of_row).reshape(-1, 4) for of_row in boxes])
+    return {"boxes": torch.from_numpy(padded), "box_mask": torch.from_numpy(mask)}
+
+
+def _padded(name: str, tensors: list[torch.Tensor], box_counts: list[int]) -> torch.Tensor:
+    """Stack tensors of different shapes, with zeros after each one's end."""
+    if name == "image" or len({tensor.ndim for tensor in tensors}) > 1:
+        remedy = "With `buckets`, iterate over the loader itself; in a `transform`, give one shape or a list."
+        raise GbcError(f"`{name}` has shapes in one batch that cannot be stacked. {remedy}")
+    if list(map(len, tensors)) != box_counts:
+        _warn_of_padding(name)
+    padded = tensors[0].new_zeros(len(tensors), *np.max([tensor.shape for tensor in tensors], axis=0).tolist())
+    for row, tensor in zip(padded, tensors, strict=True):
+        row[tuple(map(slice, tensor.shape))] = tensor
+    return padded
+
+
+@cache
+def _warn_of_padding(name: str) -> None:
+    LOG.warning("`%s` varies in shape, so it is padded with zeros. If that is wrong, pad it in `transform`.", name)
+
+
+class ImageBuffers:
+    """A few blocks of shared memory that a worker fills in turn, since a new one costs as much as resizing."""
+
+    def __init__(self, count: int) -> None:
+        self._buffers = [torch.empty(0, dtype=torch.uint8)] * count
+
+    def stack(self, images: list[torch.Tensor]) -> torch.Tensor:
+        """Stack the images into the buffer that was filled longest ago."""
+        if any(image.dtype != torch.uint8 for image in images):  # after a transform
+            return default_collate(images)
+        buffer, size = self._buffers.pop(0), len(images) * images[0].numel()
+        if len(buffer) < size:
+            buffer = torch.empty(size, dtype=torch.uint8).share_memory_()  # type: ignore[no-untyped-call]
+        self._buffers.append(buffer)
+        return torch.stack(images, out=buffer[:size].view(len(images), *images[0].shape))
+
+
+@dataclass
+class WorkerBatch:
+    """A batch on its way from a worker, whose image may lie in a buffer that the worker will fill again.
+
+    Small tensors travel as NumPy arrays, since each tensor costs a file of shared memory and a call to its worker.
+    """
+
+    fields: dict[str, Any]
+    is_in_buffer: bool
+
+    @classmethod
+    def pack(cls, samples: list[Sample], buffers: ImageBuffers) -> "WorkerBatch":
+        fields = collate_samples(samples, buffers.stack)
+        is_in_buffer = getattr(fields.get("image"), "dtype", None) == torch.uint8
+        return cls({name: v.numpy() if _is_small(v) else v for name, v in fields.items()}, is_in_buffer)
+
+    def unpack(self) -> dict[str, Any]:
+        """Return the batch, with tensors that are the caller's to keep."""
+        if self.is_in_buffer:
+            self.fields["image"] = self.fields["image"].numpy().copy()  # NumPy asks for huge pages, and torch does not
+        return {name: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for name, v in self.fields.items()}
+
+    def pin_memory(self) -> "WorkerBatch":
+        """Pin the tensors. The DataLoader calls this, where it would otherwise visit every string."""
+        self.is_in_buffer = False  # since pinning copies the image
+        self.fields = {name: v.pin_memory() if isinstance(v, torch.Tensor) else v for name, v in self.unpack().items()}
+        return self
+
+
+def _is_small(value: Any) -> bool:
+    is_plain = isinstance(value, torch.Tensor) and value.dtype in _SMALL_TYPES and not value.requires_grad
+    return is_plain and value.nbytes < _SMALL_BYTES

@@ -1,0 +1,160 @@
+"""Turn stored rows into samples whose boxes and prompts follow the pixels."""
+
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gbc_shards.errors import DataError, GbcError
+from gbc_shards.graph.model import NO_GRAPH, Graph, check_links
+from gbc_shards.graph.prompt import prompt_text
+from gbc_shards.graph.record import RecordDecoder
+from gbc_shards.graph.regions import captions_of, cropped, entities, mentions_a_side
+from gbc_shards.graph.style import Style
+from gbc_shards.graph.text import image_caption
+from gbc_shards.images.pixels import Size, decode_rgbx
+from gbc_shards.native.dataset import GRAPHS, IMAGES
+from gbc_shards.training.fetching import FetchedRow
+
+Sample = dict[str, Any]
+
+
+class _View(NamedTuple):
+    """What a sample shows of its stored image."""
+
+    window: tuple[int, int, int, int]  # left, top, right and bottom, in the stored pixels
+    canvas: Size  # that the window is resized to
+    flipped: bool
+
+
+@dataclass(frozen=True)
+class SampleMaker:
+    """The loader's options for a single sample, and the work that follows from them."""
+
+    sizes: list[Size]  # of each bucket
+    crop: str
+    scale: tuple[float, float] | None
+    flip: bool
+    style: Style | None
+    transform: Callable[[Sample], Sample] | None
+
+    def samples(self, rows: list[FetchedRow | DataError], bucket: int, seed: str) -> list[Sample | DataError]:
+        """Make a sample of each row, or give its fault in its place. The seed and the key decide all that is random.
+
+        The graphs all come first, because decoding an image empties the processor's caches of their code.
+        """
+        size = self.sizes[bucket]
+        described = [row if isinstance(row, DataError) else self._describe(row, size, seed) for row in rows]
+        made = [item if isinstance(item, DataError) else _with_image(*item, size) for item in described]
+        return [sample if isinstance(sample, DataError) else self._transformed(sample) for sample in made]
+
+    def _describe(self, row: FetchedRow, size: Size, seed: str) -> tuple[FetchedRow, _View, Sample] | DataError:
+        """Choose the row's view, and make all of its sample but the image."""
+        entry = row.entry
+        chance = random.Random(f"{seed} {entry.key}")
+        place, is_heads, prompt_seed = chance.random(), chance.random() < 0.5, chance.getrandbits(32)
+        view = _View(*self._window_and_canvas((entry.width, entry.height), size, place, chance), self.flip and is_heads)
+        try:
+            graph, view = _graph_in_view(row, view)
+            prompt = self.style and prompt_text(graph, *view.canvas, _seeded(self.style, prompt_seed))
+        except DataError as error:
+            return error.at(row.shard.folder / GRAPHS, entry.key)
+        found = entities(graph)
+        boxes = np.array([entity.box for entity in found]).reshape(-1, 4) * (view.canvas * 2)
+        captions = [captions_of(graph.vertices[entity.position]) for entity in found]
+        sample = {
+            "key": entry.key,
+            "caption": image_caption(graph, "short"),
+            "prompt": prompt,
+            "boxes": torch.from_numpy(boxes.astype(np.float32)),
+            "names": [entity.name for entity in found],
+            "region_captions": [texts[0] if texts else "" for texts in captions],
+            "source_size": torch.from_numpy(np.array((entry.width, entry.height), np.int64)),
+            "window": torch.from_numpy(np.array(view.window, np.int64)),
+            "flipped": view.flipped,
+        }
+        if not self.style:
+            del sample["prompt"]
+        if self.transform:
+            sample["graph"] = graph  # for `regions` and `relations`
+        return row, view, sample
+
+    def _window_and_canvas(
+        self, stored: Size, size: Size, place: float, chance: random.Random
+    ) -> tuple[tuple[int, int, int, int], Size]:
+        """Return the part of an image to show, and the size to show it at. `place` slides it, from 0 up to 1."""
+        if self.crop == "squash":
+            return (0, 0, *stored), size
+        if self.crop == "pad":
+            return (0, 0, *stored), _fitted(stored, size)
+        across = down = place if self.crop == "random" else 0.5
+        share = 1.0
+        if self.scale:
+            share, down = chance.uniform(*self.scale), chance.random()
+        width, height = _fitted(size, stored, share)
+        left, top = int((stored[0] - width + 1) * across), int((stored[1] - height + 1) * down)
+        return (left, top, left + width, top + height), size
+
+    def _transformed(self, sample: Sample) -> Sample:
+        if not self.transform:
+            return sample
+        result = self.transform(sample)
+        if not isinstance(result, Mapping):
+            raise GbcError(f"`transform` returned a {type(result).__name__}. Return the sample, which is a dict.")
+        return {name: value for name, value in result.items() if not isinstance(value, Graph)}
+
+
+def _fitted(shape: Size, room: Size, share: float = 1.0) -> Size:
+    """Return the largest size of that shape that fits the room, or one with that share of its area."""
+    factor = min(room[0] / shape[0], room[1] / shape[1]) * share**0.5
+    return max(1, round(shape[0] * factor)), max(1, round(shape[1] * factor))
+
+
+def _graph_in_view(row: FetchedRow, view: _View) -> tuple[Graph, _View]:
+    """Return the graph of what the view shows, and the view, which is not flipped if that text says left or right."""
+    decoded = RecordDecoder()(row.record) if row.record else None
+    if not decoded:
+        return NO_GRAPH, view
+    if decoded.raw is None:
+        check_links(decoded.linked)  # which cropping would pass over
+    (left, top, right, bottom), width, height = view.window, row.entry.width, row.entry.height
+    fractions = left / width, top / height, right / width, bottom / height
+    graph = cropped(decoded.linked, fractions, view.flipped)
+    if view.flipped and mentions_a_side(graph):
+        return cropped(decoded.linked, fractions), view._replace(flipped=False)
+    return graph, view
+
+
+def _seeded(style: Style, seed: int) -> Style:
+    """Return the style with levels of detail that are drawn anew for each sample and epoch."""
+    return style if style.detail is None else replace(style, seed=seed + (style.seed or 0))
+
+
+def _with_image(row: FetchedRow, view: _View, sample: Sample, size: Size) -> Sample | DataError:
+    """Decode the row's image, and add the view of it to the sample, at the top left of `size`."""
+    entry = row.entry
+    try:
+        whole = decode_rgbx(row.image, entry.codec.decode(errors="replace"), (entry.width, entry.height))
+    except DataError as error:
+        return error.at(row.shard.folder / IMAGES, entry.key)
+    left, top, right, bottom = view.window
+    part = whole[top:bottom, left:right]
+    resized = _resized(part[:, ::-1] if view.flipped else part, view.canvas)
+    image = (np.empty if view.canvas == size else np.zeros)((3, size[1], size[0]), np.uint8)
+    for channel, plane in enumerate(image[:, : view.canvas[1], : view.canvas[0]]):
+        # Keeping a number's lowest byte is vector code, and three times as fast as reordering bytes.
+        np.copyto(plane, resized >> 8 * channel if channel else resized, casting="unsafe")
+    sample["image"] = torch.from_numpy(image)
+    return sample
+
+
+def _resized(pixels: np.ndarray, size: Size) -> np.ndarray:
+    """Resize as Pillow's antialiased bicubic does, but faster: torch has vector code for pixels of four bytes."""
+    channels_last = pixels.copy().view(np.uint8).reshape(1, *pixels.shape, 4).transpose(0, 3, 1, 2)
+    result = torch.nn.functional.interpolate(
+        torch.from_numpy(channels_last), size[::-1], mode="bicubic", antialias=True
+    )
+    return np.ascontiguousarray(result.numpy()[0].transpose(1, 2, 0)).view("<u4")[..., 0]
