@@ -12,16 +12,30 @@ from itertools import repeat
 from pathlib import Path
 
 import datasets
+import numpy as np
 import timm
 import torch
+import webdataset as wds
+from PIL import Image
 from torch.utils.data import DataLoader
 
 import gbc_webmix
 from benchmarks.harness import Bench
-from benchmarks.training import SIDE, exported, pillow_crop, small_jpegs, tars, train
+from benchmarks.training import SIDE, exported, random_window, small_jpegs, train
 
 BATCH = 256
 COPIES = 64  # of the rows, so that no epoch ends while the clock runs
+
+
+def pillow_crop(image):
+    return np.array(image.resize((SIDE, SIDE), Image.BICUBIC, random_window(image, (SIDE, SIDE))))
+
+
+def tars(folder, **options):
+    """Images and captions, and no graphs."""
+    urls = sorted(map(str, folder.glob("webdataset/*/train/*.tar")))
+    samples = wds.WebDataset(urls, shardshuffle=False, **options).decode("pil", only=["jpg", "txt"])
+    return samples.map(lambda sample: {"image": pillow_crop(sample["jpg"]), "caption": sample["txt"]})
 
 
 def readers(bench, workers):

@@ -3,6 +3,7 @@
     python -m benchmarks.training WORK [JOB ...] [--data ML_GBC] [--rounds 3]
 
 WORK keeps the synthetic inputs between runs, and needs about 3 GB. The loader always gives boxes, names and prompts.
+The jobs `jpeg` and `avif` need litdata and opencv-python-headless.
 """
 
 import argparse
@@ -20,7 +21,6 @@ import datasets
 import numpy as np
 import psutil
 import torch
-import webdataset as wds
 from PIL import AvifImagePlugin, Image
 from torch.utils.data import DataLoader
 
@@ -64,21 +64,19 @@ def random_window(image, size):
     return left, top, left + width, top + height
 
 
-def pillow_crop(image):
-    return np.array(image.resize((SIDE, SIDE), Image.BICUBIC, random_window(image, (SIDE, SIDE))))
-
-
-def tars(folder, **options):
-    """Images and captions, and no graphs."""
-    urls = sorted(map(str, folder.glob("webdataset/*/train/*.tar")))
-    samples = wds.WebDataset(urls, shardshuffle=False, **options).decode("pil", only=["jpg", "txt"])
-    return samples.map(lambda sample: {"image": pillow_crop(sample["jpg"]), "caption": sample["txt"]})
-
-
 def start_worker(_):
     """What the loader does for its own workers."""
     AvifImagePlugin.DEFAULT_MAX_THREADS = 1
     bytes(30_000_000)  # so that glibc reuses the decoder's memory
+
+
+def litdata(bench, dataset, batch_size):
+    """Store the dataset for the peer, and return what makes its batches of images."""
+    from benchmarks import litdata_peer
+
+    folder = litdata_peer.stored(dataset, bench.work / "litdata" / dataset.parent.name)
+    options = {"batch_size": batch_size, "num_workers": WORKERS, "worker_init_fn": start_worker}
+    return lambda: (batch["image"] for batch in litdata_peer.batches(folder, SIDE, **options))
 
 
 def bare_decoding(dataset):
@@ -147,7 +145,7 @@ def side_by_side(bench, name, rows, own, others):
 
 
 def avif(bench):
-    others = {"bare decoding": partial(bare_decoding, train(bench))}
+    others = {"bare decoding": partial(bare_decoding, train(bench)), "litdata": litdata(bench, train(bench), 32)}
     side_by_side(bench, f"{SIDE} pixels from {SMALL}", 2000, partial(ours, train(bench), 32), others)
 
 
@@ -158,14 +156,7 @@ def buckets(bench):
 
 
 def jpeg(bench):
-    folder = exported(bench, "small", small_jpegs(bench), "webdataset", image="keep")
-
-    def theirs():
-        return (
-            batch["image"] for batch in DataLoader(tars(folder), 64, num_workers=WORKERS, worker_init_fn=start_worker)
-        )
-
-    others = {"webdataset with no graphs": theirs}
+    others = {"litdata": litdata(bench, small_jpegs(bench), 64)}
     side_by_side(bench, f"{SIDE} pixels from {JPEG}", 3200, partial(ours, small_jpegs(bench), 64), others)
 
 
@@ -251,12 +242,12 @@ def epoch(workers, **options):
     mark()
     sizes = []
     for worker in range(workers):
-        batches = rank._order.batches(Position(), rank._layout, 3, worker, 8)
-        for stored in Fetcher(rank._catalogue).batches(batches):
+        batches = rank.sampler.order.batches(Position(), rank.sampler.layout, 3, worker, 8)
+        for stored in Fetcher(rank.dataset.catalogue).batches(batches):
             sizes += [(len(row.image), len(row.record)) for row in stored]
     mark()
     rows = np.concatenate(batches)
-    shares = [np.mean(rows[at : at + 256] < len(rank._catalogue) / 2) for at in range(0, len(rows), 256)]
+    shares = [np.mean(rows[at : at + 256] < len(rank.dataset) / 2) for at in range(0, len(rows), 256)]
     print(json.dumps([*np.sum(sizes, axis=0) / 1e6, statistics.pstdev(shares)]))
 
 

@@ -110,18 +110,28 @@ def decode_rgb(data: Any, codec: str = "", size: Size | None = None) -> Image.Im
         return as_rgb(load_image(data), size)
 
 
-def decode_rgbx(data: Any, codec: str, size: Size) -> np.ndarray:
-    """Decode to the pixels of `decode_rgb`, as one number each whose four bytes are red, green, blue and padding."""
-    if codec == "jpeg" and size[0] * size[1] <= limits.PIXELS:
-        with suppress(ValueError):  # Pillow takes whatever is unusual, and explains what is damaged
-            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-            if (width, height) == size and colours == "YCbCr":  # the same libjpeg-turbo, with a fifth less around it
-                return simplejpeg.decode_jpeg(data, "RGBX").view(np.uint32)[..., 0]
+def decode_array(data: Any, codec: str, size: Size) -> np.ndarray:
+    """Decode to the pixels of `decode_rgb`, as (height, width, 3 or 4). A fourth channel is padding.
+
+    Ordinary JPEG and AVIF files take a shorter way, without a Pillow image. Whatever fails there goes to `decode_rgb`,
+    which handles unusual files and explains damaged ones.
+    """
+    width, height = size
+    with suppress(*_DAMAGE, AttributeError, DataError):
+        if codec == "jpeg" and width * height <= limits.PIXELS:
+            if simplejpeg.decode_jpeg_header(data)[:3] == (height, width, "YCbCr"):
+                return simplejpeg.decode_jpeg(data, "RGBX")
+        elif codec == "avif":
+            opened: Any = open_image(data)
+            if opened.size == size and opened.mode == "RGB" and "icc_profile" not in opened.info:
+                # Pillow has no public way to the decoder's own bytes. Should this one change, only time is lost.
+                frame = opened._decoder.get_frame(0, limits.PIXELS)[0]
+                return np.frombuffer(frame, np.uint8).reshape(height, width, 3)
     image = decode_rgb(data, codec, size)
     try:
-        return pa.array(image).values.to_numpy().view(np.uint32).reshape(size[::-1])  # not a copy
+        return pa.array(image).values.to_numpy().reshape(height, width, 4)  # not a copy
     except ValueError:  # a large image lies in several pieces
-        return np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32).reshape(size[::-1])
+        return np.asarray(image)
 
 
 def as_rgb(image: Image.Image, size: Size | None = None) -> Image.Image:

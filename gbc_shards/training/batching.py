@@ -1,8 +1,10 @@
 """Stack the loader's samples into a batch, and carry that batch from a worker to its parent."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -79,17 +81,19 @@ class ImageBuffers:
     """A few blocks of shared memory that a worker fills in turn, since a new one costs as much as resizing."""
 
     def __init__(self, count: int) -> None:
-        self._buffers = [torch.empty(0, dtype=torch.uint8)] * count
+        self._buffers = deque([torch.empty(0, dtype=torch.uint8)] * count)
+
+    def allocate(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Return the present buffer in that shape, to be filled with a batch's images."""
+        if len(self._buffers[0]) < prod(shape):
+            self._buffers[0] = torch.empty(prod(shape), dtype=torch.uint8).share_memory_()  # type: ignore[no-untyped-call]
+        return self._buffers[0][: prod(shape)].view(shape).numpy()
 
     def stack(self, images: list[torch.Tensor]) -> torch.Tensor:
-        """Stack the images into the buffer that was filled longest ago."""
-        if any(image.dtype != torch.uint8 for image in images):  # after a transform
-            return default_collate(images)
-        buffer, size = self._buffers.pop(0), len(images) * images[0].numel()
-        if len(buffer) < size:
-            buffer = torch.empty(size, dtype=torch.uint8).share_memory_()  # type: ignore[no-untyped-call]
-        self._buffers.append(buffer)
-        return torch.stack(images, out=buffer[:size].view(len(images), *images[0].shape))
+        """Return the images that were written there as one tensor, without a copy, and go on to the next buffer."""
+        shape = len(images), *images[0].shape
+        self._buffers.rotate(-1)
+        return self._buffers[-1][: prod(shape)].view(shape)
 
 
 @dataclass
@@ -103,10 +107,8 @@ class WorkerBatch:
     is_in_buffer: bool
 
     @classmethod
-    def pack(cls, samples: list[Sample], buffers: ImageBuffers) -> "WorkerBatch":
-        fields = collate_samples(samples, buffers.stack)
-        is_in_buffer = getattr(fields.get("image"), "dtype", None) == torch.uint8
-        return cls({name: v.numpy() if _is_small(v) else v for name, v in fields.items()}, is_in_buffer)
+    def pack(cls, fields: dict[str, Any], is_in_buffer: bool) -> "WorkerBatch":
+        return cls({name: value.numpy() if _is_small(value) else value for name, value in fields.items()}, is_in_buffer)
 
     def unpack(self) -> dict[str, Any]:
         """Return the batch, with tensors that are the caller's to keep."""

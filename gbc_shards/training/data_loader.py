@@ -10,6 +10,7 @@ import multiprocessing
 import random
 import signal
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -185,11 +186,13 @@ class _Workers:
     def __init__(self, dataset: SampleDataset, sampler: EpochSampler, settings: dict[str, Any]) -> None:
         self.settings = settings
         # The parent copies each batch before it takes the next, so a worker needs one buffer more than it is ahead.
-        buffers = ImageBuffers(settings.get("prefetch_factor", 0) + 1)
+        count = settings.get("prefetch_factor", 0) + 1
+        # While we hold a tensor in a buffer, torch does not map that buffer anew, page by page, for the next batch.
+        self._mapped: deque[torch.Tensor] = deque(maxlen=count * settings["num_workers"])
         # For the randomness of a `transform`: other on each rank, and not drawn from the program's own generator.
         seed = random.Random(f"{sampler.seed} {sampler.rank} {sampler.position}").getrandbits(63)
         self._loader = DataLoader(
-            _BatchMaker(dataset, settings["collate_fn"], buffers),
+            _BatchMaker(dataset, settings["collate_fn"], ImageBuffers(count)),
             batch_size=None,
             sampler=_OwnBatches(sampler),
             generator=torch.Generator().manual_seed(seed),
@@ -204,6 +207,8 @@ class _Workers:
         if isinstance(result, GbcError):
             raise result
         batch, damage = result
+        if isinstance(batch, WorkerBatch) and batch.is_in_buffer:
+            self._mapped.append(batch.fields["image"])
         return batch.unpack() if isinstance(batch, WorkerBatch) else batch, damage
 
 
@@ -224,11 +229,14 @@ class _BatchMaker(Dataset[Any]):
     buffers: ImageBuffers
 
     def __getitem__(self, rows: PlannedBatch) -> tuple[Any, Damage] | GbcError:
+        is_packed = self.collate_fn is collate_samples and loader_worker()[0]
         try:
+            if is_packed and not self.dataset.maker.transform:
+                samples, damage = self.dataset.read(rows, self.buffers.allocate)
+                return WorkerBatch.pack(collate_samples(samples, self.buffers.stack), is_in_buffer=True), damage
             samples, damage = self.dataset.read(rows)
-            if self.collate_fn is collate_samples and loader_worker()[0]:
-                return WorkerBatch.pack(samples, self.buffers), damage
-            return self.collate_fn(samples), damage
+            batch = self.collate_fn(samples)
+            return WorkerBatch.pack(batch, is_in_buffer=False) if is_packed else batch, damage
         except GbcError as error:
             return error
 

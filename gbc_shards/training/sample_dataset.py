@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import datasets
@@ -14,11 +15,12 @@ import torch
 from gbc_shards.errors import LOG, DataError, GbcError
 from gbc_shards.training.fetching import Catalogue, FetchedRow, Fetcher
 from gbc_shards.training.ranks import loader_worker
-from gbc_shards.training.sample_maker import Sample, SampleMaker
+from gbc_shards.training.sample_maker import Allocate, Sample, SampleMaker
 from gbc_shards.training.samplers import BatchPlace, EpochSampler, PlannedBatch
 
 _MOST_SUBSTITUTES = 50  # that are tried for one batch
 _MOST_EMPTIED = 20  # batches, if they are also over a tenth of all
+_new_bytes = partial(np.empty, dtype=np.uint8)
 
 
 @dataclass
@@ -49,7 +51,7 @@ class SampleDataset(datasets.Dataset):
     ) -> None:
         super().__init__(pa.table({"key": catalogue.keys}), fingerprint="gbc-webmix-samples")
         self.catalogue, self.too_small = catalogue, too_small
-        self._maker, self._sampler, self._skip_bad = maker, sampler, skip_bad
+        self.maker, self._sampler, self._skip_bad = maker, sampler, skip_bad
         self._fetcher = Fetcher(catalogue)
         self._read_ahead = _ReadAhead()
         self._removed: list[str] = []
@@ -72,23 +74,31 @@ class SampleDataset(datasets.Dataset):
             return [{name: value for name, value in sample.items() if name not in self._removed} for sample in samples]
         return samples
 
-    def read(self, rows: Sequence[int]) -> tuple[list[Sample], Damage]:
+    def read(self, rows: Sequence[int], allocate: Allocate = _new_bytes) -> tuple[list[Sample], Damage]:
         """Make one batch's samples, of which there is always at least one."""
         numbers, place = np.array(rows), rows.place if isinstance(rows, PlannedBatch) else None
         if numbers.dtype.kind not in "iu" or numbers.ndim != 1:
             raise GbcError(f"The loader's dataset takes the number of a row, not {rows[0]!r}. Use GbcDataset for keys.")
         bucket, seed = int(self._sampler.order.buckets[numbers[0]]), self._seed(place)
         numbers = np.where(numbers < 0, numbers + len(self), numbers)
-        if len(self._maker.sizes) > 1 and not place and len(rows) > 1:
+        if len(self.maker.sizes) > 1 and not place and len(rows) > 1:
             raise GbcError(
                 "`buckets` needs the loader's own batches, but another sampler, such as Trainer's, chose these rows. "
                 "Give `size` with `crop='pad'` instead, or train on the loader itself, as under accelerate."
             )
-        samples, skipped = self._sound(self._fetched(numbers, place), bucket, seed)
+        make = partial(self.maker.samples, bucket=bucket, seed=seed, allocate=allocate)
+        samples, skipped = make(self._fetched(numbers, place))
+        if skipped and not self._skip_bad:
+            remedy = f"{skipped[0].remedy} To pass over damaged samples, give `skip_bad=True`."
+            raise DataError(skipped[0].problem, remedy, skipped[0].file, skipped[0].key)
         self._batches += 1
         if samples:
             return samples, Damage(skipped)
-        return self._substitute(place, bucket, seed), Damage(skipped, has_substitute=True)
+        for row in self._substitutes(place, bucket):
+            samples, _ = make(self._fetcher.read(row))
+            if samples:
+                return samples, Damage(skipped, has_substitute=True)
+        raise DataError("nearly every sample is damaged", "Run `gbc-webmix verify`.", self.catalogue.dataset.folder)
 
     def _seed(self, place: BatchPlace | None) -> str:
         if not place:
@@ -112,33 +122,17 @@ class SampleDataset(datasets.Dataset):
                 return fetched
         return next(self._fetcher.batches([rows]))
 
-    def _sound(
-        self, rows: list[FetchedRow | DataError], bucket: int, seed: str
-    ) -> tuple[list[Sample], list[DataError]]:
-        """Return the samples that could be made, and the faults of the others."""
-        made = self._maker.samples(rows, bucket, seed)
-        faults = [fault for fault in made if isinstance(fault, DataError)]
-        if faults and not self._skip_bad:
-            remedy = f"{faults[0].remedy} To pass over damaged samples, give `skip_bad=True`."
-            raise DataError(faults[0].problem, remedy, faults[0].file, faults[0].key)
-        return [sample for sample in made if not isinstance(sample, DataError)], faults
-
-    def _substitute(self, place: BatchPlace | None, bucket: int, seed: str) -> list[Sample]:
-        """Find a sound row for an emptied batch. The rank's own are tried first, and of those the bucket's."""
+    def _substitutes(self, place: BatchPlace | None, bucket: int) -> Iterator[np.ndarray]:
+        """Give rows to try, one at a time, for an emptied batch: the rank's own first, and of those the bucket's."""
         self._emptied += 1
-        if self._emptied <= max(_MOST_EMPTIED, self._batches / 10):  # or training would go on with the same few rows
-            order = self._sampler.order
-            chance = np.random.default_rng([order.seed, self._emptied])
-            candidates = chance.integers(len(self), size=_MOST_SUBSTITUTES)
-            if place:
-                own = chance.permutation(np.concatenate(order.batches(place.start, place.layout, place.rank, 0, 1)))
-                own = own[np.argsort(order.buckets[own] != bucket, kind="stable")]
-                candidates = np.concatenate([own[:_MOST_SUBSTITUTES], candidates])
-            for row in candidates[:, None]:
-                samples, _ = self._sound(self._fetcher.read(row), bucket, seed)
-                if samples:
-                    return samples
-        raise DataError("nearly every sample is damaged", "Run `gbc-webmix verify`.", self.catalogue.dataset.folder)
+        if self._emptied > max(_MOST_EMPTIED, self._batches / 10):  # training would go on with the same few rows
+            return
+        order = self._sampler.order
+        chance = np.random.default_rng([order.seed, self._emptied])
+        if place:
+            own = chance.permutation(np.concatenate(order.batches(place.start, place.layout, place.rank, 0, 1)))
+            yield from own[np.argsort(order.buckets[own] != bucket, kind="stable")][:_MOST_SUBSTITUTES, None]
+        yield from chance.integers(len(self), size=(_MOST_SUBSTITUTES, 1))
 
     # What accelerate asks of a dataset
 

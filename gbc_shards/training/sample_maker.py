@@ -15,11 +15,12 @@ from gbc_shards.graph.record import RecordDecoder
 from gbc_shards.graph.regions import captions_of, cropped, entities, mentions_a_side
 from gbc_shards.graph.style import Style
 from gbc_shards.graph.text import image_caption
-from gbc_shards.images.pixels import Size, decode_rgbx
+from gbc_shards.images.pixels import Size, decode_array
 from gbc_shards.native.dataset import GRAPHS, IMAGES
 from gbc_shards.training.fetching import FetchedRow
 
 Sample = dict[str, Any]
+Allocate = Callable[[tuple[int, ...]], np.ndarray]  # gives bytes of that shape
 
 
 class _View(NamedTuple):
@@ -41,15 +42,28 @@ class SampleMaker:
     style: Style | None
     transform: Callable[[Sample], Sample] | None
 
-    def samples(self, rows: list[FetchedRow | DataError], bucket: int, seed: str) -> list[Sample | DataError]:
-        """Make a sample of each row, or give its fault in its place. The seed and the key decide all that is random.
+    def samples(
+        self, rows: list[FetchedRow | DataError], bucket: int, seed: str, allocate: Allocate
+    ) -> tuple[list[Sample], list[DataError]]:
+        """Return the rows' samples, and the faults of those that give none. The seed and the key decide the crop.
 
-        The graphs all come first, because decoding an image empties the processor's caches of their code.
+        The images lie one after another in a single array from `allocate`. The graphs all come before them, because
+        decoding an image empties the processor's caches of their code.
         """
-        size = self.sizes[bucket]
-        described = [row if isinstance(row, DataError) else self._describe(row, size, seed) for row in rows]
-        made = [item if isinstance(item, DataError) else _with_image(*item, size) for item in described]
-        return [sample if isinstance(sample, DataError) else self._transformed(sample) for sample in made]
+        width, height = size = self.sizes[bucket]
+        images = allocate((len(rows), 3, height, width))
+        samples: list[Sample] = []
+        faults = []
+        for described in [row if isinstance(row, DataError) else self._describe(row, size, seed) for row in rows]:
+            try:
+                if isinstance(described, DataError):
+                    raise described
+                row, view, sample = described
+                _draw(row, view, images[len(samples)])
+                samples.append(sample | {"image": torch.from_numpy(images[len(samples)])})
+            except DataError as fault:
+                faults.append(fault)
+        return list(map(self._transformed, samples)), faults
 
     def _describe(self, row: FetchedRow, size: Size, seed: str) -> tuple[FetchedRow, _View, Sample] | DataError:
         """Choose the row's view, and make all of its sample but the image."""
@@ -118,8 +132,9 @@ def _graph_in_view(row: FetchedRow, view: _View) -> tuple[Graph, _View]:
     decoded = RecordDecoder()(row.record) if row.record else None
     if not decoded:
         return NO_GRAPH, view
-    if decoded.raw is None:
-        check_links(decoded.linked)  # which cropping would pass over
+    vertices = decoded.linked.vertices
+    if decoded.raw is None and any(edge.target >= len(vertices) for vertex in vertices for edge in vertex.out_edges):
+        check_links(decoded.linked)  # explains the edge to nowhere, which cropping would pass over
     (left, top, right, bottom), width, height = view.window, row.entry.width, row.entry.height
     fractions = left / width, top / height, right / width, bottom / height
     graph = cropped(decoded.linked, fractions, view.flipped)
@@ -133,28 +148,31 @@ def _seeded(style: Style, seed: int) -> Style:
     return style if style.detail is None else replace(style, seed=seed + (style.seed or 0))
 
 
-def _with_image(row: FetchedRow, view: _View, sample: Sample, size: Size) -> Sample | DataError:
-    """Decode the row's image, and add the view of it to the sample, at the top left of `size`."""
-    entry = row.entry
+def _draw(row: FetchedRow, view: _View, image: np.ndarray) -> None:
+    """Decode the row's image, and write the view of it into the top left of `image`. The rest is black."""
+    entry, (left, top, right, bottom), (width, height) = row.entry, view.window, view.canvas
     try:
-        whole = decode_rgbx(row.image, entry.codec.decode(errors="replace"), (entry.width, entry.height))
+        whole = decode_array(row.image, entry.codec.decode(errors="replace"), (entry.width, entry.height))
     except DataError as error:
-        return error.at(row.shard.folder / IMAGES, entry.key)
-    left, top, right, bottom = view.window
-    part = whole[top:bottom, left:right]
-    resized = _resized(part[:, ::-1] if view.flipped else part, view.canvas)
-    image = (np.empty if view.canvas == size else np.zeros)((3, size[1], size[0]), np.uint8)
-    for channel, plane in enumerate(image[:, : view.canvas[1], : view.canvas[0]]):
-        # Keeping a number's lowest byte is vector code, and three times as fast as reordering bytes.
-        np.copyto(plane, resized >> 8 * channel if channel else resized, casting="unsafe")
-    sample["image"] = torch.from_numpy(image)
-    return sample
+        raise error.at(row.shard.folder / IMAGES, entry.key) from None
+    resized = _resized(whole[top:bottom, left:right], view.canvas)
+    if image.shape != (3, height, width):
+        image[:] = 0
+    _copy_channels_first(resized, image[:, :height, :width][..., :: -1 if view.flipped else 1])
 
 
 def _resized(pixels: np.ndarray, size: Size) -> np.ndarray:
-    """Resize as Pillow's antialiased bicubic does, but faster: torch has vector code for pixels of four bytes."""
-    channels_last = pixels.copy().view(np.uint8).reshape(1, *pixels.shape, 4).transpose(0, 3, 1, 2)
-    result = torch.nn.functional.interpolate(
-        torch.from_numpy(channels_last), size[::-1], mode="bicubic", antialias=True
-    )
-    return np.ascontiguousarray(result.numpy()[0].transpose(1, 2, 0)).view("<u4")[..., 0]
+    """Resize as Pillow's antialiased bicubic does, but faster: torch has vector code for bytes with channels last."""
+    channels_last = torch.from_numpy(pixels.copy().reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
+    result = torch.nn.functional.interpolate(channels_last, size[::-1], mode="bicubic", antialias=True)
+    return np.ascontiguousarray(result.numpy()[0].transpose(1, 2, 0))
+
+
+def _copy_channels_first(pixels: np.ndarray, planes: np.ndarray) -> None:
+    if pixels.shape[2] == 3:
+        planes[:] = pixels.transpose(2, 0, 1)
+        return
+    numbers = pixels.view("<u4")[..., 0]
+    for plane in planes:
+        plane[:] = numbers  # keeps each one's lowest byte, in vector code that is three times as fast as the above
+        numbers >>= 8
