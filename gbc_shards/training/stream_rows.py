@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from gbc_shards.jobs.threads import map_ahead
+from gbc_shards.limits import MIB
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.reader import BATCH_ROWS, Reader
 from gbc_shards.native.samples import Part, Rows, as_array
@@ -24,6 +25,7 @@ _FEWEST_BLOCKS = 64
 _BLOCK_ROWS = 512  # neighbours in the source, read together
 _MIXED_ROWS = 2048  # rows that are read as a whole and then mixed
 _OPEN_SHARDS = 32
+_LARGER_THAN_A_FRAME = 16 * MIB
 _NAMING_ROWS = 64  # whose keys tell a source from another of the same size
 
 
@@ -127,6 +129,9 @@ class StreamRows:
         if not self._decodes:
             return rows
         mode, threads = self.features[self.image_name].mode, decoding_threads()
+        # glibc hands each frame's memory back to the system and faults it in again, which costs a tenth of the time,
+        # until it has seen a larger block freed. A Parquet reader's buffers do that for a stock stream.
+        bytes(_LARGER_THAN_A_FRAME)
 
         def with_image(row: tuple[Batch, int, None]) -> tuple[Batch, int, Any]:
             batch, number, _ = row
