@@ -23,12 +23,6 @@ def tokens(text):
     return re.findall(r" ?\w+|.", text, re.DOTALL)
 
 
-def whole_picture(row):
-    """The benchmark's boxes are those of the whole image, so it is squeezed, not cropped."""
-    pixels = bytearray(row["image"].resize(SIZE).tobytes())
-    return torch.frombuffer(pixels, dtype=torch.uint8).view(1, SIZE[1], SIZE[0], 3).permute(0, 3, 1, 2)
-
-
 class Captioner(nn.Module):
     def __init__(self, words):
         super().__init__()
@@ -58,7 +52,8 @@ def main(source, predictions, epochs=50):
         "budget": BUDGET,
         "measure": lambda text: len(tokens(text)),
     }
-    batches = gbc_webmix.loader(source, batch_size=4, size=SIZE, prompt=style, num_workers=0)
+    whole_images = {"size": SIZE, "crop": "squash", "num_workers": 0}  # the benchmark's boxes are not those of a crop
+    batches = gbc_webmix.loader(source, batch_size=4, prompt=style, **whole_images)
     words = ["", "", "", *sorted({word for batch in batches for text in batch["prompt"] for word in tokens(text)})]
     numbers = {word: number for number, word in enumerate(words)}
     model = Captioner(len(words))
@@ -75,9 +70,10 @@ def main(source, predictions, epochs=50):
         print(f"epoch {epoch}: loss {loss.item():.3f}")
 
     with open(predictions, "w", encoding="utf-8") as lines:
-        for row in gbc_webmix.load(source, split="val", streaming=True, columns=["key", "image"]):
-            text = "".join(words[number] for number in model.write(whole_picture(row)))
-            print(json.dumps({"key": row["key"], "prompt": text}), file=lines)
+        for batch in gbc_webmix.loader(source, split="val", shuffle=False, prompt=None, **whole_images):
+            for key, image in zip(batch["key"], batch["image"], strict=True):
+                text = "".join(words[number] for number in model.write(image[None]))
+                print(json.dumps({"key": key, "prompt": text}), file=lines)
     report = gbc_webmix.score(source, predictions, split="val", salvage=True)  # a young model makes slips
     print(f"Structure score {report.structure.score:.3f} on {report.images} images, {report.unparsed} unparsed.")
 

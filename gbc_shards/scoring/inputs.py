@@ -11,6 +11,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from gbc_shards.errors import OVER_LIMIT, DataError, GbcError
 from gbc_shards.graph.parse import parse_prompt
+from gbc_shards.images.pixels import Size, is_size
 from gbc_shards.json_files import JsonFile, decode_json
 from gbc_shards.native.dataset import GRAPHS, Dataset
 from gbc_shards.native.reader import Reader
@@ -64,6 +65,7 @@ class GivenGraph(Struct, gc=False):
 
     vertices: list[_GivenVertex] | UnsetType | None = UNSET
     img_path: str | None = None
+    img_size: Any = None  # only a width and a height count
 
 
 class ReducedGraph(Struct, gc=False):
@@ -79,6 +81,7 @@ class ReducedGraph(Struct, gc=False):
     image: Texts
     oddities: list[str]  # legal, but more often a mistake than meant
     damage: str | None = None  # the first fault of a salvaged prompt
+    canvas: Size | None = None  # the width and height that its boxes refer to, if it states them
 
 
 def reduced(graph: GivenGraph, with_text: bool) -> ReducedGraph:
@@ -122,6 +125,7 @@ def reduced(graph: GivenGraph, with_text: bool) -> ReducedGraph:
     types = [sys.intern(vertex.label) for vertex in vertices]
     found = [oddity for oddity, present in oddities.items() if present]
     result = ReducedGraph(types, boxes, confidences, edges, dict.fromkeys(relations, ()), [], [], (), found)
+    result.canvas = tuple(graph.img_size) if is_size(graph.img_size) else None
     if with_text:
         result.names = [tuple(sorted(set(_texts(group)))) for group in names]
         result.descriptions = [_descriptions([vertex]) for vertex in vertices]
@@ -257,9 +261,12 @@ def read_rows(dataset: Dataset, rows: Rows, with_text: bool) -> Entries:
         return entries
     for samples in Reader().batches(dataset, rows, Part.GRAPH):
         batch = Batch(samples)
-        for key, graph in zip(samples.keys, batch.collect(GRAPHS, map(entry, batch.graph_texts)), strict=True):
+        graphs = batch.collect(GRAPHS, map(entry, batch.graph_texts))
+        for key, graph, width, height in zip(samples.keys, graphs, *batch.sizes, strict=True):
             if key in entries:
                 raise DataError("two samples have this key", file=dataset.folder, key=key)
+            if graph:
+                graph.canvas = width, height
             entries[key] = graph
     return entries
 
@@ -297,6 +304,8 @@ def _reduced(line: _Line, graph: GivenGraph, damage: str | None, with_text: bool
     result.damage = damage
     given = _given(line)
     has_size = line.width and line.height
+    if not result.canvas and line.width and line.height:
+        result.canvas = line.width, line.height
     if isinstance(given, str) and not has_size and not _HEADER_OR_JSON.search(given):
         result.oddities.append("a prompt without a header or a width and height, whose canvas is taken as 1024x1024")
     return result

@@ -11,7 +11,8 @@ import numpy as np
 from msgspec import Struct
 
 from gbc_shards.errors import GbcError
-from gbc_shards.scoring.inputs import Entries, ReducedGraph
+from gbc_shards.images.pixels import has_shape
+from gbc_shards.scoring.inputs import Entries, Entry, ReducedGraph
 from gbc_shards.scoring.text import PUBLISHED_MODEL
 from gbc_shards.scoring.tracks import PARTS, PUBLISHED_TAUS, STRUCTURE_PARTS, Detections, ImageResult, ImageTally
 from gbc_shards.storage.source import Source
@@ -24,6 +25,10 @@ _PROBLEMS = {
     "salvaged": "lines that do not parse and were skipped",
     "over_limit": "a score of 0 for being past a limit",
 }
+_OTHER_SHAPE = (
+    "a canvas of another shape than its image. That is wrong if the model saw a crop, since the true boxes are those "
+    "of the whole image: evaluate with the loader's `crop='pad'` or `crop='squash'`"
+)
 
 
 class Total(Struct):
@@ -197,6 +202,7 @@ def likely_mistakes(truth: Entries, given: Entries, results: dict[str, ImageResu
         else:
             causes = [_PROBLEMS[results[key].status]] if key in results and results[key].problem else []
             causes += entry.oddities if isinstance(entry, ReducedGraph) else []
+            causes += [_OTHER_SHAPE] if _has_other_shape(entry, truth[key]) else []
         for cause in causes:
             keys.setdefault(cause, []).append(key)
     warnings = []
@@ -205,6 +211,12 @@ def likely_mistakes(truth: Entries, given: Entries, results: dict[str, ImageResu
         count = f"{len(others) + 1:,} predictions have" if others else "1 prediction has"
         warnings.append(f"{count} {cause}. See {first[:200]!r}{reason}.")
     return warnings
+
+
+def _has_other_shape(predicted: Entry, true: Entry) -> bool:
+    if not (isinstance(predicted, ReducedGraph) and isinstance(true, ReducedGraph) and predicted.canvas):
+        return False
+    return not has_shape(predicted.canvas, true.canvas)
 
 
 def departures(taus: list[float], salvage: bool, model_name: str | None) -> list[str]:

@@ -42,7 +42,8 @@ class Loader(DataLoader[Any]):
     def __init__(self, dataset: SampleDataset, batch_sampler: AllRanksBatchSampler, **options: Any) -> None:
         """The arguments are a DataLoader's, since Lightning's `predict` builds a copy with them."""
         self._sampler = sampler = batch_sampler.sampler
-        super().__init__(dataset, batch_sampler=batch_sampler, **options | {"num_workers": sampler.workers})
+        options["num_workers"] = sampler.workers
+        super().__init__(dataset, batch_sampler=batch_sampler, **options)
         # Frameworks read these, which torch leaves unset beside a batch sampler and does not let us assign.
         vars(self).update(sampler=sampler, batch_size=sampler.sharding.batch_size, drop_last=sampler.drop_last)
         self.too_small, self.skipped = dataset.too_small, 0
@@ -164,7 +165,7 @@ class Loader(DataLoader[Any]):
 
     def _worker_settings(self) -> dict[str, Any]:
         """The DataLoader's options as they are now, since programs and frameworks assign to them."""
-        settings = {
+        settings: dict[str, Any] = {
             "num_workers": self.sampler.workers,
             "collate_fn": self.collate_fn,
             "pin_memory": self.pin_memory and has_own_gpu(),
@@ -191,12 +192,13 @@ class _Workers:
         self._mapped: deque[torch.Tensor] = deque(maxlen=count * settings["num_workers"])
         # For the randomness of a `transform`: other on each rank, and not drawn from the program's own generator.
         seed = random.Random(f"{sampler.seed} {sampler.rank} {sampler.position}").getrandbits(63)
+        options: dict[str, Any] = settings | {"collate_fn": _unchanged}
         self._loader = DataLoader(
             _BatchMaker(dataset, settings["collate_fn"], ImageBuffers(count)),
             batch_size=None,
             sampler=_OwnBatches(sampler),
             generator=torch.Generator().manual_seed(seed),
-            **settings | {"collate_fn": _unchanged},
+            **options,
         )
 
     def begin_pass(self) -> None:

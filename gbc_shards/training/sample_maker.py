@@ -79,7 +79,7 @@ class SampleMaker:
         found = entities(graph)
         boxes = np.array([entity.box for entity in found]).reshape(-1, 4) * (view.canvas * 2)
         captions = [captions_of(graph.vertices[entity.position]) for entity in found]
-        sample = {
+        sample: Sample = {
             "key": entry.key,
             "caption": image_caption(graph, "short"),
             "prompt": prompt,

@@ -34,6 +34,23 @@ def file(tmp_path):
     return tmp_path / "predicted.jsonl"
 
 
+@pytest.mark.parametrize(
+    ("line", "is_warned"),
+    [
+        ({"prompt": prompt(GRAPH, 224, 224)}, True),
+        ({"prompt": prompt(GRAPH, 224, 224, header=False), "width": 224, "height": 224}, True),
+        ({"graph": GRAPH | {"img_size": [16, 24]}}, True),
+        ({"prompt": prompt(GRAPH, 224, 149)}, False),
+        ({"prompt": prompt(GRAPH, space="relative")}, False),
+    ],
+)
+def test_a_canvas_of_another_shape_than_the_image(truth, file, tmp_path, line, is_warned):
+    save(file, line | {"key": "0"})
+    dataset = write_graphs(tmp_path / "dataset", [GRAPH | {"img_size": None}], keys=["0"])  # its manifest has the size
+    for source in (truth, dataset):
+        assert ["canvas of another shape" in warning for warning in score(source, file).warnings] == [True] * is_warned
+
+
 def test_the_command_counts_what_it_could_not_score(tmp_path, file):
     truth = write_lines(tmp_path / "truth.jsonl", [GRAPH] * 5 + [None])
     lines = [{"key": 1, "prompt": "A dog."}, {"key": 2, "graph": '{"vertices": ['}, {"key": 3, "graph": None}]
@@ -58,9 +75,9 @@ def test_the_command_counts_what_it_could_not_score(tmp_path, file):
         GRAPH | {"key": "0", "img_path": "other", "prompt": "Not used."},
         {"graph": GRAPH | {"img_path": "0"}},
         {"key": "0", "graph": json.dumps(GRAPH)},
-        {"key": "0", "graph": prompt(GRAPH, 100, 100)},
+        {"key": "0", "graph": prompt(GRAPH, 300, 200)},
         {"key": "0", "graph": None, "prompt": prompt(GRAPH, space="relative", order="xyxy")},
-        {"key": "0", "prompt": prompt(GRAPH, 100, 50, header=False), "width": 100, "height": 50},
+        {"key": "0", "prompt": prompt(GRAPH, 150, 100, header=False), "width": 150, "height": 100},
         {"key": 0, "vertices": BRIEF},
         f"\ufeff\r\n  {LINE} \r\n\r",
     ],
