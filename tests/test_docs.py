@@ -22,7 +22,9 @@ def snippets(page, language):
 def test_the_training_page(hub, release, capsys):
     hub.put_folder(HUB_ID, release)
     names = {}
-    for snippet in snippets("docs/training.md", "python"):
+    page = (ROOT / "docs/training.md").read_text()
+    without_recipes = re.sub(r"## Train in a framework\n.*?\n(?=## )", "", page, flags=re.DOTALL)  # see two_ranks.py
+    for snippet in re.findall(r"```python\n(.*?)```", without_recipes, re.DOTALL):
         exec(snippet, names)
     assert names["boxes"].shape[2] == 4 and "<gbc bbox=" in capsys.readouterr().out
 

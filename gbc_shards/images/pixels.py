@@ -11,12 +11,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import simplejpeg
 from PIL import AvifImagePlugin, ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, DataError
 from gbc_shards.images.embedded import without_embedded_data
+
+try:
+    import simplejpeg
+except ImportError:  # it has no wheel for this Python, and Pillow decodes instead
+    simplejpeg = None
 
 # Left to itself Pillow tries dozens of formats on untrusted bytes, one of them through Ghostscript.
 _FORMATS = ("AVIF", "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
@@ -118,7 +122,7 @@ def decode_array(data: Any, codec: str, size: Size) -> np.ndarray:
     """
     width, height = size
     with suppress(*_DAMAGE, AttributeError, DataError):
-        if codec == "jpeg" and width * height <= limits.PIXELS:
+        if codec == "jpeg" and simplejpeg and width * height <= limits.PIXELS:
             if simplejpeg.decode_jpeg_header(data)[:3] == (height, width, "YCbCr"):
                 return simplejpeg.decode_jpeg(data, "RGBX")
         elif codec == "avif":

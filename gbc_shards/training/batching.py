@@ -14,8 +14,6 @@ from torch.utils.data import default_collate
 from gbc_shards.errors import LOG, GbcError
 from gbc_shards.training.sample_maker import Sample
 
-_ARRAYS = (torch.Tensor, np.ndarray)
-_NUMBERS = (int, float, np.number, np.bool_)
 _SMALL_TYPES = (torch.bool, torch.int64, torch.float32)
 _SMALL_BYTES = 1 << 18
 
@@ -34,14 +32,14 @@ def collate_samples(
     box_counts = list(map(len, columns.get("boxes") or columns.get("names") or []))
     batch: dict[str, Any] = {}
     for name, values in columns.items():
-        is_numeric = [isinstance(value, _ARRAYS + _NUMBERS) for value in values]
+        is_numeric = list(map(_is_numeric, values))
         if name == "boxes":
             batch |= _padded_boxes(values, box_counts)
         elif not any(is_numeric):
             batch[name] = values
         elif not all(is_numeric):
             raise GbcError(f"`{name}` is numeric in only some samples. Have `transform` always give it one type.")
-        elif not any(isinstance(value, _ARRAYS) for value in values):
+        elif not any(isinstance(value, torch.Tensor | np.ndarray) for value in values):
             batch[name] = default_collate(values)
         else:
             tensors = list(map(torch.as_tensor, values))
@@ -50,6 +48,12 @@ def collate_samples(
             else:
                 batch[name] = stack_images(tensors) if name == "image" else torch.stack(tensors)
     return batch
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, (np.ndarray, np.generic)):  # tuples, because `|` would build a union at each call
+        return value.dtype.kind in "biufc"
+    return isinstance(value, (int, float, torch.Tensor))
 
 
 def _padded_boxes(boxes: list[Any], counts: list[int]) -> dict[str, torch.Tensor]:
@@ -61,14 +65,16 @@ def _padded_boxes(boxes: list[Any], counts: list[int]) -> dict[str, torch.Tensor
 
 def _padded(name: str, tensors: list[torch.Tensor], box_counts: list[int]) -> torch.Tensor:
     """Stack tensors of different shapes, with zeros after each one's end."""
-    if name == "image" or len({tensor.ndim for tensor in tensors}) > 1:
+    filled = [tensor for tensor in tensors if tensor.numel()] or tensors  # `torch.tensor([])` has a type of its own
+    if name == "image" or len({tensor.ndim for tensor in filled}) > 1:
         remedy = "With `buckets`, iterate over the loader itself; in a `transform`, give one shape or a list."
         raise GbcError(f"`{name}` has shapes in one batch that cannot be stacked. {remedy}")
-    if list(map(len, tensors)) != box_counts:
+    if [tensor.shape[:1] for tensor in tensors] != [(count,) for count in box_counts]:
         _warn_of_padding(name)
-    padded = tensors[0].new_zeros(len(tensors), *np.max([tensor.shape for tensor in tensors], axis=0).tolist())
+    padded = filled[0].new_zeros(len(tensors), *np.max([tensor.shape for tensor in filled], axis=0).tolist())
     for row, tensor in zip(padded, tensors, strict=True):
-        row[tuple(map(slice, tensor.shape))] = tensor
+        if tensor.numel():
+            row[tuple(map(slice, tensor.shape))] = tensor
     return padded
 
 

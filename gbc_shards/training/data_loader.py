@@ -58,7 +58,7 @@ class Loader(DataLoader[Any]):
             dataset,
             batch_sampler=AllRanksBatchSampler(sampler, batch_size, sampler.drop_last),
             collate_fn=collate_samples,
-            pin_memory=pin_memory and torch.cuda.is_available(),
+            pin_memory=pin_memory,
             worker_init_fn=_start_worker,
             multiprocessing_context=_start_method() if sampler.workers else None,
             persistent_workers=sampler.workers > 0,
@@ -74,6 +74,15 @@ class Loader(DataLoader[Any]):
         if workers != self._sampler.workers:
             self._sampler.sharding = replace(self._sampler.sharding, workers=checked_integer("num_workers", workers, 0))
             self._sampler.follow_ranks()
+
+    @property
+    def pin_memory(self) -> bool:
+        """Whether batches are pinned. It is decided late, since a trainer may select the GPU after making this."""
+        return vars(self)["pin_memory"] and torch.cuda.is_available() and has_own_gpu()
+
+    @pin_memory.setter
+    def pin_memory(self, is_wanted: bool) -> None:
+        vars(self)["pin_memory"] = is_wanted  # under this name, where Lightning's `predict` looks for it
 
     @property
     def epoch(self) -> int:
@@ -168,7 +177,7 @@ class Loader(DataLoader[Any]):
         settings: dict[str, Any] = {
             "num_workers": self.sampler.workers,
             "collate_fn": self.collate_fn,
-            "pin_memory": self.pin_memory and has_own_gpu(),
+            "pin_memory": self.pin_memory,
             "worker_init_fn": self.worker_init_fn,
         }
         if self.sampler.workers:

@@ -1,17 +1,14 @@
-"""`loader`: its batches, its state, damaged samples, and what it fetches from the Hub."""
+"""`loader`: its ranks, its state, damaged samples, and what it fetches from the Hub."""
 
-import io
 import json
+import multiprocessing
 import os
 import pickle
-import random
 import shutil
 import signal
 import sys
 import time
-import weakref
 import zipfile
-from collections import Counter
 from itertools import islice
 
 import msgpack
@@ -20,157 +17,14 @@ import psutil
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from PIL import Image
+from torch.utils.data import DataLoader, IterableDataset
 
-import gbc_webmix
 from gbc_webmix import GbcError
 from tests.support import data
-from tests.support import reference_writer as native
 from tests.support.run import python
+from tests.training.scenes import COUNT, KEYS, keys_in, loader, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-COUNT = 61
-KEYS = [f"k{n}" for n in range(COUNT)]
-SHAPES = [(96, 48)] * 5 + [(48, 96)] * 3 + [(64, 64), (20, 20)]
-COLOURS = {"red": (255, 0, 0), "blue": (0, 0, 255)}
-
-
-def scene(rng, size, caption):
-    """A red and a blue patch on black, in opposite corners, and their graph."""
-    image, vertices = Image.new("RGB", size), [data.vertex("", "image", (0, 0, 1, 1), detail=caption)]
-    for name, start in (("red", 0), ("blue", 0.5)):
-        left, top = (int(side * (start + rng.uniform(0, 0.2))) for side in size)
-        box = left, top, left + size[0] // 5, top + size[1] // 5
-        image.paste(COLOURS[name], box)
-        vertices.append(data.vertex(name, box=np.divide(box, size * 2).tolist(), detail=f"A {name} patch."))
-    vertices.append(data.vertex("[red|blue]", "relation", (0, 0, 1, 1), relation="They are apart."))
-    edges = [(parent, name, name) for parent in ("", "[red|blue]") for name in COLOURS] + [("", "red", "[red|blue]")]
-    image.save(buffer := io.BytesIO(), "PNG")
-    return buffer.getvalue(), data.graph(vertices, edges)
-
-
-@pytest.fixture(scope="module")
-def scenes(tmp_path_factory):
-    """Read only. The odd rows speak of a side."""
-    rng, samples = random.Random(0), []
-    for number, key in enumerate(KEYS):
-        size = SHAPES[number % len(SHAPES)]
-        image, graph = scene(rng, size, "Red is on the left." if number % 2 else "Two patches.")
-        samples.append(native.Sample(key, image, *size, "png", native.graph_record(graph), {}, {"number": number}))
-    return native.write_dataset(tmp_path_factory.mktemp("made") / "scenes", samples, 25)
-
-
-_made = weakref.WeakSet()
-
-
-def loader(source, **options):
-    size = {} if "buckets" in options else {"size": 32}
-    _made.add(made := gbc_webmix.loader(source, **{"batch_size": 4, "num_workers": 0} | size | options))
-    return made
-
-
-@pytest.fixture(autouse=True)
-def _close_loaders():
-    """Left to the cycle collector, a DataLoader waits five seconds for each worker."""
-    yield
-    for made in _made:
-        made.close()
-
-
-def keys_in(batches):
-    return [key for batch in batches for key in batch["key"]]
-
-
-def plain(batches):
-    return [{k: v.tolist() if isinstance(v, torch.Tensor) else v for k, v in batch.items()} for batch in batches]
-
-
-def test_a_batchs_fields_and_pixels(release):
-    batch = next(iter(loader(release, size=(30, 40), shuffle=False)))
-    assert batch["key"] == data.keys("train")[:4]
-    assert batch["caption"] == [row["graph"]["short_caption"] for row in data.expected("train")[:4]]
-    assert (batch["image"].dtype, batch["boxes"].dtype) == (torch.uint8, torch.float32)
-    assert batch["image"].is_contiguous() and batch["boxes"].shape == (*batch["box_mask"].shape, 4)
-    for name in ("names", "region_captions"):
-        assert list(map(len, batch[name])) == batch["box_mask"].sum(1).tolist()
-    for key, pixels in zip(batch["key"], batch["image"]):
-        wanted = Image.open(io.BytesIO(data.image_of(key))).crop((18, 0, 54, 48)).resize((30, 40), Image.BICUBIC)
-        assert np.abs(pixels.permute(1, 2, 0).numpy() - np.asarray(wanted, int)).max() <= 2
-
-
-def test_a_large_image_and_a_grey_one(tmp_path):
-    samples = []
-    for mode, size, colour in (("RGB", (2400, 2000), (9, 99, 199)), ("L", (5, 9), 70)):
-        Image.new(mode, size, colour).save(buffer := io.BytesIO(), "PNG", compress_level=1)
-        samples.append(native.Sample(mode, buffer.getvalue(), *size, "png", None, {}))
-    (batch,) = loader(native.write_dataset(tmp_path, samples), shuffle=False)
-    assert batch["image"].float().mean((2, 3)).tolist() == [[9, 99, 199], [70, 70, 70]]
-
-
-@pytest.mark.parametrize("options", [{"size": (64, 48)}, {"size": (24, 64)}, {"buckets": 32}])
-def test_boxes_and_prompts_follow_the_pixels(scenes, options):
-    seen = Counter()
-    for batch in loader(scenes, crop="random", flip=True, where="width > 20", **options):
-        height, width = batch["image"].shape[2:]
-        for row, image in enumerate(batch["image"].numpy()):
-            boxes = dict(zip(batch["names"][row], batch["boxes"][row].numpy()))
-            parsed = {v["vertex_id"]: v for v in gbc_webmix.parse_prompt(batch["prompt"][row])["vertices"]}
-            assert f"canvas={width}x{height}" in batch["prompt"][row]
-            assert batch["region_captions"][row] == [f"A {name} patch." for name in boxes]
-            assert ("They are apart." in batch["prompt"][row]) == (len(boxes) == 2)
-            for name, channel in (("red", 0), ("blue", 2)):
-                ys, xs = np.nonzero(image[channel] > 127)
-                assert (name in boxes) == (name in parsed)
-                if len(xs):
-                    assert np.abs(boxes[name] - [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]).max() <= 1
-                    written = np.array([parsed[name]["bbox"][side] for side in native.BOX[:4]])
-                    assert np.abs(written * ((width, height) * 2) - boxes[name]).max() <= 1.001
-                else:
-                    assert name not in boxes or min(boxes[name][2:] - boxes[name][:2]) <= 1
-            is_flipped = len(boxes) == 2 and boxes["red"][0] > boxes["blue"][0]
-            assert not (is_flipped and "left" in batch["prompt"][row])
-            seen.update(flipped=int(is_flipped), cut=int(len(boxes) < 2))
-    assert seen["flipped"] if options != {"size": (24, 64)} else seen["cut"]
-
-
-def test_buckets_and_rows_that_are_too_small(scenes, caplog):
-    ranks = [loader(scenes, buckets=32, rank=rank, world_size=2) for rank in range(2)]
-    steps = list(zip(*ranks, strict=True))
-    assert ranks[0].too_small == 6 and "6 of 61 rows are too small" in caplog.text and len(steps) == len(ranks[0])
-    sizes = {}
-    for first, second in steps:
-        assert first["image"].shape[2:] == second["image"].shape[2:]
-        sizes |= dict.fromkeys(first["key"] + second["key"], tuple(first["image"].shape[:1:-1]))
-    wanted = {(96, 48): (44, 22), (48, 96): (22, 44), (64, 64): (32, 32)}
-    assert sizes == {key: wanted[SHAPES[n % 10]] for n, key in enumerate(KEYS) if n % 10 != 9}
-
-
-def test_held_out_rows_and_graphs_without_a_prompt(release, tmp_path):
-    (batch,) = loader(release, split="test")
-    assert batch["caption"] == batch["prompt"] == [None] * 4 and batch["names"] == [[]] * 4
-    assert batch["boxes"].shape == (4, 0, 4) and batch["image"].any()
-    rootless = data.write_graphs(tmp_path / "odd", [data.graph([data.vertex("dog")])])
-    (batch,) = loader(rootless)
-    assert (batch["prompt"], batch["names"], batch["region_captions"]) == ([None], [["dog"]], [[""]])
-    assert "prompt" not in next(iter(loader(rootless, prompt=None)))
-
-
-def test_options_of_prompts(scenes):
-    assert all(len(text) <= 110 for batch in loader(scenes, prompt={"budget": 110}) for text in batch["prompt"])
-    first, same = (loader(scenes, prompt={"detail": 0.5}, shuffle=False, batch_size=COUNT) for _ in range(2))
-    prompts = [next(iter(batches))["prompt"] for batches in (first, same, first)]
-    assert prompts[0] == prompts[1] != prompts[2]
-
-
-def test_a_transform(scenes):
-    def transform(sample):
-        return sample | {"image": sample["image"] / 255, "boxes": sample["boxes"][:1], "count": len(sample["names"])}
-
-    for before, after in zip(loader(scenes), loader(scenes, transform=transform, num_workers=1), strict=True):
-        assert after["image"].equal(before["image"] / 255) and after["boxes"].equal(before["boxes"][:, :1])
-        assert after["count"].equal(before["box_mask"].sum(1)) and after["prompt"] == before["prompt"]
-    with pytest.raises(GbcError, match="`transform` returned a NoneType"):
-        next(iter(loader(scenes, transform=lambda sample: None)))
 
 
 @pytest.mark.parametrize(("world_size", "where", "count"), [(2, None, 61), (6, None, 61), (3, "number < 25", 25)])
@@ -223,15 +77,16 @@ def test_a_state_resumes_exactly_though_workers_were_ahead(scenes, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"buckets": 16}])
 def test_a_state_resumes_on_other_ranks_and_batch_sizes(scenes, options):
-    state, keys = None, []
-    for world_size, batch_size, steps in ((2, 4, 2), (3, 2, 3), (1, 5, 2), (4, 3, None)):
+    state, keys, passes = None, [], []
+    for world_size, batch_size, steps in ((2, 4, 2), (3, 2, 3), (1, 5, 1), (4, 3, None)):
         ranks = [
             loader(scenes, rank=n, world_size=world_size, batch_size=batch_size, **options) for n in range(world_size)
         ]
         for batches in ranks:
             if state:
                 batches.load_state_dict(state)
-            keys += keys_in(islice(batches, steps))
+            passes.append(iter(batches))  # kept, since a pass that is left after one batch was only a look
+            keys += keys_in(islice(passes[-1], steps))
         state = ranks[-1].state_dict()
         assert all(batches.state_dict() == state for batches in ranks)
     assert sorted(keys) == sorted(KEYS) and state["epoch"] == 1
@@ -258,6 +113,51 @@ def test_a_look_does_not_disturb_a_resume(scenes):
     next(iter(resumed))
     resumed.set_epoch(0)
     assert sorted(keys + keys_in(resumed)) == sorted(KEYS)
+
+
+def test_a_look_does_not_change_the_state(scenes):
+    batches = loader(scenes)
+    before = batches.state_dict()
+    next(iter(batches))
+    assert batches.state_dict() == before
+    for _ in batches:
+        assert batches.state_dict() != before  # a checkpoint after the first step
+        break
+
+
+def test_a_state_of_version_1_resumes_with_its_rows_crops_and_flips(tmp_path):
+    """The state and the values are those of 0.3.0."""
+    layout = {"drop_last": False, "block_rows": 0, "workers": 1}
+    history = [[layout | {"world_size": 2, "batch_size": 2}, 2], [layout | {"world_size": 1, "batch_size": 3}, 2]]
+    state = {"version": 1, "rows": "72d46fa6b7acd3d2", "buckets": "de47c9b27eb8d300", "seed": 3, "shuffle": True}
+    source = data.write_graphs(tmp_path, [data.simple_graph()] * 20)
+    batches = loader(source, batch_size=3, size=16, crop="random", flip=True, seed=3)
+    batches.load_state_dict(state | {"epoch": 1, "history": history})
+    left_sides = [(key, round(boxes[0, 0].item())) for b in batches for key, boxes in zip(b["key"], b["boxes"])]
+    assert left_sides == [("k16", 0), ("k6", 0), ("k17", 6), ("k0", 6), ("k13", 4), ("k4", 0)]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_from_the_middle_of_an_epoch(scenes, tmp_path):
+    from torch.distributed import checkpoint
+
+    first, second = loader(scenes), loader(scenes)
+    list(islice(begun := iter(first), 2))
+    checkpoint.save({"data": first}, checkpoint_id=tmp_path)
+    checkpoint.load({"data": second}, checkpoint_id=tmp_path)
+    assert keys_in(second) == keys_in(begun)
+
+
+def test_the_sampler_and_a_dataloaders_attributes_work_as_in_torch(scenes):
+    batches, unbroken = loader(scenes, rank=1, world_size=2), loader(scenes, rank=1, world_size=2)
+    unbroken.set_epoch(2)
+    batches.sampler.set_epoch(2)
+    planned = [KEYS[row] for row in batches.sampler]
+    assert len(batches.sampler) == len(planned)
+    batches.num_workers, batches.collate_fn = 1, lambda samples: (os.getpid(), samples)
+    made = list(batches)
+    assert [sample["key"] for _, samples in made for sample in samples] == planned == keys_in(unbroken)
+    assert made[0][0] != os.getpid()
 
 
 def test_a_state_from_an_epochs_last_step_does_not_replay_it(scenes):
@@ -290,8 +190,10 @@ def test_remote_ranks_on_unequal_machines_share_one_state(scenes, hub, repo, mon
     for rank, ranks_on_its_machine in enumerate(("1", "64")):
         monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks_on_its_machine)
         batches = loader(repo, rank=rank, world_size=2, num_workers=None)
-        next(iter(batches))
+        next(begun := iter(batches))
         states.append(batches.state_dict())
+        begun.close()
+    assert states[0]["history"]
     assert states[0] == states[1]
 
 
@@ -328,6 +230,8 @@ def test_a_state_that_does_not_fit(scenes, release):
     ]:
         with pytest.raises(GbcError, match=f"saved with {message}"):
             loader(source, **options).load_state_dict(state)
+    with pytest.raises(GbcError, match="another version"):
+        loader(scenes).load_state_dict(state | {"version": 3})
     for wrong in (None, {"epoch": 0}, state | {"epoch": -1}, state | {"history": [[{}, 1]]}):
         with pytest.raises(GbcError, match="not a loader's state"):
             loader(scenes).load_state_dict(wrong)
@@ -342,6 +246,9 @@ def test_a_state_that_does_not_fit(scenes, release):
         ({"buckets": 40}, "multiple of 16"),
         ({"buckets": 512}, "every image is too small"),
         ({"crop": "top"}, "`crop` is 'top'"),
+        ({"scale": (0.3, 1)}, "`scale` sizes random crops"),
+        ({"crop": "random", "scale": (1, 0.3)}, "`scale` is"),
+        ({"crop": "random", "scale": 0.3}, "`scale` is 0.3"),
         ({"shuffle": 0}, "the seed as `seed`"),
         ({"seed": -1}, "`seed` is -1"),
         ({"rank": 2, "world_size": 2}, "`rank` is 2"),
@@ -355,6 +262,86 @@ def test_a_state_that_does_not_fit(scenes, release):
 def test_wrong_arguments(scenes, options, message):
     with pytest.raises(GbcError, match=message):
         loader(scenes, **options)
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpus", "workers"),
+    [
+        ({}, 8, 16),
+        ({"LOCAL_WORLD_SIZE": "4", "RANK": "1", "WORLD_SIZE": "8"}, 8, 8),  # torchrun
+        ({"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "4"}, 8, 8),  # Lightning on some GPUs
+        ({"LOCAL_RANK": "1", "NODE_RANK": "1", "WORLD_SIZE": "16"}, 8, 4),  # on two machines
+        ({"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "4"}, 0, 8),  # on the CPU
+        ({"SLURM_STEP_TASKS_PER_NODE": "8(x2)", "SLURM_CPUS_ON_NODE": "32"}, 1, 4),  # srun
+        ({"SLURM_STEP_TASKS_PER_NODE": "8(x2)", "SLURM_CPUS_ON_NODE": "256"}, 1, 16),  # which has bound the task
+        ({"SLURM_NTASKS_PER_NODE": "8", "SLURM_CPUS_ON_NODE": "32"}, 8, 16),  # one process in a batch script
+    ],
+)
+def test_the_ranks_on_a_machine_share_its_cores(scenes, monkeypatch, variables, gpus, workers):
+    batches = loader(scenes, num_workers=None)  # as Lightning's first process makes it, before it starts the others
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 32)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert batches.num_workers == workers
+
+
+@pytest.mark.parametrize(
+    ("options", "local_rank", "gpus", "selected", "is_pinned"),
+    [
+        ({}, 0, 8, None, True),
+        ({}, 3, 8, None, False),
+        ({}, 3, 8, 0, False),
+        ({}, 3, 8, 3, True),
+        ({}, 3, 1, None, True),
+        ({"pin_memory": False}, 0, 8, 0, False),
+    ],
+)
+def test_pinning_waits_for_the_ranks_own_gpu(scenes, monkeypatch, options, local_rank, gpus, selected, is_pinned):
+    batches, pinned = loader(scenes, **options), []
+    monkeypatch.setenv("LOCAL_RANK", str(local_rank))
+    cuda = {"is_available": True, "device_count": gpus, "is_initialized": selected is not None}
+    for name, value in (cuda | {"current_device": selected}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor) or tensor)
+    batch = next(iter(batches))
+    assert any(tensor is batch["image"] for tensor in pinned) == is_pinned
+
+
+def test_pinned_batches_from_workers_are_the_callers_to_keep(scenes, monkeypatch):
+    wanted = plain(loader(scenes))
+    for module, name, value in (
+        (torch.cuda, "is_available", True),
+        (torch.accelerator, "is_available", True),
+        (torch.accelerator, "current_device_index", 0),
+        (torch.accelerator, "set_device_index", None),
+    ):
+        monkeypatch.setattr(module, name, lambda *_, value=value: value)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)  # the pinning thread would set it for good
+    assert plain(list(loader(scenes, num_workers=1))) == wanted
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_workers_are_forked_where_the_default_is_a_fork_server(scenes, monkeypatch):
+    """As on Python 3.14. Such a server could not be sent this transform."""
+    default = multiprocessing.context._default_context
+    monkeypatch.setattr(default, "_actual_context", multiprocessing.get_context("forkserver"))
+    assert len(keys_in(loader(scenes, num_workers=1, transform=lambda sample: sample))) == COUNT
+
+
+def test_a_loader_inside_another_dataloaders_workers_is_refused(scenes):
+    class Wrapped(IterableDataset):
+        def __iter__(self):
+            try:
+                yield from loader(scenes)
+            except GbcError as error:
+                yield str(error)
+
+    first, _ = DataLoader(Wrapped(), None, num_workers=2)
+    assert "would lose or repeat rows" in first
 
 
 def test_the_launchers_variables(scenes, monkeypatch):
@@ -441,6 +428,17 @@ def test_a_rank_fetches_its_own_rows_once_and_none_that_a_resume_skips(large, hu
         assert sorted(fetched_images(hub, repo, large)[0]) == sorted(own)
         rest += own
     assert len(set(rest)) == 600 and set(rest) & set(keys) == set(keys[1800:])
+
+
+def test_a_frameworks_dataloader_fetches_each_row_once_and_none_that_it_skips(large, hub, repo):
+    """As accelerate does, it takes every n-th batch of the batch sampler."""
+    hub.put_folder(repo, large)
+    made = loader(repo, batch_size=20, size=8, prompt=None, rank=0, world_size=6, num_workers=2)
+    own = list(made.batch_sampler)[5::6][35:]
+    hub.log.clear()
+    keys = keys_in(DataLoader(made.dataset, batch_sampler=own, collate_fn=made.collate_fn, num_workers=2))
+    assert len(keys) == 300
+    assert sorted(fetched_images(hub, repo, large)[0]) == sorted(keys)
 
 
 def test_a_narrow_where_fetches_little_more_than_it_keeps(large, hub, repo):

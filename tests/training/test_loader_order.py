@@ -1,11 +1,13 @@
 """The loader's order, over more layouts than real workers could be started for."""
 
+import doctest
 import random
 from collections import Counter
 
 import numpy as np
 import pytest
 
+from gbc_shards.training import epoch_order
 from gbc_shards.training.epoch_order import Layout, Order, Position
 
 
@@ -118,6 +120,10 @@ def test_a_source_sorted_by_a_label_is_mixed_anew_each_epoch(layout, most):
     first, second = (np.array(steps_of(order, Position(epoch), layout)) for epoch in (0, 1))
     assert (first < 51_200).mean(axis=2).std() < most
     assert 0.2 < np.isin(first[:, 0], second[:, 0]).mean() < 0.3  # of a rank's rows, those that it gets again
+
+
+def test_the_worked_example():
+    assert tuple(doctest.testmod(epoch_order)) == (0, 4)  # none fails, of four lines
 
 
 def test_the_order_that_stored_states_rely_on():

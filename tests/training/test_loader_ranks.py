@@ -1,16 +1,12 @@
-"""Two real ranks on gloo, under each launcher: one is killed in the middle of an epoch, and the job resumes."""
+"""Two real ranks on gloo: one is killed in the middle of an epoch, and the job resumes under another launcher."""
 
 import json
-import os
-import socket
-import subprocess
 import sys
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from tests.support import data
+from tests.training.launching import free_port, run_module
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device")
 SCRIPT = """
@@ -31,27 +27,24 @@ else:
     dist.init_process_group("gloo")
 batches = gbc_webmix.loader(source, batch_size=4, size=8, crop="random", num_workers=workers)
 if launcher == "accelerate":
-    model, optimiser, batches = accelerator.prepare(model, optimiser, batches)
-    accelerator.register_for_checkpointing(batches)
-    save, load = accelerator.save_state, accelerator.load_state
+    model, optimiser, steps = accelerator.prepare(model, optimiser, batches)
 else:
-    model = torch.nn.parallel.DistributedDataParallel(model)
-    save = lambda file: dist.get_rank() or file.write_text(json.dumps(batches.state_dict()))
-    load = lambda file: batches.load_state_dict(json.loads(file.read_text()))
+    model, steps = torch.nn.parallel.DistributedDataParallel(model), batches
 gc.freeze()
 gc.enable()
 
 if (folder / "saved").exists():
-    load(folder / "saved")
+    batches.load_state_dict(json.loads((folder / "saved").read_text()))
 for epoch in range(batches.epoch, 2):
-    for step, batch in enumerate(batches, 1):
+    for step, batch in enumerate(steps, 1):
         model(batch["image"].float().mean((2, 3)) / 255).square().mean().backward()
         optimiser.step()
         optimiser.zero_grad()
         with (folder / f"rank{dist.get_rank()}").open("a") as log:
             print(json.dumps([epoch, batch["key"]]), file=log)
         if step == last_step:
-            save(folder / "saved")
+            if not dist.get_rank():
+                (folder / "saved").write_text(json.dumps(batches.state_dict()))
             dist.barrier()
             if dist.get_rank():
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -61,36 +54,21 @@ dist.destroy_process_group()
 
 
 def launch(launcher, script, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     command = {
         "torchrun": "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port",
         # It starts several processes only under this flag, and the script then asks for the CPU.
         "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 1 "
         "--main_process_ip 127.0.0.1 --main_process_port",
     }[launcher]
-    command = [sys.executable, "-m", *command.split(), port, script, launcher, *arguments]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    with (script.parent / "output").open("w+") as output:
-        job = psutil.Popen(list(map(str, command)), env=environment, stdout=output, stderr=subprocess.STDOUT)
-        try:
-            job.wait(180)
-        except psutil.TimeoutExpired:
-            for process in [*job.children(recursive=True), job]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            raise
-    return job.returncode, (script.parent / "output").read_text()
+    return run_module(script.parent, *command.split(), free_port(), script, launcher, *arguments)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
-def test_a_kill_and_a_resume(tmp_path, launcher):
+def test_a_kill_and_a_resume(tmp_path):
     source = data.write_graphs(tmp_path / "rows", [data.simple_graph()] * 41)  # five full steps, and one row
     (script := tmp_path / "train.py").write_text(SCRIPT)
-    status, output = launch(launcher, script, source, tmp_path, 2, 2)
+    status, output = launch("torchrun", script, source, tmp_path, 2, 2)
     assert status and "SIGKILL" in output, output
-    status, output = launch(launcher, script, source, tmp_path, 1, 0)
+    status, output = launch("accelerate", script, source, tmp_path, 1, 0)
     assert not status, output
     logs = [list(map(json.loads, (tmp_path / f"rank{rank}").read_text().splitlines())) for rank in range(2)]
     assert [epoch for epoch, _ in logs[0]] == [epoch for epoch, _ in logs[1]] == [0] * 6 + [1] * 6

@@ -244,7 +244,7 @@ def assert_workers_refuse(loader):
     del raised
 
 
-@pytest.mark.parametrize(("context", "persistent"), [("fork", False), ("fork", True), ("spawn", True)])
+@pytest.mark.parametrize(("context", "persistent"), [("fork", False), ("fork", True), ("forkserver", True)])
 def test_states_beside_dataloader_workers(source, context, persistent):
     def loader_of(stream):
         return DataLoader(stream, None, num_workers=2, multiprocessing_context=context, persistent_workers=persistent)

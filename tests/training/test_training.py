@@ -1,8 +1,6 @@
 import itertools
 import json
 import pickle
-import subprocess
-import sys
 import threading
 import tracemalloc
 
@@ -16,6 +14,10 @@ from PIL import AvifImagePlugin, Image
 from torch.utils.data import DataLoader
 
 import gbc_webmix
+from gbc_shards.native.reader import Reader
+from gbc_shards.native.release import open_release
+from gbc_shards.native.samples import Part
+from gbc_shards.storage.source import locate
 from gbc_webmix import GbcDataset, GbcError, collate
 from tests.support import data
 from tests.support import reference_writer as native
@@ -190,7 +192,7 @@ def test_where(release):
         gbc_webmix.load(release, split="val", where="set = 'coyo'")
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", "forkserver"])
 @pytest.mark.parametrize("place", ["local", "hub"])
 def test_workers_after_the_parent_has_read(release, hub, repo, context, place):
     hub.put_folder(repo, release)
@@ -213,32 +215,6 @@ def test_a_worker_decodes_on_its_own_core_and_leaves_pillow_as_it_was(release):
 
     stream = gbc_webmix.load(release, split="val", streaming=True)
     assert seen_by_a_worker(stream) == seen_by_a_worker(stream.skip(0)) == seen_by_a_worker(range(6))
-
-
-TWO_RANKS = """
-import json, sys, torch, torch.distributed as dist, gbc_webmix
-from datasets.distributed import split_dataset_by_node
-rank = int(sys.argv[1])
-dist.init_process_group("gloo", init_method="file://" + sys.argv[2], rank=rank, world_size=2)
-stream = split_dataset_by_node(gbc_webmix.load(sys.argv[3], split="train", streaming=True, shuffle=7), rank, 2)
-keys = []
-for batch in torch.utils.data.DataLoader(stream, 3, num_workers=2, collate_fn=gbc_webmix.collate):
-    dist.all_reduce(batch["width"])  # hangs unless both ranks have as many batches
-    keys += batch["key"]
-dist.destroy_process_group()
-print(json.dumps(keys))
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_real_ranks(release, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", TWO_RANKS, str(n), tmp_path / "store", release], stdout=subprocess.PIPE)
-        for n in (0, 1)
-    ]
-    first, second = (json.loads(rank.communicate(timeout=120)[0]) for rank in ranks)
-    assert sorted(first + second) == sorted(keys("train")) and len(first) == 12
 
 
 STEPS = {
@@ -341,6 +317,13 @@ def test_collate(release):
     assert torch.allclose(
         batch["boxes"][1, 1], torch.tensor([rows[1]["vertices"][1]["bbox"][side] for side in native.BOX[:4]])
     )
+
+
+@pytest.mark.parametrize("rows", [range(1, 24, 5), range(23, 0, -4)])
+def test_the_reader_takes_a_range_with_a_step(release, rows):
+    dataset = open_release(locate(release)).select_one(LARGE, "train")
+    read = [key for samples in Reader().batches(dataset, rows, Part.ALL) for key in samples.keys]
+    assert read == [keys("train")[row] for row in rows]
 
 
 def test_random_access_gives_the_same_rows(release):

@@ -5,6 +5,7 @@
 Importing the frameworks takes longer than all the training, so that is done once, and each job's ranks are forks.
 """
 
+# ruff: noqa: E402
 import gc
 
 gc.disable()  # collections take a quarter of the time that the libraries need to start
@@ -317,6 +318,7 @@ def run_rank(job, rank, port):
 
 def main():
     os.chdir(FOLDER)
+    gc.freeze()  # Trainer collects by hand
     for job in (job for job in JOBS if job.__name__ in CHOSEN or not CHOSEN):
         port = free_port()
         ranks = [multiprocessing.get_context("fork").Process(target=run_rank, args=(job, n, port)) for n in range(2)]
