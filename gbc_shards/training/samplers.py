@@ -153,7 +153,7 @@ class EpochSampler(DistributedSampler[int]):
                 self._refuse("another version of gbc-webmix")
             position = _position_in(state)
             differing = [name for name, value in self._identity.items() if state[name] != value]
-        except (LookupError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError, msgspec.ValidationError):
             raise GbcError("This is not a loader's state. Give what its state_dict() returned.") from None
         for name in differing:
             others = {"rows": "other rows (the source, `split`, `where` or `buckets`)", "buckets": "other `buckets`"}

@@ -305,7 +305,7 @@ def test_pinning_waits_for_the_ranks_own_gpu(scenes, monkeypatch, options, local
     for name, value in (cuda | {"current_device": selected}).items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor) or tensor)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: pinned.append(tensor) or tensor)
     batch = next(iter(batches))
     assert any(tensor is batch["image"] for tensor in pinned) == is_pinned
 
@@ -340,7 +340,7 @@ def test_a_loader_inside_another_dataloaders_workers_is_refused(scenes):
             except GbcError as error:
                 yield str(error)
 
-    first, _ = DataLoader(Wrapped(), None, num_workers=2)
+    first, _ = DataLoader(Wrapped(), None, num_workers=2, multiprocessing_context="fork")
     assert "would lose or repeat rows" in first
 
 

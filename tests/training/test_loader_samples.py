@@ -162,8 +162,11 @@ def files_of_every_kind():
     for options in ({"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"keep_rgb": True}):
         yield "jpeg", encoded(colours, "jpeg", **options)
     for codec in ("jpeg", "avif"):
-        yield codec, encoded(colours, codec, exif=turned)
-        yield codec, encoded(colours.transpose(Image.Transpose.ROTATE_90), codec, exif=turned)  # listed as upright
+        yield codec, encoded(colours, codec, exif=turned.tobytes())
+        yield (
+            codec,
+            encoded(colours.transpose(Image.Transpose.ROTATE_90), codec, exif=turned.tobytes()),
+        )  # listed as upright
         yield codec, encoded(colours, "png")  # listed wrongly
     yield "avif", encoded(colours, "avif", speed=10)
     colours.putalpha(128)
