@@ -6,26 +6,21 @@ accelerate builds a DataLoader of its own from `dataset`, `batch_sampler` and `c
 """
 
 import inspect
-import multiprocessing
-import random
-import signal
-import sys
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from gbc_shards.errors import LOG, GbcError
-from gbc_shards.jobs.executors import tune_own_process
 from gbc_shards.training.arguments import checked_integer
-from gbc_shards.training.batching import ImageBuffers, WorkerBatch, collate_samples
+from gbc_shards.training.batching import collate_samples
 from gbc_shards.training.epoch_order import Position
 from gbc_shards.training.ranks import has_own_gpu, loader_worker
-from gbc_shards.training.sample_dataset import Damage, SampleDataset
-from gbc_shards.training.samplers import AllRanksBatchSampler, EpochSampler, PlannedBatch
+from gbc_shards.training.sample_dataset import SampleDataset
+from gbc_shards.training.samplers import AllRanksBatchSampler, EpochSampler
+from gbc_shards.training.workers import Workers, start_method, start_worker
 
 
 class Loader(DataLoader[Any]):
@@ -48,19 +43,21 @@ class Loader(DataLoader[Any]):
         vars(self).update(sampler=sampler, batch_size=sampler.sharding.batch_size, drop_last=sampler.drop_last)
         self.too_small, self.skipped = dataset.too_small, 0
         self._skips_a_pass = False
-        self._workers: _Workers | None = None
+        self._workers: Workers | None = None
 
     @classmethod
-    def of(cls, dataset: SampleDataset, sampler: EpochSampler, has_buckets: bool, pin_memory: bool) -> "Loader":
-        has_full_batches = sampler.drop_last or not (sampler.shuffle or has_buckets)
+    def of(cls, dataset: SampleDataset, sampler: EpochSampler, pin_memory: bool) -> "Loader":
+        """Make the loader, with the settings that suit it."""
+        is_for_evaluation = not sampler.shuffle or dataset.catalogue.dataset.split != "train"
+        has_full_batches = sampler.drop_last or (is_for_evaluation and not dataset.maker.has_buckets)
         batch_size = sampler.sharding.batch_size if has_full_batches else None
         return cls(
             dataset,
             batch_sampler=AllRanksBatchSampler(sampler, batch_size, sampler.drop_last),
             collate_fn=collate_samples,
             pin_memory=pin_memory,
-            worker_init_fn=_start_worker,
-            multiprocessing_context=_start_method() if sampler.workers else None,
+            worker_init_fn=start_worker,
+            multiprocessing_context=start_method() if sampler.workers else None,
             persistent_workers=sampler.workers > 0,
         )
 
@@ -108,23 +105,18 @@ class Loader(DataLoader[Any]):
         if self._skips_a_pass:
             self._skips_a_pass = False
             return
-        sampler.move(sampler.restart or sampler.position)
-        start, steps, this_pass, was_resuming = sampler.position, sampler.steps_left, sampler.moves, sampler.is_resuming
-        sampler.is_resuming = sampler.is_read_elsewhere = False
-        for step in range(steps):
-            if sampler.moves != this_pass:
-                raise GbcError("Another pass, epoch or state has taken over this loader. Make a second loader for it.")
-            batch = self._next_batch(is_first=step == 0)
-            sampler.take_step()
-            is_look = step == 0 and steps > 1
-            sampler.restart = start if is_look else Position(start.epoch + 1)
-            try:
+        this_pass = sampler.begin_pass()
+        try:
+            for step in range(sampler.steps_left):
+                if sampler.moves != this_pass:
+                    raise GbcError("Another pass, epoch or state has taken over this loader. Make a second one for it.")
+                batch = self._next_batch(is_first=step == 0)
+                sampler.take_step(is_first=step == 0)
                 yield batch
-            except GeneratorExit:
-                if is_look and sampler.moves == this_pass:
-                    sampler.move(start)
-                    sampler.is_resuming = was_resuming
-                raise
+        except GeneratorExit:
+            if sampler.moves == this_pass:
+                sampler.leave_pass()
+            raise
 
     def __getitem__(self, _row: int) -> NoReturn:
         raise GbcError("A loader gives batches. Give Trainer `train_dataset=loader.dataset` and `loader.collate_fn`.")
@@ -162,7 +154,7 @@ class Loader(DataLoader[Any]):
             if is_first or not self._workers:
                 settings = self._worker_settings()
                 if not self._workers or self._workers.settings != settings:
-                    self._workers = _Workers(self.dataset, self.sampler, settings)
+                    self._workers = Workers(self.dataset, self.sampler, settings)
                 self._workers.begin_pass()
             batch, damage = self._workers.next_batch()
         except BaseException:
@@ -183,73 +175,11 @@ class Loader(DataLoader[Any]):
         if self.sampler.workers:
             settings |= {
                 "timeout": self.timeout,
-                "multiprocessing_context": self.multiprocessing_context or _start_method(),
+                "multiprocessing_context": self.multiprocessing_context or start_method(),
                 "prefetch_factor": self.prefetch_factor or 2,
                 "persistent_workers": True,
             }
         return settings
-
-
-class _Workers:
-    """A plain DataLoader over this rank's batches, whose workers stay from pass to pass."""
-
-    def __init__(self, dataset: SampleDataset, sampler: EpochSampler, settings: dict[str, Any]) -> None:
-        self.settings = settings
-        # The parent copies each batch before it takes the next, so a worker needs one buffer more than it is ahead.
-        count = settings.get("prefetch_factor", 0) + 1
-        # While we hold a tensor in a buffer, torch does not map that buffer anew, page by page, for the next batch.
-        self._mapped: deque[torch.Tensor] = deque(maxlen=count * settings["num_workers"])
-        # For the randomness of a `transform`: other on each rank, and not drawn from the program's own generator.
-        seed = random.Random(f"{sampler.seed} {sampler.rank} {sampler.position}").getrandbits(63)
-        options: dict[str, Any] = settings | {"collate_fn": _unchanged}
-        self._loader = DataLoader(
-            _BatchMaker(dataset, settings["collate_fn"], ImageBuffers(count)),
-            batch_size=None,
-            sampler=_OwnBatches(sampler),
-            generator=torch.Generator().manual_seed(seed),
-            **options,
-        )
-
-    def begin_pass(self) -> None:
-        self._results = iter(self._loader)
-
-    def next_batch(self) -> tuple[Any, Damage]:
-        result = next(self._results)
-        if isinstance(result, GbcError):
-            raise result
-        batch, damage = result
-        if isinstance(batch, WorkerBatch) and batch.is_in_buffer:
-            self._mapped.append(batch.fields["image"])
-        return batch.unpack() if isinstance(batch, WorkerBatch) else batch, damage
-
-
-@dataclass
-class _OwnBatches:
-    sampler: EpochSampler
-
-    def __iter__(self) -> Iterator[PlannedBatch]:
-        yield from self.sampler.own_batches()  # lazily, since torch asks twice when it starts workers
-
-
-@dataclass(eq=False)
-class _BatchMaker(Dataset[Any]):
-    """Makes a whole batch of each index. A fault is returned, not raised, because torch would keep only its text."""
-
-    dataset: SampleDataset
-    collate_fn: Callable[[Any], Any]
-    buffers: ImageBuffers
-
-    def __getitem__(self, rows: PlannedBatch) -> tuple[Any, Damage] | GbcError:
-        is_packed = self.collate_fn is collate_samples and loader_worker()[0]
-        try:
-            if is_packed and not self.dataset.maker.transform:
-                samples, damage = self.dataset.read(rows, self.buffers.allocate)
-                return WorkerBatch.pack(collate_samples(samples, self.buffers.stack), is_in_buffer=True), damage
-            samples, damage = self.dataset.read(rows)
-            batch = self.collate_fn(samples)
-            return WorkerBatch.pack(batch, is_in_buffer=False) if is_packed else batch, damage
-        except GbcError as error:
-            return error
 
 
 def _refuse_second_sharding(sampler: EpochSampler) -> None:
@@ -265,21 +195,3 @@ def _refuse_second_sharding(sampler: EpochSampler) -> None:
             "The loader is wrapped in a dataset that is shared out again, which would lose or repeat rows. "
             "Give `prepare` the loader itself, and Trainer `loader.dataset` with `loader.collate_fn`."
         )
-
-
-def _start_method() -> str | None:
-    """Fork on Linux, unless the program has chosen to spawn.
-
-    Python 3.14's default is a fork server, which runs the main script again and cannot take a lambda as `transform`.
-    """
-    is_spawning = multiprocessing.get_start_method(allow_none=True) == "spawn"
-    return "fork" if sys.platform == "linux" and not is_spawning else None
-
-
-def _start_worker(_number: int) -> None:
-    tune_own_process()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a notebook goes on after Ctrl-C, and so must its workers
-
-
-def _unchanged(result: Any) -> Any:
-    return result

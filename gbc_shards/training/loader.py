@@ -121,7 +121,7 @@ def loader(
     sharding = Sharding(rank, world_size, num_workers, batch_size, bool(drop_last), block_rows, is_remote)
     sampler = EpochSampler(Order(row_buckets, seed, bool(shuffle)), sharding, catalogue.keys_hash())
     samples = SampleDataset(catalogue, maker, sampler, bool(skip_bad), too_small=len(rows) - len(catalogue))
-    return Loader.of(samples, sampler, has_buckets=buckets is not None, pin_memory=bool(pin_memory))
+    return Loader.of(samples, sampler, bool(pin_memory))
 
 
 def _in_buckets(catalogue: Catalogue, base: int | None) -> tuple[Catalogue, np.ndarray]:

@@ -81,7 +81,7 @@ class SampleDataset(datasets.Dataset):
             raise GbcError(f"The loader's dataset takes the number of a row, not {rows[0]!r}. Use GbcDataset for keys.")
         bucket, seed = int(self._sampler.order.buckets[numbers[0]]), self._seed(place)
         numbers = np.where(numbers < 0, numbers + len(self), numbers)
-        if len(self.maker.sizes) > 1 and not place and len(rows) > 1:
+        if self.maker.has_buckets and not place and len(rows) > 1:
             raise GbcError(
                 "`buckets` needs the loader's own batches, but another sampler, such as Trainer's, chose these rows. "
                 "Give `size` with `crop='pad'` instead, or train on the loader itself, as under accelerate."
@@ -101,6 +101,7 @@ class SampleDataset(datasets.Dataset):
         raise DataError("nearly every sample is damaged", "Run `gbc-webmix verify`.", self.catalogue.dataset.folder)
 
     def _seed(self, place: BatchPlace | None) -> str:
+        """Return the seed of a batch's crops, and note the batch's epoch."""
         if not place:
             return f"{self._sampler.seed} draw {torch.randint(2**62, ()).item()}"
         epoch = place.start.epoch

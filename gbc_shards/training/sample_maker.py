@@ -42,6 +42,10 @@ class SampleMaker:
     style: Style | None
     transform: Callable[[Sample], Sample] | None
 
+    @property
+    def has_buckets(self) -> bool:
+        return len(self.sizes) > 1
+
     def samples(
         self, rows: list[FetchedRow | DataError], bucket: int, seed: str, allocate: Allocate
     ) -> tuple[list[Sample], list[DataError]]:

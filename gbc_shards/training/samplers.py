@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -74,7 +74,7 @@ class EpochSampler(DistributedSampler[int]):
         self.position = Position()  # of the next batch
         self.restart: Position | None = None  # where a new pass begins if the present one is left
         self.moves = 0  # a pass is void once this has changed
-        self.is_resuming = False  # a state is loaded, and no pass has begun since
+        self.is_resuming = False  # a state is loaded, and no pass has counted since
         self.is_read_elsewhere = False  # by another DataLoader, which does not report its steps
         self._epoch_offset = 0
         self._shard(*sharding.resolve())
@@ -89,15 +89,23 @@ class EpochSampler(DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         return (row for batch in self.own_batches() for row in batch)
 
-    def all_batches(self) -> Iterator[PlannedBatch]:
-        """The next pass's batches, step by step, and within a step rank by rank."""
+    def all_batches(self, cut_to: int | None = None) -> Iterator[PlannedBatch]:
+        """Give the next pass's batches, step by step, and within a step rank by rank.
+
+        The plan spreads the last rows evenly over the ranks. With `cut_to`, all batches but the last have that size.
+        """
         self.follow_ranks()
         start, layout = self.restart or self.position, self.layout
-        batches = enumerate(self.order.all_batches(start, layout))
-        return (PlannedBatch(rows, BatchPlace(start, layout, *divmod(n, layout.world_size))) for n, rows in batches)
+        batches = self.order.all_batches(start, layout)
+        if cut_to:
+            rows = np.concatenate(list(batches))
+            rows = rows[np.sort(np.unique(rows, return_index=True)[1])]  # without those that the plan repeats
+            batches = (rows[at : at + cut_to] for at in range(0, len(rows), cut_to))
+        places = (BatchPlace(start, layout, step, rank) for step in count() for rank in range(layout.world_size))
+        return map(PlannedBatch, batches, places)
 
     def own_batches(self) -> Iterator[PlannedBatch]:
-        """Those of them that are this rank's."""
+        """Give those of them that are this rank's."""
         return islice(self.all_batches(), self.rank, None, self.num_replicas)
 
     def set_epoch(self, epoch: int) -> None:
@@ -124,11 +132,26 @@ class EpochSampler(DistributedSampler[int]):
         self.moves += 1
         return repeated
 
-    def take_step(self) -> None:
+    def begin_pass(self) -> int:
+        """Go to where the next pass begins, and return the value of `moves` for as long as that pass is valid."""
+        self.move(self.restart or self.position)
+        self.is_read_elsewhere = False
+        return self.moves
+
+    def take_step(self, is_first: bool) -> None:
         """Move past one batch of every rank, and after the last one into the next epoch."""
-        self.position, self.steps_left = self.position.after_step(self.layout), self.steps_left - 1
+        before, next_epoch = self.position, Position(self.epoch + 1)
+        self.position, self.steps_left = before.after_step(self.layout), self.steps_left - 1
         if not self.steps_left:
-            self.position, self.steps_left = Position(self.epoch + 1), self.epoch_steps
+            self.position, self.steps_left, self.restart = next_epoch, self.epoch_steps, None
+        else:
+            self.restart = before if is_first else next_epoch
+        self.is_resuming = self.is_resuming and self.restart == before
+
+    def leave_pass(self) -> None:
+        """Take back the step of a pass that is left after its first batch, since that was only a look."""
+        if self.restart and self.restart.epoch == self.epoch:
+            self.move(self.restart)
 
     def follow_ranks(self) -> None:
         """Look the ranks up again, and share the rows out anew if they have changed."""
@@ -180,7 +203,7 @@ class AllRanksBatchSampler:
     """The batches of all ranks in turn. accelerate builds its own DataLoader on this, and takes every n-th batch.
 
     With a `batch_size`, accelerate fills the last step up with repeated rows, and `gather_for_metrics` drops them
-    again. That suits evaluation, so an unshuffled loader states one. Without, accelerate takes the batches as they are.
+    again. So a loader for evaluation states one. Without it, accelerate takes the batches as they are.
 
     The arguments are those of torch's `BatchSampler`, since Lightning's `predict` builds a copy with them.
     """
@@ -200,18 +223,13 @@ class AllRanksBatchSampler:
 
     def __iter__(self) -> Iterator[PlannedBatch]:
         self.sampler.is_resuming, self.sampler.is_read_elsewhere = False, True
-        batches = self.sampler.all_batches()
-        return self._cut_in_order(batches, self.batch_size) if self.batch_size and not self.drop_last else batches
-
-    def _cut_in_order(self, batches: Iterator[PlannedBatch], size: int) -> Iterator[PlannedBatch]:
-        """Make every batch but the last a full one. The plan spreads the last rows evenly over the ranks instead."""
-        first, rows, ranks = next(batches), len(self.sampler.order.buckets), self.sampler.num_replicas
-        missing = -(rows - first[0]) % (size * ranks)
+        if not self.batch_size or self.drop_last:
+            return self.sampler.all_batches()
+        batches, ranks = self.sampler.all_batches(cut_to=self.batch_size), self.sampler.num_replicas
+        missing = -len(self.sampler.order.buckets) % (self.batch_size * ranks)
         if missing and ranks > 1:
             LOG.warning("accelerate repeats %d rows to fill the last step. `gather_for_metrics` drops them.", missing)
-        for number, start in enumerate(range(first[0], rows, size)):
-            step, rank = divmod(number, ranks)
-            yield PlannedBatch(np.arange(start, min(start + size, rows)), first.place._replace(step=step, rank=rank))
+        return batches
 
 
 def _position_in(state: Mapping[str, Any]) -> Position:

@@ -130,6 +130,11 @@ def test_gathered_tensors_count_each_row_once(seen, batch_size):
     assert seen("accelerate_evaluation", f"tensors of {batch_size}") == [list(range(ROWS))] * 2
 
 
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_so_do_those_of_a_val_split_that_is_shuffled_by_default(seen, batch_size):
+    assert sorted(seen("accelerate_evaluation", f"shuffled by {batch_size}")[0]) == list(range(ROWS, ROWS + 11))
+
+
 def test_other_evaluations_count_each_row_once(seen):
     assert seen("accelerate_evaluation", "drop_last") == [list(range(16))] * 2
     assert seen("accelerate_evaluation", "hub") == [KEYS] * 2

@@ -167,7 +167,7 @@ def accelerate_evaluation():
         return [truth[key] for key in batch["key"]]
 
     def gathered(field, **options):
-        batches = accelerator.prepare(loader(shuffle=False, **options))
+        batches = accelerator.prepare(loader(**{"shuffle": False} | options))
         return [value for batch in batches for value in accelerator.gather_for_metrics(batch[field])]
 
     join_group()
@@ -179,6 +179,9 @@ def accelerate_evaluation():
     numbered = {"transform": lambda sample: {"number": int(sample["key"][1:])}}
     for batch_size in (1, 3, 4, 10, 32):
         seen[f"tensors of {batch_size}"] = list(map(int, gathered("number", batch_size=batch_size, **numbered)))
+    for batch_size, source in ((1, HUB_ID), (4, SOURCE)):
+        options = {"source": source, "split": "val", "shuffle": True, "batch_size": batch_size}
+        seen[f"shuffled by {batch_size}"] = list(map(int, gathered("number", **options, **numbered)))
     seen["drop_last"] = list(map(int, gathered("number", drop_last=True, **numbered)))
     seen["hub"], seen["buckets"] = gathered("key", source=HUB_ID, num_workers=2), gathered("key", buckets=16)
 
