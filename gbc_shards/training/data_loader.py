@@ -6,6 +6,7 @@ accelerate builds a DataLoader of its own from `dataset`, `batch_sampler` and `c
 """
 
 import inspect
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -142,6 +143,8 @@ class Loader(DataLoader[Any]):
 
     def close(self) -> None:
         """End the workers, and with them what they had made ahead. A later batch starts new ones."""
+        if self._workers:
+            self._workers.close()
         self._workers = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -154,7 +157,10 @@ class Loader(DataLoader[Any]):
             if is_first or not self._workers:
                 settings = self._worker_settings()
                 if not self._workers or self._workers.settings != settings:
+                    self.close()
                     self._workers = Workers(self.dataset, self.sampler, settings)
+                    # If the cycle collector took torch's iterator itself, that would wait five seconds for each worker.
+                    weakref.finalize(self, self._workers.close).atexit = False
                 self._workers.begin_pass()
             batch, damage = self._workers.next_batch()
         except BaseException:

@@ -55,7 +55,7 @@ class SampleDataset(datasets.Dataset):
         self._fetcher = Fetcher(catalogue)
         self._read_ahead = _ReadAhead()
         self._removed: list[str] = []
-        self._epoch = self._resumed_epoch = 0
+        self._last_epoch = self._resumed_epoch = 0
         self._batches = self._emptied = 0  # that this process has read in this epoch
 
     def __repr__(self) -> str:
@@ -110,9 +110,9 @@ class SampleDataset(datasets.Dataset):
                 f"The checkpoint is from epoch {self._resumed_epoch}, but the prepared loader is at epoch {epoch}. "
                 "accelerate does not save the epoch, so call its `set_epoch` before each pass."
             )
-        if epoch != self._epoch:
+        if epoch != self._last_epoch:
             self._batches = self._emptied = 0
-        self._epoch, self._resumed_epoch = epoch, 0
+        self._last_epoch, self._resumed_epoch = epoch, 0
         return f"{self._sampler.seed} {epoch}"
 
     def _fetched(self, rows: np.ndarray, place: BatchPlace | None) -> list[FetchedRow | DataError]:
@@ -143,7 +143,7 @@ class SampleDataset(datasets.Dataset):
 
     def state_dict(self) -> dict[str, int]:
         """Add the epoch to a StatefulDataLoader's state, so that a resume in an earlier one is refused."""
-        return {"epoch": max(self._epoch, self._resumed_epoch)}
+        return {"epoch": max(self._last_epoch, self._resumed_epoch)}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._resumed_epoch = state["epoch"]

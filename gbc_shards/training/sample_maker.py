@@ -58,7 +58,8 @@ class SampleMaker:
         images = allocate((len(rows), 3, height, width))
         samples: list[Sample] = []
         faults = []
-        for described in [row if isinstance(row, DataError) else self._describe(row, size, seed) for row in rows]:
+        descriptions = [row if isinstance(row, DataError) else self._describe(row, size, seed) for row in rows]
+        for described in descriptions:
             try:
                 if isinstance(described, DataError):
                     raise described
@@ -74,7 +75,8 @@ class SampleMaker:
         entry = row.entry
         chance = random.Random(f"{seed} {entry.key}")
         place, is_heads, prompt_seed = chance.random(), chance.random() < 0.5, chance.getrandbits(32)
-        view = _View(*self._window_and_canvas((entry.width, entry.height), size, place, chance), self.flip and is_heads)
+        window, canvas = self._window_and_canvas((entry.width, entry.height), size, place, chance)
+        view = _View(window, canvas, flipped=self.flip and is_heads)
         try:
             graph, view = _graph_in_view(row, view)
             prompt = self.style and prompt_text(graph, *view.canvas, _seeded(self.style, prompt_seed))
@@ -162,7 +164,8 @@ def _draw(row: FetchedRow, view: _View, image: np.ndarray) -> None:
     resized = _resized(whole[top:bottom, left:right], view.canvas)
     if image.shape != (3, height, width):
         image[:] = 0
-    _copy_channels_first(resized, image[:, :height, :width][..., :: -1 if view.flipped else 1])
+    picture = image[:, :height, :width]
+    _copy_channels_first(resized, picture[..., ::-1] if view.flipped else picture)
 
 
 def _resized(pixels: np.ndarray, size: Size) -> np.ndarray:

@@ -173,20 +173,17 @@ class EpochSampler(DistributedSampler[int]):
         """Go to a saved state's position, or refuse one that is of other rows or another order."""
         try:
             if state["version"] not in (1, _STATE_VERSION):
-                self._refuse("another version of gbc-webmix")
+                raise _misfit("another version of gbc-webmix")
             position = _position_in(state)
             differing = [name for name, value in self._identity.items() if state[name] != value]
         except (LookupError, TypeError, ValueError, msgspec.ValidationError):
             raise GbcError("This is not a loader's state. Give what its state_dict() returned.") from None
-        for name in differing:
+        if differing:
             others = {"rows": "other rows (the source, `split`, `where` or `buckets`)", "buckets": "other `buckets`"}
-            self._refuse(others.get(name, f"`{name}={state[name]}`"))
+            raise _misfit(others.get(differing[0], f"`{differing[0]}={state[differing[0]]}`"))
         self.follow_ranks()
         _warn_of_repeats(self.move(position), "the rest of this epoch")
         self.is_resuming, self.is_read_elsewhere = True, False
-
-    def _refuse(self, saved_with: str) -> None:
-        raise GbcError(f"The state was saved with {saved_with}. Use the same, or start without the state.")
 
     def _shard(self, layout: Layout, rank: int, workers: int) -> None:
         self.epoch_steps, repeated = self.order.count(Position(), layout)
@@ -237,6 +234,10 @@ def _position_in(state: Mapping[str, Any]) -> Position:
     if state["version"] > 1:  # version 1 has each layout as a dict
         history = [(dict(zip(Layout.__struct_fields__, layout, strict=True)), steps) for *layout, steps in history]
     return msgspec.convert({"epoch": state["epoch"], "history": history}, Position)
+
+
+def _misfit(saved_with: str) -> GbcError:
+    return GbcError(f"The state was saved with {saved_with}. Use the same, or start without the state.")
 
 
 def _warn_of_repeats(rows: int, when: str) -> None:

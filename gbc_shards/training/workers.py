@@ -40,6 +40,10 @@ class Workers:
             **options,
         )
 
+    def close(self) -> None:
+        """End the workers, by letting go of the DataLoader and all that came from it."""
+        vars(self).clear()
+
     def begin_pass(self) -> None:
         self._results = iter(self._loader)
 

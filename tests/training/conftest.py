@@ -2,7 +2,7 @@ import multiprocessing
 
 import pytest
 
-from tests.training.scenes import close_loaders, write_scenes
+from tests.training.scenes import write_scenes
 
 # A fork server's workers are sent everything by pickle, as spawned ones are, but they share these slow imports.
 multiprocessing.set_forkserver_preload(["torch.utils.data", "gbc_webmix"])
@@ -12,10 +12,3 @@ multiprocessing.set_forkserver_preload(["torch.utils.data", "gbc_webmix"])
 def scenes(tmp_path_factory):
     """Read only."""
     return write_scenes(tmp_path_factory.mktemp("made") / "scenes")
-
-
-@pytest.fixture(autouse=True)
-def _close_loaders():
-    """Left to the cycle collector, a DataLoader waits five seconds for each worker."""
-    yield
-    close_loaders()

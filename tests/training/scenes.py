@@ -2,7 +2,6 @@
 
 import io
 import random
-import weakref
 
 import numpy as np
 import torch
@@ -42,18 +41,9 @@ def write_scenes(folder):
     return native.write_dataset(folder, samples, 25)
 
 
-_made = weakref.WeakSet()
-
-
 def loader(source, **options):
     size = {} if "buckets" in options else {"size": 32}
-    _made.add(made := gbc_webmix.loader(source, **{"batch_size": 4, "num_workers": 0} | size | options))
-    return made
-
-
-def close_loaders():
-    for made in _made:
-        made.close()
+    return gbc_webmix.loader(source, **{"batch_size": 4, "num_workers": 0} | size | options)
 
 
 def keys_in(batches):

@@ -1,5 +1,6 @@
 """`loader`: its ranks, its state, damaged samples, and what it fetches from the Hub."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -57,6 +58,17 @@ def test_workers_stay_between_epochs_and_change_nothing(scenes):
     assert len(workers[0]) == 2 and workers[0] == workers[2] and torch.get_rng_state().equal(before)
     del helped
     assert not any(worker.is_running() for worker in workers[0])
+
+
+def test_workers_end_by_themselves_when_the_cycle_collector_takes_their_loader(scenes, monkeypatch):
+    batches, others = loader(scenes, num_workers=1), set(multiprocessing.active_children())
+    list(batches)
+    (worker,) = set(multiprocessing.active_children()) - others
+    monkeypatch.setattr(worker, "terminate", lambda: worker.kill())  # as torch does after waiting in vain
+    batches.itself = batches
+    del batches
+    gc.collect()
+    assert worker.exitcode == 0
 
 
 def test_a_state_resumes_exactly_though_workers_were_ahead(scenes, tmp_path):
