@@ -403,6 +403,18 @@ def test_a_batch_that_loses_every_row_still_takes_its_step(scenes, out, caplog):
         list(loader(out, skip_bad=True))
 
 
+def test_damage_under_another_sampler(scenes, out, caplog):
+    source = damaged(scenes, out)
+    with pytest.raises(GbcError, match=r"key 'k5'.*`skip_bad=True`"):
+        loader(source).dataset[5]
+    made = loader(source, skip_bad=True)
+    keys = [batch["key"] for batch in DataLoader(made.dataset, 2, collate_fn=made.collate_fn)]
+    assert keys[2] == ["k4"]
+    assert len(keys[3]) == 1
+    assert "key 'k7'" in caplog.text
+    assert "another row comes twice" in caplog.text
+
+
 def fetched_images(hub, repo, dataset):
     """The keys of the images that the log's ranges cover, once for each time, and the number of those ranges."""
     keys, ranges = [], 0
