@@ -32,14 +32,15 @@ def collate_samples(
     box_counts = list(map(len, columns.get("boxes") or columns.get("names") or []))
     batch: dict[str, Any] = {}
     for name, values in columns.items():
-        is_numeric = list(map(_is_numeric, values))
+        one_of_each_type = {type(value): value for value in values}.values()
+        is_numeric = list(map(_is_numeric, one_of_each_type))
         if name == "boxes":
             batch |= _padded_boxes(values, box_counts)
         elif not any(is_numeric):
             batch[name] = values
         elif not all(is_numeric):
             raise GbcError(f"`{name}` is numeric in only some samples. Have `transform` always give it one type.")
-        elif not any(isinstance(value, torch.Tensor | np.ndarray) for value in values):
+        elif not any(isinstance(value, torch.Tensor | np.ndarray) for value in one_of_each_type):
             batch[name] = default_collate(values)
         else:
             tensors = list(map(torch.as_tensor, values))
@@ -51,9 +52,9 @@ def collate_samples(
 
 
 def _is_numeric(value: Any) -> bool:
-    if isinstance(value, (np.ndarray, np.generic)):  # tuples, because `|` would build a union at each call
+    if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biufc"
-    return isinstance(value, (int, float, torch.Tensor))
+    return isinstance(value, int | float | torch.Tensor)
 
 
 def _padded_boxes(boxes: list[Any], counts: list[int]) -> dict[str, torch.Tensor]:
