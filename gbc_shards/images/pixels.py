@@ -6,15 +6,21 @@ import re
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from PIL import AvifImagePlugin, ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from gbc_shards import limits
 from gbc_shards.errors import OVER_LIMIT, DataError
 from gbc_shards.images.embedded import without_embedded_data
+
+try:
+    import simplejpeg
+except ImportError:  # it has no wheel for this Python, and Pillow decodes instead
+    simplejpeg = None
 
 # Left to itself Pillow tries dozens of formats on untrusted bytes, one of them through Ghostscript.
 _FORMATS = ("AVIF", "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
@@ -106,6 +112,30 @@ def decode_rgb(data: Any, codec: str = "", size: Size | None = None) -> Image.Im
     """8-bit RGB on white, of `size`. Boxes refer to the stored pixels, so EXIF turns them only if `size` demands it."""
     with reporting_damage(codec):
         return as_rgb(load_image(data), size)
+
+
+def decode_array(data: Any, codec: str, size: Size) -> np.ndarray:
+    """Decode to the pixels of `decode_rgb`, as (height, width, 3 or 4). A fourth channel is padding.
+
+    Ordinary JPEG and AVIF files take a shorter way, without a Pillow image. Whatever fails there goes to `decode_rgb`,
+    which handles unusual files and explains damaged ones.
+    """
+    width, height = size
+    with suppress(*_DAMAGE, AttributeError, DataError):
+        if codec == "jpeg" and simplejpeg and width * height <= limits.PIXELS:
+            if simplejpeg.decode_jpeg_header(data)[:3] == (height, width, "YCbCr"):
+                return simplejpeg.decode_jpeg(data, "RGBX")
+        elif codec == "avif":
+            opened: Any = open_image(data)
+            if opened.size == size and opened.mode == "RGB" and "icc_profile" not in opened.info:
+                # Pillow has no public way to the decoder's own bytes. Should this one change, only time is lost.
+                frame = opened._decoder.get_frame(0, limits.PIXELS)[0]
+                return np.frombuffer(frame, np.uint8).reshape(height, width, 3)
+    image = decode_rgb(data, codec, size)
+    try:
+        return pa.array(image).values.to_numpy().reshape(height, width, 4)  # not a copy
+    except ValueError:  # a large image lies in several pieces
+        return np.asarray(image)
 
 
 def as_rgb(image: Image.Image, size: Size | None = None) -> Image.Image:
