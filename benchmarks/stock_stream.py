@@ -15,13 +15,15 @@ import gbc_webmix
 from benchmarks.harness import LARGE, LOOPBACK_ONLY, SMALL, Bench, printing_peak, python
 from tests.support.hub import LoopbackHub, advance
 
-OPEN = """import sys, time, datasets
+OPEN = """import os, sys, time, datasets
 datasets.config.USE_PARQUET_EXPORT = False
 started = time.perf_counter()
 rows = datasets.load_dataset(sys.argv[1], split="train", streaming=True)
 """
-# Waiting lets pyarrow finish reading ahead, so that all of it is counted.
+# Waiting lets pyarrow finish reading ahead, so that all of it is counted. In a file of several row groups it would
+# crash at a normal exit.
 FIRST = OPEN + "rows = iter(rows{}); next(rows); print(time.perf_counter() - started, flush=True); time.sleep(2)"
+FIRST += "; os._exit(0)"
 PASS = OPEN + "started = time.perf_counter(); print(sum(1 for _ in rows{}) / (time.perf_counter() - started))"
 PUSH = """import sys, datasets
 rows = datasets.load_dataset(sys.argv[1], split="train")
@@ -72,11 +74,11 @@ def joined_cards(cards):
     return str(first)
 
 
-def compare_layouts(repos, dataset, name):
+def compare_layouts(repos, dataset, rows, name):
     """Returns the repo of our default layout, and the rows in one of its files."""
     layouts = {"ours": f"{name}/ours", "files of up to 200 MB": f"{name}/large", "`datasets`' own": f"{name}/theirs"}
-    repos.put_export(f"{name}/large", dataset, shard_size="200MB")
-    repos.put_export(f"{name}/ours", dataset)
+    repos.put_export(f"{name}/large", dataset, limit=rows, shard_size="200MB")
+    repos.put_export(f"{name}/ours", dataset, limit=rows)
     repos.run(python(PUSH, repos.bench.out, f"{name}/theirs"))
     for layout, repo in layouts.items():
         long, size = (
@@ -103,7 +105,7 @@ def compare_layouts(repos, dataset, name):
     repos.run(python(PASS.format(".decode(False)"), f"{name}/ours"))
     files, resolves = len(repos.data_files(f"{name}/ours")), sum(entry[0] == "resolve" for entry in repos.hub.log)
     print(f"an epoch: {resolves} resolves for {files} files", flush=True)
-    return f"{name}/ours", len(gbc_webmix.GbcDataset(dataset)) / files
+    return f"{name}/ours", rows / files
 
 
 def main():
@@ -114,9 +116,10 @@ def main():
     args = parser.parse_args()
     bench = Bench(args.work.resolve(), args.data, args.rounds)
     repos, counts = Repos(bench), {}
-    for variant, rows in ((SMALL, 50_000), (LARGE, 16_000)):
-        dataset = bench.release(rows, rows // 2, variants=(variant,)) / variant / "train"
-        repo, rows_in_a_file = compare_layouts(repos, dataset, variant)
+    # These rows just fill 64 and 32 files, so that the files are as large as they get, and as a million rows make them.
+    for variant, samples, rows in ((SMALL, 50_000, 48_000), (LARGE, 16_000, 9_000)):
+        dataset = bench.release(samples, samples // 2, variants=(variant,)) / variant / "train"
+        repo, rows_in_a_file = compare_layouts(repos, dataset, rows, variant)
         counts[repo] = 64 * round(1e6 / rows_in_a_file / 64)
     million = repos.lengthened("owner/million", counts)
     for repos.hub.latency in (0, 0.03):
