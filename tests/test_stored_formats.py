@@ -87,3 +87,11 @@ def test_a_repo_takes_a_takedown(hub, repo, stored, tmp_path, caplog, downloads_
     assert verify(repo, deep=True, against=copy, workers=1).faults == []
     with pytest.raises(GbcError, match="which was taken down"):
         publish(stored / "release", repo, replace=True, workers=1)
+
+
+def test_version_4_keeps_its_history_and_needs_no_rebuild(tmp_path):
+    shutil.unpack_archive(ROOT / "tests" / "stored" / "v4.tar.gz", tmp_path, filter="data")
+    release = tmp_path / "release"
+    assert [change.kind for change in report(release).history] == ["added", "removed", "corrected"]
+    for to in ("parquet", "arrow", "jsonl"):
+        assert convert(release, release, to, split="train").files_written == 0
