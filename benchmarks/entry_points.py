@@ -11,6 +11,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import gbc_webmix
 from benchmarks.harness import COMMAND, LOOPBACK_ONLY, SMALL, Bench, printing_peak, python
 from benchmarks.inputs import archive_inputs, corrected_graphs, pack_inputs, select_inputs
 from tests.support.hub import LoopbackHub
@@ -18,7 +19,7 @@ from tests.support.hub import LoopbackHub
 LOAD = "import sys, datasets, gbc_webmix as g; R, V, OUT = sys.argv[1:]; "
 STREAM = "g.load(R, V, 'train', streaming=True"
 NEEDS_EMPTY_OUT = ("convert to", "convert with", "convert 2,000", "load into", "pack,", "select", "variant", "demo")
-REPO, SEARCH = "owner/name", "list_contains(objects.category, 'cat')"
+REPO, UPKEEP, SEARCH = "owner/name", "owner/upkeep", "list_contains(objects.category, 'cat')"
 
 
 def steps(release, variant, out, scratch):
@@ -73,8 +74,15 @@ def steps(release, variant, out, scratch):
     graphs, images = pack_inputs(release / variant / "train", scratch)
     yield "pack, JPEGs kept", ("pack", graphs, out, "--images", images)
     yield "edit --remove, 3 samples", ("edit", out, "--remove", ",".join(others[:3]))
+    url = gbc_webmix.GbcDataset(out, columns=["img_url"])[50]["img_url"]
+    yield "edit --remove-where, by URL", ("edit", out, "--remove-where", f"img_url = '{url}'", "--yes")
     yield "edit --graphs, a tenth of them", ("edit", out, "--graphs", corrected_graphs(graphs, ""))
     yield "pack --append, a tenth more", ("pack", corrected_graphs(graphs, "new-"), out, "--images", images, "--append")
+    yield "publish the release", ("publish", out, UPKEEP)
+    yield "publish --to parquet, from the repo itself", ("publish", UPKEEP, UPKEEP, "--to", "parquet")
+    yield "edit --remove, 1 sample", ("edit", out, "--remove", others[-1])
+    yield "publish --replace, which updates that Parquet", ("publish", out, UPKEEP, "--replace")
+    yield "purge after that takedown", ("purge", UPKEEP, "--yes")
     tars = archive_inputs(images, len(others) + 1, scratch)
     yield "pack, captioned JPEGs in tars", ("pack", tars, out)
     yield "demo, of its own size", ("demo", out)
@@ -101,7 +109,7 @@ def main():
             seconds, printed = run(printing_peak(command), HF_ENDPOINT=hub.url, **LOOPBACK_ONLY)
             times.setdefault(name, []).append(seconds)
             peaks[name] = max(float(printed), peaks.get(name, 0))
-            if name == "retire that":
+            if name in ("retire that", "purge after that takedown"):
                 hub.reset()
             print(f"{samples:,}, {name}: {seconds:.1f} s, {float(printed):.0f} MB", file=sys.stderr)
     for folder in (bench.out, scratch):

@@ -17,76 +17,12 @@ from gbc_webmix import GbcError, card, convert, report, select
 from publish.selection import Selection, StepCounts
 from publish.selection.rules import step_rules
 from tests.support import data
-from tests.support.cards import Page, edit_report
+from tests.support.cards import OWNERS, Page, blocks_in, edit_report, text_of, with_facts, without_block
+from tests.support.cards import no_charts as no_charts
 from tests.support.data import LARGE, SMALL, keys
 from tests.support.packing import pack_lines
 
 SAMPLES = "figures/gbc-webmix-samples.png"
-OWNERS = """\
----
-license: cc-by-4.0
-pretty_name: Scenes
----
-Scenes with graphs
-==================
-
-We drew these ourselves.
-
-## 🚀 How to use it
-
-```sh
-# Citation
-```
-
-## 2. Data Splits
-Three.
-
-### Metadata (`meta.db`)
-Some fields.
-
-## Evaluation
-
-[More Information Needed]
-
-## Bias, Risks, and Limitations
-Many.
-
-<h2>Licensing Information</h2>
-
-Only the graphs are free. See [the terms](TERMS.md).
-
-## Acknowledgements
-Thanks to Ada.
-
-## Funding
-None.
-"""
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    """They take most of a card's time, and other tests draw them."""
-    monkeypatch.setattr("card.figures._graphs_chart", lambda graphs: b"\x89PNG")
-    monkeypatch.setattr("card.figures._selection_chart", lambda steps: b"\x89PNG")
-
-
-def text_of(folder):
-    return (folder / "README.md").read_text()
-
-
-def blocks_in(text):
-    return re.findall(r"gbc-webmix:begin (\w+)", text)
-
-
-def without_block(text, name):
-    return re.sub(rf"<!-- gbc-webmix:begin {name} .*?end {name} -->\n", "", text, flags=re.DOTALL)
-
-
-def with_facts(folder, **facts):
-    if not (folder / "export_report.json").exists():
-        report(folder)
-    edit_report(folder, lambda r: r["facts"].update(facts))
-    return card(folder)
 
 
 def links(folder):

@@ -4,8 +4,8 @@ import random
 import pytest
 
 from gbc_webmix import GbcError, parse_prompt, prompt
-from tests.graph.test_prompt import chain, random_style, tangle
 from tests.support.data import SHARED, random_graph
+from tests.support.sample_graphs import chain, random_style, tangle
 
 HEADER = "<gbc bbox=yxyx space=abs_centralized canvas=200x100>\n"
 TEXT = HEADER + (

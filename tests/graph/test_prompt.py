@@ -1,4 +1,3 @@
-import itertools
 import random
 
 import pytest
@@ -7,38 +6,7 @@ import gbc_webmix
 from tests.support.data import graph, random_graph, simple_graph, vertex, write_graphs
 from tests.support.reference_prompt import reference_prompt
 from tests.support.run import native_rows
-
-OPTIONS = {
-    "space": ["abs_centralized", "relative"],
-    "scale": [1000, 12],
-    "order": ["yxyx", "xyxy"],
-    "rounding": ["enclose", "nearest"],
-    "captions": [[], ["short"], ("other", "short", "other", "detail")],
-    "tag_threshold": [0.35, 0.8, None],
-    "root": ["scene", "dog", "hat 2"],
-    "placement": ["first", "last", "last"],
-} | {name: [True, False] for name in ("header", "boxes", "tag_spaces")}
-
-
-def random_style(rng):
-    """A canvas, and options."""
-    size = rng.choice([12, 97, 768]), rng.choice([36, 64, 511])
-    return size, {name: rng.choice(values) for name, values in OPTIONS.items() if rng.random() < 0.5}
-
-
-def tangle(rng, count):
-    """Most vertices have several parents, and many share a name."""
-    ids = ["", *map(str, range(count))]
-    edges = [(a, rng.choice("xyz"), b) for a, b in itertools.combinations(ids, 2) if rng.random() < 0.4]
-    rng.shuffle(edges)
-    return graph([vertex(i, "entity" if i else "image", short=f"Number {i}.") for i in ids], edges)
-
-
-def chain(length):
-    ids = ["", *map(str, range(length))]
-    return graph(
-        [vertex(i, "entity" if i else "image", None) for i in ids], [(a, "x", b) for a, b in itertools.pairwise(ids)]
-    )
+from tests.support.sample_graphs import chain, random_style, tangle
 
 
 def test_a_worked_example():

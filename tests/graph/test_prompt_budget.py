@@ -7,9 +7,8 @@ from collections import Counter
 import pytest
 
 from gbc_webmix import GbcError, parse_prompt, prompt, regions, relations
-from tests.graph.test_prompt import chain, random_style
-from tests.graph.test_regions import real_graphs, sound_graph
 from tests.support.data import graph, random_graph, vertex
+from tests.support.sample_graphs import chain, random_style, real_graphs, sound_graph
 
 PLAIN = {"header": False, "space": "relative", "scale": 4}
 

@@ -3,9 +3,9 @@
 import pytest
 
 from gbc_webmix import parse_prompt, verify
-from tests.pack.test_pack import packed
-from tests.support.data import graph, picture, shard, store_value, vertex
+from tests.support.data import graph, shard, store_value, vertex
 from tests.support.reference_writer import graph_record
+from tests.support.sample_graphs import repaired
 
 BOXES = {
     "dog": (0.1, 0.1, 0.2, 0.2),
@@ -13,14 +13,6 @@ BOXES = {
     "cat": (0.5, 0.5, 0.6, 0.6),
     "b_": (0.7, 0.7, 1, 1),
 }
-
-
-def repaired(tmp_path, graphs):
-    (images := tmp_path / "images").mkdir()
-    (images / "a.png").write_bytes(picture())
-    result = packed(images, tmp_path / "release", graphs)
-    assert verify(tmp_path / "release", deep=True).faults == []
-    return result
 
 
 def scene(**relations):

@@ -6,10 +6,10 @@ import json
 import pytest
 
 from gbc_webmix import parse_prompt, prompt
-from tests.graph.test_repair import repaired
 from tests.support.data import SHARED
 from tests.support.reference_prompt import reference_prompt
 from tests.support.reference_repair import reference_repair
+from tests.support.sample_graphs import repaired
 
 pytestmark = pytest.mark.shared
 

@@ -4,8 +4,8 @@ import zipfile
 import pytest
 
 from publish.building.pack import pack
-from tests.pack.test_pack import line, write
 from tests.support.data import picture, shard
+from tests.support.packing import line, write
 
 
 @pytest.mark.parametrize(("codec", "wanted"), [("avif", (6, 0)), ("webp", (4, 0)), ("jpeg", (1, 2)), ("png", (5, 4))])

@@ -21,6 +21,7 @@ from publish.building.pack import pack
 from publish.building.variant import variant
 from tests.support import data
 from tests.support.data import graph, vertex
+from tests.support.packing import line, packed, write
 from tests.support.reference_repair import reference_repair
 from tests.support.reference_writer import count_columns, graph_counts, graph_record
 from tests.support.run import hashes, native_rows, succeeds
@@ -32,28 +33,6 @@ def images(tmp_path):
     for name, codec in (("a.png", "png"), ("b.jpg", "jpeg"), ("c.webp", "webp")):
         (folder / name).write_bytes(data.picture(codec=codec))
     return folder
-
-
-def line(path="a.png", **fields):
-    return data.simple_graph() | {"img_path": path} | fields
-
-
-def write(images, lines, name="graphs.jsonl"):
-    (file := images.parent / name).write_text(
-        "".join((item if isinstance(item, str) else json.dumps(item)) + "\n" for item in lines)
-    )
-    return file
-
-
-def packed(images, out, graphs):
-    lines = [{"key": f"k{n}", "graph": g | {"img_path": "a.png"}} for n, g in enumerate(graphs)]
-    pack(write(images, lines), out, images, workers=1)
-    rows = native_rows(out, columns=["graph_json", "vertices", *data.native.GRAPH_TAIL])
-    counts = pq.read_table(
-        out / "graphs" / "graphs.parquet",
-        columns=["relations_removed", "edges_removed", "cycle_edges", "dangling_masks"],
-    )
-    return [gbc_webmix.graph_of(row) for row in rows], [tuple(row.values()) for row in counts.to_pylist()]
 
 
 def test_a_release_with_every_part(images, out):

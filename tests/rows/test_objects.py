@@ -15,12 +15,12 @@ import gbc_webmix
 from gbc_shards.export.tables import Parquet
 from gbc_shards.subset import where
 from gbc_webmix import GbcDataset, GbcError, collate, convert, crop_to_bucket, prune, regions
-from tests.graph.test_regions import park, real_graphs
 from tests.support import data
 from tests.support import reference_writer as native
 from tests.support.data import ROOT, SMALL, graph, random_graph, vertex, write_graphs
 from tests.support.faults import edit_rows, found, rehash
 from tests.support.run import arrow_rows, hashes, native_rows, stock_rows
+from tests.support.sample_graphs import park, real_graphs
 
 NONE = {"id": [], "category": [], "bbox": [], "area": []}
 PARK = {  # on 24 x 16 pixels

@@ -11,9 +11,9 @@ import pytest
 
 from gbc_shards.errors import GbcError
 from publish.selection import read_selection, select
-from tests.selection.test_select import made, selected, step
 from tests.support.data import ROOT
 from tests.support.run import hashes, refusal
+from tests.support.selecting import made, selected, step
 
 CSV = 'key,set,x,id,note\n007,a,0.5,01,"one, two"\n8,b,,02,NA\n9,b,2,03,2024-01-02\n'
 ROWS = {

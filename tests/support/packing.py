@@ -5,6 +5,9 @@ import json
 import tarfile
 import zipfile
 
+import pyarrow.parquet as pq
+
+import gbc_webmix
 from publish.building.pack import pack
 from tests.support import data
 from tests.support.run import native_rows
@@ -80,3 +83,25 @@ def another_resizer(folder):
     (info := folder / "cykooz_resizer-4.99.dist-info").mkdir(parents=True, exist_ok=True)
     (info / "METADATA").write_text("Name: cykooz-resizer\nVersion: 4.99\n")
     return folder
+
+
+def line(path="a.png", **fields):
+    return data.simple_graph() | {"img_path": path} | fields
+
+
+def write(images, lines, name="graphs.jsonl"):
+    (file := images.parent / name).write_text(
+        "".join((item if isinstance(item, str) else json.dumps(item)) + "\n" for item in lines)
+    )
+    return file
+
+
+def packed(images, out, graphs):
+    lines = [{"key": f"k{n}", "graph": g | {"img_path": "a.png"}} for n, g in enumerate(graphs)]
+    pack(write(images, lines), out, images, workers=1)
+    rows = native_rows(out, columns=["graph_json", "vertices", *data.native.GRAPH_TAIL])
+    counts = pq.read_table(
+        out / "graphs" / "graphs.parquet",
+        columns=["relations_removed", "edges_removed", "cycle_edges", "dangling_masks"],
+    )
+    return [gbc_webmix.graph_of(row) for row in rows], [tuple(row.values()) for row in counts.to_pylist()]

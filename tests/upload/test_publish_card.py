@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from gbc_webmix import card, convert, publish, report
-from tests.card.test_card_contents import OWNERS, blocks_in, no_charts, text_of, with_facts, without_block  # noqa: F401
 from tests.support import data
+from tests.support.cards import OWNERS, blocks_in, no_charts, text_of, with_facts, without_block  # noqa: F401
 from tests.support.data import SMALL
 from tests.support.run import run_snippet
 
