@@ -1,6 +1,7 @@
 """WebDataset tars, with the indexes that open_clip and wids read."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -124,8 +125,14 @@ class WebDataset(TarFiles):
 
     def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
         imports = ["import gbc_webmix"] if _needs_our_decoder(manifest) else []
-        folder, opening = f"{out}/{self.folder}/{next(iter(manifest.splits))}", [*imports, *opening_lines(out)]
-        return _SNIPPET.format(opening="\n".join(opening), folder=folder, decoding=decoding_stages(manifest))
+        name, split = next(iter(manifest.splits.items()))
+        folder, opening = f"{out}/{self.folder}/{name}", [*imports, *opening_lines(out)]
+        code = _SNIPPET.format(opening="\n".join(opening), folder=folder, decoding=decoding_stages(manifest))
+        if re.search(r"[{}$\\]|::", folder):  # which webdataset would expand in a pattern
+            return code
+        numbers = f"{{000000..{len(split.files) - 1:06d}}}" if len(split.files) > 1 else "000000"
+        pattern = f"{folder}/{name}-{numbers}.tar"
+        return f"# For a trainer that takes a pattern, as open_clip does: {pattern!r}\n{code}"
 
 
 def opening_lines(out: str) -> list[str]:

@@ -86,6 +86,9 @@ class Browser:
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
 
     def reload(self):
+        """Load the page's address again, once the browser's own process has learnt of the last change to it."""
+        while (found := self.history())[1][found[0]]["url"] != self.value("location.href"):
+            self.settle()
         self._load("Page.reload")
 
     def _load(self, method, **params):
