@@ -5,14 +5,14 @@ from pathlib import Path
 
 from card.figures import draw_figures
 from card.render import FIGURES, Holdings, left_out_sections, rendered, section_names, sections
-from card.report import REPORT, Report, ReportFile
+from card.report import Report, ReportFile
 from card.samples import checked_pictures, look_at_release
 from gbc_shards.errors import GbcError
 from gbc_shards.export import configs
 from gbc_shards.export.formats import exports_in
 from gbc_shards.front_matter import README, Card
 from gbc_shards.history import History
-from gbc_shards.native.release import Release, dataset_folders, listed_names, open_release, release_root
+from gbc_shards.native.release import Release, RepoLayout, listed_names, open_release
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
@@ -47,17 +47,18 @@ def card(release: Source, report: Source | None = None, *, add: str | Sequence[s
 
 
 def _write_card(output: Output, report: Source | None, add: str | Sequence[str]) -> dict[str, str]:
-    root = release_root(output.root)
-    file = root / REPORT if report is None else _report_file(report)
-    if not Path(str(file)).is_relative_to(str(root)):  # a report from elsewhere need not be about a release in here
-        root = output.root
-    data = open_release(output.root) if dataset_folders(root) else None
-    exports, stated = exports_in(output.root, root), ReportFile(file).report
+    layout = RepoLayout.of(output.root)
+    file = layout.report if report is None else _report_file(report)
+    # A report from elsewhere need not be about a release in here.
+    if not Path(str(file)).is_relative_to(str(layout.release)):
+        layout = RepoLayout.flat(output.root)
+    data = open_release(layout.top) if layout.has_native_data() else None
+    exports, stated = exports_in(*layout.folders), ReportFile(file).report
     only_exports = bool(exports) and not data
-    if only_exports and stated and str(file) != str(root / REPORT):
-        own = ReportFile(root / REPORT).report
+    if only_exports and stated and str(file) != str(layout.report):
+        own = ReportFile(layout.report).report
         stated = stated.for_mirror(own.facts.repo_id if own else None)
-        stated = stated.with_history(History.read(root))  # the exports may be from before the release's last changes
+        stated = stated.with_history(History.read(layout.release))  # the exports may predate the last changes
     if only_exports and (stated or report is None):
         stated = build_report(exports, stated)
     if not stated or not stated.splits:
@@ -73,12 +74,12 @@ def _write_card(output: Output, report: Source | None, add: str | Sequence[str])
     saves_report = only_exports or (data is not None and report is None)  # `publish` renders the card from it again
     old = configs.with_local_exports(Card.read(output.root), output.root)
     paths = set(output.root.files()) - set(FIGURES.values()) | drawn.keys()
-    paths |= {(root / REPORT).path} if saves_report else set()
+    paths |= {layout.report.path} if saves_report else set()
     manifests = {place.path: manifest for place, manifest in exports.items()}
-    blocks = sections(old, stated, Holdings(paths, manifests, root.path))
+    blocks = sections(old, stated, Holdings(paths, manifests, layout.release.path))
     new = rendered(old, stated, blocks, section_names(listed_names(add), blocks))
-    if saves_report and stated != ReportFile(root / REPORT).report:
-        save_report(stated, Output(root))
+    if saves_report and stated != ReportFile(layout.report).report:
+        save_report(stated, Output(layout.release))
     for path in FIGURES.values():
         if path in drawn:
             output.write(path, drawn[path])
@@ -90,7 +91,7 @@ def _write_card(output: Output, report: Source | None, add: str | Sequence[str])
 
 def _report_file(report: Source) -> Location:
     path = Path(report).expanduser()
-    return release_root(Output.at(path).root) / REPORT if path.is_dir() else Output.at(path.parent).root / path.name
+    return RepoLayout.of(Output.at(path).root).report if path.is_dir() else Output.at(path.parent).root / path.name
 
 
 def _check_describes(report: Report, file: Location, data: Release) -> None:

@@ -17,7 +17,7 @@ from gbc_shards.export.manifest import Manifest
 from gbc_shards.keys import joined, not_among
 from gbc_shards.native.dataset import Dataset
 from gbc_shards.native.manifest import count_columns, read_graph_table, read_keys, read_manifest
-from gbc_shards.native.release import GRAPH_TABLE, Release, dataset_folders, open_release, release_root
+from gbc_shards.native.release import GRAPH_TABLE, Release, RepoLayout, open_release
 from gbc_shards.rows.schema import Columns
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
@@ -47,11 +47,11 @@ def report(release: Source, selection: Source | None = None) -> Report:
     Raises:
         GbcError: If the release or its earlier report cannot be read, or if the selection is another release's.
     """
-    top = Output.existing(release).root
-    output = Output(release_root(top))
+    layout = RepoLayout.of(Output.existing(release).root)
+    output = Output(layout.release)
     with output.locked():
-        exports = {} if dataset_folders(output.root) else exports_in(top)
-        return write_report(exports or open_release(top), output, selection)
+        exports = {} if layout.has_native_data() else exports_in(layout.top)
+        return write_report(exports or open_release(layout.top), output, selection)
 
 
 def write_report(

@@ -116,7 +116,7 @@ def show(
         raise GbcError(f"{out}: a picture shows one `key`, without `predictions`. End the name with .html for a page.")
 
     release = open_release(locate(source, revision, token, storage_options))
-    top, variant = release.top or release.root, release.variant_named(variant)
+    top, variant = release.layout.top, release.variant_named(variant)
     if out:
         _check_not_of_source(Path(out), top.local_path)
     downloaded = [dataset for dataset in release.of(variant) if dataset.downloaded]

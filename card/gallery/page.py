@@ -14,8 +14,8 @@ from card.gallery.choosing import Choice, Pick, sample_reader
 from card.gallery.graphs import graph_view
 from gbc_shards.graph.text import image_caption
 from gbc_shards.images.encoding import Encoding
+from gbc_shards.images.normalizing import plain_without_encoding
 from gbc_shards.images.pixels import UNDECODABLE, decode_rgb
-from gbc_shards.images.plain import plain_without_encoding
 from gbc_shards.jobs.threads import map_ahead
 from gbc_shards.native.dataset import IMAGES, META
 from gbc_shards.native.held_out import is_held_out

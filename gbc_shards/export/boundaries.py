@@ -19,20 +19,20 @@ from gbc_shards.rows.survey import SplitSurvey
 
 
 @dataclass
-class Layout:
+class Boundaries:
     """A split's files, each with its rows in the source."""
 
     files: dict[str, Rows]  # by name
     left_out: int = 0  # rows that were chosen but that the format cannot take
 
     @classmethod
-    def fresh(cls, format: Format, split: SplitSurvey, rows: Rows) -> "Layout":
+    def fresh(cls, format: Format, split: SplitSurvey, rows: Rows) -> "Boundaries":
         """Cut rows as a first conversion does."""
         files = format.files(split, rows) if len(rows) else {}
         return cls(files, len(rows) - sum(map(len, files.values())))
 
     @classmethod
-    def listed(cls, format: Format, split: str, entry: SplitEntry, rows: np.ndarray) -> "Layout":
+    def listed(cls, format: Format, split: str, entry: SplitEntry, rows: np.ndarray) -> "Boundaries":
         """Cut rows at the boundaries that a manifest lists."""
         parts = np.split(rows, np.cumsum([file.rows for file in entry.files])[:-1])
         names = format.renumbered(split, [file.path for file in entry.files])
@@ -43,7 +43,7 @@ class Layout:
         return _joined(self.files.values())
 
 
-def updated(format: Format, split: SplitSurvey, old: Layout, passing: Rows, appended: int) -> Layout:
+def updated(format: Format, split: SplitSurvey, old: Boundaries, passing: Rows, appended: int) -> Boundaries:
     """Return the old files without the rows that have gone, and with those that join.
 
     `old` has -1 for a sample that the source has lost. `passing` are the rows that `where` and `keys` choose now, in
@@ -59,7 +59,7 @@ def updated(format: Format, split: SplitSurvey, old: Layout, passing: Rows, appe
     if settings.limit:  # the gap that a removal leaves is filled only by new samples
         left_out = old.left_out
         joining = joining[joining >= samples - appended][: max(0, settings.limit - left_out - len(present))]
-    added = Layout.fresh(format, split, joining)
+    added = Boundaries.fresh(format, split, joining)
     longest = max(map(len, (*old.files.values(), *added.files.values())))
     for name, rows in added.files.items():
         _insert(format, files, name, as_array(rows))
@@ -67,7 +67,7 @@ def updated(format: Format, split: SplitSurvey, old: Layout, passing: Rows, appe
     if settings.shard_size:  # rows that join in one place must not make a file of any size
         files = [(name, as_array(part)) for name, rows in files for part in cut(rows, max(1, len(rows) // longest))]
     names = format.renumbered(split.dataset.split, [name for name, _ in files])
-    return Layout({name: rows for name, (_, rows) in zip(names, files, strict=True)}, left_out + added.left_out)
+    return Boundaries({name: rows for name, (_, rows) in zip(names, files, strict=True)}, left_out + added.left_out)
 
 
 def _insert(format: Format, files: list[tuple[str, np.ndarray]], name: str, rows: np.ndarray) -> None:

@@ -20,7 +20,7 @@ from gbc_shards.front_matter import README, Card
 from gbc_shards.history import History
 from gbc_shards.jobs.executors import Workers
 from gbc_shards.jobs.journal import Journal
-from gbc_shards.native.release import Release, dataset_folders, open_release, release_root
+from gbc_shards.native.release import Release, RepoLayout, open_release
 from gbc_shards.report_file import REPORT
 from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source, locate
@@ -170,7 +170,7 @@ def _update_card(output: Output, folders: list[ExportFolder], manifests: list[Ma
 
 def _carry_history(output: Output, release: Release) -> None:
     """Give a folder of exports the history of its source, so that `publish` can tell whether it is behind."""
-    if not release.history.is_empty and not dataset_folders(release_root(output.root)):
+    if not release.history.is_empty and not RepoLayout.of(output.root).has_native_data():
         history = History.read(output.root)
         history = history.merged(release.history) if history.has_origin_of(release.history) else release.history
         output.write(REPORT, history.in_report(output.root), durable=True)

@@ -10,7 +10,7 @@ from gbc_shards import markdown
 from gbc_shards.card_blocks import ORIGIN, block_text, deleted_blocks, sections_in, unmarked, with_blocks
 from gbc_shards.errors import LOG, GbcError, redacted
 from gbc_shards.front_matter import README, Card
-from gbc_shards.native.release import Release, dataset_folders, release_root
+from gbc_shards.native.release import Release, RepoLayout
 from gbc_shards.report_file import KEY, REPORT, ReportText
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
@@ -30,7 +30,7 @@ def credit_mirror(output: Output, source: Release) -> None:
         card = Card.read(output.root)
         is_another_readme = card.body and not card.front  # as in a project's folder
         credited = card if is_another_readme else with_credit(card, source)
-        if credited == card or dataset_folders(release_root(output.root)):
+        if credited == card or RepoLayout.of(output.root).has_native_data():
             return
     except GbcError as error:  # a card that cannot be read should not cost the export
         LOG.warning("The source's licence and credit are not carried over. %s", error)
@@ -43,9 +43,9 @@ def with_credit(card: Card, source: Release) -> Card:
 
     A source that has neither a page nor such a card changes nothing.
     """
-    place = str(source.top or source.root).replace(os.sep, "/")
+    place = str(source.layout.top).replace(os.sep, "/")
     on_hub = _ON_HUB.fullmatch(place) or _IN_HUB_CACHE.fullmatch(place)
-    folders = [source.top or source.root]
+    folders = [source.layout.top]
     for _ in re.findall("[^/]+", on_hub["folder"]) if on_hub else ():
         folders.append(folders[-1].parent)
     folders += [source.whole, source.root]

@@ -14,9 +14,9 @@ from zlib_ng.zlib_ng import crc32
 
 from gbc_shards.errors import DataError
 from gbc_shards.export.format import Format
-from gbc_shards.export.manifest import FileEntry, Manifest, Recipe
+from gbc_shards.export.manifest import FileEntry, FileRecipe, Manifest
 from gbc_shards.images.encoding import Encoding, check_worker_libraries
-from gbc_shards.images.plain import may_be_turned, upright_file
+from gbc_shards.images.normalizing import may_be_turned, upright_file
 from gbc_shards.jobs.executors import Workers, capacity
 from gbc_shards.jobs.journal import Journal
 from gbc_shards.jobs.tasks import Task, results_in_order, run_tasks
@@ -35,7 +35,7 @@ _FAR_SHARE_ROWS = 8192  # of a remote or shuffled source, where each share must 
 class FileReceipt(msgspec.Struct):
     """What a finished file was made from, until a manifest lists it."""
 
-    recipe: Recipe = msgspec.field(name="origin")
+    recipe: FileRecipe = msgspec.field(name="origin")
     stamp: str  # of its rows in the source. While that stays the same, a remote source need not be hashed again
     file: FileEntry
 
@@ -53,7 +53,7 @@ class PlannedFile:
     """One file of an export, and the rows that go into it."""
 
     format: Format
-    recipe: Recipe
+    recipe: FileRecipe
     name: str
     dataset: Dataset
     rows: Rows

@@ -9,7 +9,16 @@ from gbc_shards.errors import DataError, GbcError
 from gbc_shards.export.files import FileReceipt, PlannedFile
 from gbc_shards.export.format import Format
 from gbc_shards.export.formats import files_in
-from gbc_shards.export.manifest import FORMAT, MANIFEST, VERSION, FileEntry, IndexEntry, Manifest, Recipe, SplitEntry
+from gbc_shards.export.manifest import (
+    FORMAT,
+    MANIFEST,
+    VERSION,
+    FileEntry,
+    FileRecipe,
+    IndexEntry,
+    Manifest,
+    SplitEntry,
+)
 from gbc_shards.export.plan import ExistingFile, ExportPlan, listed_files
 from gbc_shards.export.stored import StoredExport
 from gbc_shards.jobs.journal import Job, Journal
@@ -111,7 +120,7 @@ class ExportFolder:
                 remedy = "Move it away, or choose another output folder."
                 raise GbcError(f"{root / path}: this file is no part of the export. {remedy}")
 
-    def _check_same_export(self, found: Recipe, path: str) -> None:
+    def _check_same_export(self, found: FileRecipe, path: str) -> None:
         """Refuse a file that this plan neither replaces with a later version nor leaves in a finished split."""
         format, split = self.plan.format, self.plan.splits.get(found.split)
         listed = self.earlier.manifest.splits.get(found.split) if self.earlier else None

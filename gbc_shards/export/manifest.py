@@ -53,7 +53,7 @@ class Settings(msgspec.Struct, frozen=True, omit_defaults=True):
         return {name: "unset" if value is None else value for name, value in msgspec.structs.asdict(self).items()}
 
 
-class Recipe(msgspec.Struct, frozen=True):
+class FileRecipe(msgspec.Struct, frozen=True):
     """All that a file depends on, apart from its samples."""
 
     version: int
@@ -63,7 +63,7 @@ class Recipe(msgspec.Struct, frozen=True):
     split: str
     resizer: dict[str, str] = {}  # empty where no image is resized, or Pillow does it
 
-    def gives_same_bytes(self, other: "Recipe") -> bool:
+    def gives_same_bytes(self, other: "FileRecipe") -> bool:
         """Whether both make one file of the same samples. The settings that only choose rows may differ."""
         ours, theirs = (
             (r.version, r.columns, r.resizer, r.settings.to, r.settings.image, r.settings.caption, r.settings.base)
@@ -168,9 +168,9 @@ class Manifest(Versioned, omit_defaults=True):
         """Its own name and those of all its files, relative to its folder."""
         return {MANIFEST, *(file.path for file in self.all_files())}
 
-    def recipe(self, split: str) -> Recipe:
+    def recipe(self, split: str) -> FileRecipe:
         entry = self.splits[split]
-        return Recipe(entry.version, self.variant, self.settings, self.columns, split, entry.resizer)
+        return FileRecipe(entry.version, self.variant, self.settings, self.columns, split, entry.resizer)
 
     @property
     def is_subset(self) -> bool:

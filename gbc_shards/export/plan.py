@@ -15,10 +15,10 @@ import numpy as np
 import pyarrow as pa
 
 from gbc_shards.errors import DataError, GbcError
-from gbc_shards.export.boundaries import Layout, updated
+from gbc_shards.export.boundaries import Boundaries, updated
 from gbc_shards.export.files import FileReceipt, PlannedFile
 from gbc_shards.export.format import Format
-from gbc_shards.export.manifest import FORMAT, VERSION, FileEntry, IndexEntry, Manifest, Recipe, SplitEntry
+from gbc_shards.export.manifest import FORMAT, VERSION, FileEntry, FileRecipe, IndexEntry, Manifest, SplitEntry
 from gbc_shards.export.stored import StoredExport, encode_key_list
 from gbc_shards.history import History, ids_of
 from gbc_shards.jobs.executors import Workers
@@ -42,7 +42,7 @@ _SHUFFLED_REMOTE_ROWS = 1000
 class ExistingFile(Generic[_Where]):
     """A finished file, under any name. `where` is for whoever found it."""
 
-    recipe: Recipe
+    recipe: FileRecipe
     entry: FileEntry
     where: _Where
 
@@ -52,8 +52,8 @@ class SplitPlan:
     """The files of one split. There are none if it has no rows to export."""
 
     source: SplitSurvey
-    recipe: Recipe
-    layout: Layout
+    recipe: FileRecipe
+    boundaries: Boundaries
     files: list[PlannedFile]
     changes: list[str]
     is_edited: bool  # whether its rows, or their order, differ from those of a first conversion
@@ -61,7 +61,7 @@ class SplitPlan:
 
     @cached_property
     def keys(self) -> pa.ChunkedArray:
-        return keys_at(read_keys(self.source.dataset), self.layout.rows)
+        return keys_at(read_keys(self.source.dataset), self.boundaries.rows)
 
     @cached_property
     def key_list(self) -> tuple[str, bytes]:
@@ -78,7 +78,7 @@ class SplitPlan:
             held_out=self.source.held_out,
             rows=sum(file.rows for file in files),
             files=files,
-            left_out=self.layout.left_out,
+            left_out=self.boundaries.left_out,
             version=self.recipe.version,
             resizer=self.recipe.resizer,
             outline_sha256=self.outline_sha256,
@@ -226,24 +226,26 @@ class SplitPlanner:
         """Keep the boundaries of the `earlier` export if that has the same settings, and else cut the rows anew."""
         format, dataset = self.format, source.dataset
         passing = replace(self.subset, limit=None).rows(dataset, format.all_columns, self.workers)
-        fresh, layout = Layout.fresh(format, source, passing[: self.subset.limit]), None
+        fresh, boundaries = Boundaries.fresh(format, source, passing[: self.subset.limit]), None
         if earlier and earlier.manifest.settings == format.settings and dataset.split in earlier.manifest.splits:
-            layout = self._following(source, earlier, fresh, passing)
-        is_update, layout = layout is not None, layout or fresh
+            boundaries = self._following(source, earlier, fresh, passing)
+        is_update, boundaries = boundaries is not None, boundaries or fresh
         resizer = format.settings.encoding.resizer() if format.settings.encoding else {}
         version = format.split_version(source.held_out)
-        recipe = Recipe(version, format.variant, format.settings, format.columns.stated, dataset.split, resizer)
+        recipe = FileRecipe(version, format.variant, format.settings, format.columns.stated, dataset.split, resizer)
         stamps = [shard.stamp() for shard in dataset.shards]
         split_stamp = fingerprint(stamps)
         files = [
             PlannedFile(format, recipe, name, dataset, compact(rows), split_stamp, _stamp(dataset, rows, stamps))
-            for name, rows in layout.files.items()
+            for name, rows in boundaries.files.items()
         ]
         changes = ids_of(self.history.of_split(dataset.split))
-        is_edited = is_update and not np.array_equal(layout.rows, fresh.rows)
-        return SplitPlan(source, recipe, layout, files, changes, is_edited, is_update)
+        is_edited = is_update and not np.array_equal(boundaries.rows, fresh.rows)
+        return SplitPlan(source, recipe, boundaries, files, changes, is_edited, is_update)
 
-    def _following(self, source: SplitSurvey, earlier: StoredExport, fresh: Layout, passing: Rows) -> Layout | None:
+    def _following(
+        self, source: SplitSurvey, earlier: StoredExport, fresh: Boundaries, passing: Rows
+    ) -> Boundaries | None:
         """Go on from a split's earlier files. None if they were made from another release, or cannot be read."""
         dataset, settings = source.dataset, self.format.settings
         listed = earlier.manifest.splits[dataset.split]
@@ -251,14 +253,14 @@ class SplitPlanner:
         if not news and not _has_same_outline(listed, source, passing[: settings.limit]):
             return None
         if not news and not listed.edited and listed.rows == len(fresh.rows):
-            return Layout.listed(self.format, dataset.split, listed, fresh.rows)  # which needs no list of keys
-        old = self._earlier_layout(dataset, earlier)
+            return Boundaries.listed(self.format, dataset.split, listed, fresh.rows)  # which needs no list of keys
+        old = self._earlier_boundaries(dataset, earlier)
         if old is None or not self.format.takes_rows_of(source):
             return None if news else fresh
         appended = sum(change.samples[dataset.split] for change in news if change.kind == "added")
         return updated(self.format, source, old, passing, appended)
 
-    def _earlier_layout(self, dataset: Dataset, earlier: StoredExport) -> Layout | None:
+    def _earlier_boundaries(self, dataset: Dataset, earlier: StoredExport) -> Boundaries | None:
         """Find the source's rows for the keys of the earlier files. Only a removal may have taken one away."""
         if not earlier.has_cheap_keys(dataset.split):
             return None
@@ -269,9 +271,9 @@ class SplitPlanner:
         if len(not_among(not_among(keys, present), key_list(self.history.removed_keys))):
             return None
         listed = earlier.manifest.splits[dataset.split]
-        layout = Layout.listed(self.format, dataset.split, listed, key_rows(keys, present))
-        is_in_order = all((np.diff(rows[rows >= 0]) > 0).all() for rows in map(as_array, layout.files.values()))
-        return layout if is_in_order or self.format.settings.shuffle is not None else None
+        boundaries = Boundaries.listed(self.format, dataset.split, listed, key_rows(keys, present))
+        is_in_order = all((np.diff(rows[rows >= 0]) > 0).all() for rows in map(as_array, boundaries.files.values()))
+        return boundaries if is_in_order or self.format.settings.shuffle is not None else None
 
 
 def _has_same_outline(listed: SplitEntry, source: SplitSurvey, rows: Rows) -> bool:

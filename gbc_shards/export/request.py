@@ -117,7 +117,7 @@ def _like(earlier: StoredExport, format: Format, options: Options, splits: set[s
 def _note_empty_splits(format: Format, splits: list[SplitPlan], notes: list[str]) -> None:
     is_filtered = format.settings.where or format.settings.keys
     no_rows = "no row passes `where` or `keys`" if is_filtered else "there are no samples"
-    empty = {s.recipe.split: format.why_left_out() if s.layout.left_out else no_rows for s in splits if not s.files}
+    empty = {s.recipe.split: format.why_left_out() if s.boundaries.left_out else no_rows for s in splits if not s.files}
     if len(empty) == len(splits):
         causes = "; ".join(f"in {split}, {cause}" for split, cause in empty.items())
         raise GbcError(f"There is nothing to convert in {format.variant}: {causes}. Change the options.")

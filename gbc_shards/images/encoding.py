@@ -10,8 +10,8 @@ import PIL
 from PIL import Image, features
 
 from gbc_shards.errors import DataError, GbcError
+from gbc_shards.images.normalizing import plain_without_encoding
 from gbc_shards.images.pixels import Size, decode_rgb
-from gbc_shards.images.plain import plain_without_encoding
 
 AVIF_SPEED = 6
 _RESIZER = "cykooz-resizer"  # a SIMD Lanczos that starts no thread, and whose pixels do not depend on the processor

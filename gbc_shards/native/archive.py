@@ -37,7 +37,7 @@ def codec_of(file_name: str) -> str:
     return next((codec for codec, its_ending in _EXTENSIONS.items() if its_ending == ending), ending)
 
 
-class Archive:
+class ArchiveReader:
     """An open `images.zip`, read by its index."""
 
     def __init__(self, file: Location, samples: int) -> None:

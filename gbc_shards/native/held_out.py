@@ -61,14 +61,14 @@ def _siblings(split: Dataset) -> list[Dataset]:
     return siblings
 
 
-def telling_columns(manifest: pa.Table | pa.RecordBatch) -> list[str]:
+def leaking_columns(manifest: pa.Table | pa.RecordBatch) -> list[str]:
     """Return the columns of a held-out shard's manifest that give its graphs away."""
 
-    def tells(name: str) -> bool:
+    def leaks(name: str) -> bool:
         read_as = "vertices" if name in COUNT_NAMES and pa.types.is_integer(manifest[name].type) else name
         return any(ANY_GRAPH.found_in({read_as: value}) for value in manifest[name].to_pylist())
 
-    return [name for name in manifest.column_names if name not in FORMAT_COLUMNS.names and tells(name)]
+    return [name for name in manifest.column_names if name not in FORMAT_COLUMNS.names and leaks(name)]
 
 
 def screened_meta(stored: bytes) -> bytes:

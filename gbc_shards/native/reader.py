@@ -14,9 +14,9 @@ import numpy as np
 from gbc_shards.errors import DataError
 from gbc_shards.jobs.threads import map_ahead
 from gbc_shards.limits import MIB
-from gbc_shards.native.archive import Archive
+from gbc_shards.native.archive import ArchiveReader
 from gbc_shards.native.dataset import GRAPHS, IMAGES, META, Dataset, Shard
-from gbc_shards.native.held_out import screened_meta, telling_columns
+from gbc_shards.native.held_out import leaking_columns, screened_meta
 from gbc_shards.native.manifest import as_numpy, read_manifest
 from gbc_shards.native.samples import Part, Rows, Samples, as_array, is_contiguous, one_batch
 from gbc_shards.native.store import Store
@@ -73,9 +73,9 @@ class OpenShard(ShardFiles):
         self.manifest = one_batch(read_manifest(shard))
         self._screened = screened and not as_numpy(self.manifest["graph_bytes"]).any()
         if self._screened:
-            self.manifest = self.manifest.drop_columns(telling_columns(self.manifest))
+            self.manifest = self.manifest.drop_columns(leaking_columns(self.manifest))
         self._places = np.column_stack([as_numpy(self.manifest["index"]), as_numpy(self.manifest["graph_bytes"])])
-        self._archive: Archive | None = None
+        self._archive: ArchiveReader | None = None
 
     def read(self, rows: Rows, parts: Part) -> Samples:
         """Read those parts of `rows`, which ascend, and count from the start of the shard."""
@@ -99,8 +99,8 @@ class OpenShard(ShardFiles):
             samples.images = self._archive.read(numbers, keys)
         return samples
 
-    def open_archive(self) -> Archive:
-        archive = Archive(self.shard.folder / IMAGES, self.shard.samples)
+    def open_archive(self) -> ArchiveReader:
+        archive = ArchiveReader(self.shard.folder / IMAGES, self.shard.samples)
         entries = archive.entries[as_numpy(self.manifest["index"])]
         for column, field in (("image_bytes", "size"), ("w", "w"), ("h", "h")):
             listed = as_numpy(self.manifest[column])

@@ -14,6 +14,7 @@ from gbc_shards.history import History
 from gbc_shards.jobs.journal import EDIT, UNFINISHED, Journal
 from gbc_shards.native.dataset import INFO, MANIFEST, VARIANT_NAME, Dataset, dataset_at, read_info
 from gbc_shards.native.held_out import noting_withheld_stores
+from gbc_shards.report_file import REPORT
 from gbc_shards.storage.location import Location, is_in_hub_cache
 from gbc_shards.storage.output import Output
 
@@ -25,12 +26,55 @@ _USUAL_SPLITS = ("train", "val", "validation", "test")
 
 
 @dataclass(frozen=True)
+class RepoLayout:
+    """Where a repo or a local folder keeps its parts. Its release is either the folder itself, or one folder inside it:
+
+    README.md  parquet/              the top has the card and the exports
+    GBC-1M/512-avif-q60/train/ ...   the release has the native data and the report
+    """
+
+    top: Location
+    release: Location
+
+    @classmethod
+    def of(cls, top: Location) -> "RepoLayout":
+        """Find the release in a folder. Without native data, or with several releases inside, it is the folder."""
+        inner = [] if dataset_folders(top) else inner_releases(top)
+        return cls(top, inner[0] if len(inner) == 1 else top)
+
+    @classmethod
+    def flat(cls, folder: Location) -> "RepoLayout":
+        """Return the layout of a folder that is the release itself."""
+        return cls(folder, folder)
+
+    @property
+    def folders(self) -> list[Location]:
+        """The top, and the release if that is another folder. Each may have exports and a card."""
+        return list(dict.fromkeys((self.top, self.release)))
+
+    @property
+    def report(self) -> Location:
+        return self.release / REPORT
+
+    def has_native_data(self) -> bool:
+        return bool(dataset_folders(self.release))
+
+    def in_release(self, path: str) -> str:
+        """Return the path from the top for a file of the release."""
+        return (self.release / path).path
+
+
+@dataclass(frozen=True)
 class Release:
     """Every variant and split in a source."""
 
-    root: Location
+    layout: RepoLayout
     datasets: tuple[Dataset, ...]
-    top: Location | None = None  # the folder that was named, which has the card. `root` is that, or lies in it
+
+    @property
+    def root(self) -> Location:
+        """The folder that has the datasets."""
+        return self.layout.release
 
     @property
     def variants(self) -> list[str]:
@@ -45,7 +89,7 @@ class Release:
     @property
     def default_variant(self) -> str:
         """The one that the release's card names, else the smallest."""
-        return self.default_given(Card.read(self.top or self.root)) if len(self.variants) > 1 else self.variants[0]
+        return self.default_given(Card.read(self.layout.top)) if len(self.variants) > 1 else self.variants[0]
 
     @property
     def whole(self) -> Location:
@@ -118,7 +162,8 @@ def _match(name: str, names: Iterable[str], kind: str, where: object) -> str:
 
 def open_release(top: Location) -> Release:
     """Find a folder's datasets. A split whose description cannot be read raises its fault only when selected."""
-    root = release_root(top)
+    layout = RepoLayout.of(top)
+    root = layout.release
     datasets = [dataset_or_fault(root, folder) for folder in dataset_folders(root)]
     if not datasets:
         several = ", ".join(folder.name for folder in inner_releases(top))
@@ -132,7 +177,7 @@ def open_release(top: Location) -> Release:
         other = named.setdefault((dataset.variant, dataset.split), dataset)
         if other is not dataset:
             raise GbcError(f"{other.folder} and {dataset.folder} would get the same name. Rename one.")
-    release = Release(root, tuple(sorted(datasets, key=lambda d: (d.variant, split_order(d.split)))), top)
+    release = Release(layout, tuple(sorted(datasets, key=lambda d: (d.variant, split_order(d.split)))))
     if not release.variants or all(dataset.fault for dataset in datasets):
         release.select(datasets[0].variant)  # which raises the cause
     return release
@@ -161,12 +206,6 @@ def split_list_names(root: Location) -> list[str]:
 def split_list_files(root: Location) -> dict[str, str]:
     """Return the name of each split's file in `splits/`."""
     return {split_name(name.removesuffix(".txt")): name for name in split_list_names(root)}
-
-
-def release_root(top: Location) -> Location:
-    """Return the folder itself, unless its only native data is a release that sits in one folder inside it."""
-    inner = [] if dataset_folders(top) else inner_releases(top)
-    return inner[0] if len(inner) == 1 else top
 
 
 def inner_releases(top: Location) -> list[Location]:

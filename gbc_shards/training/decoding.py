@@ -8,8 +8,8 @@ import datasets
 from PIL import Image
 
 from gbc_shards.errors import DataError
+from gbc_shards.images.normalizing import opened, plain_file
 from gbc_shards.images.pixels import Size, decode_rgb
-from gbc_shards.images.plain import opened, plain_file
 from gbc_shards.native.dataset import IMAGES
 from gbc_shards.rows.batch import Batch
 from gbc_shards.training.ranks import loader_worker, rank_cores

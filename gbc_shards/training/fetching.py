@@ -12,7 +12,7 @@ import pyarrow as pa
 from gbc_shards.errors import DataError
 from gbc_shards.jobs.threads import map_ahead
 from gbc_shards.limits import MIB
-from gbc_shards.native.archive import Archive, checked_image
+from gbc_shards.native.archive import ArchiveReader, checked_image
 from gbc_shards.native.dataset import IMAGES, Dataset, Shard
 from gbc_shards.native.manifest import FORMAT_COLUMNS, read_manifest
 from gbc_shards.native.reader import ShardCache, ShardFiles, most_open_shards
@@ -75,7 +75,7 @@ class Catalogue:
             own = entries[part]
             for field, column in _LISTED_AS.items():
                 own[field] = manifest[column].to_numpy()
-            starts, stops = Archive(shard.folder / IMAGES, shard.samples).spans[own["number"]].T
+            starts, stops = ArchiveReader(shard.folder / IMAGES, shard.samples).spans[own["number"]].T
             own["codec"], own["shard"] = manifest["codec"].to_numpy(), number
             own["start"], own["length"] = starts, stops - starts
             return manifest["key"].chunks

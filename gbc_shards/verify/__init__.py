@@ -4,8 +4,7 @@ from typing import Any
 
 from gbc_shards.errors import GbcError
 from gbc_shards.history import History
-from gbc_shards.native.release import open_release, release_root
-from gbc_shards.report_file import REPORT
+from gbc_shards.native.release import RepoLayout, open_release
 from gbc_shards.storage.source import Source, is_on_hub, locate
 from gbc_shards.verify.against import SourceRelease
 from gbc_shards.verify.copies import check_copies
@@ -53,11 +52,11 @@ def verify(
     inspection = Inspection(deep, source, scheduler or workers, progress)
     inspection.held_out.update(source.held_out() if source else ())
     inspection.by_listing = is_on_hub(root) and not deep and not source
-    inner = release_root(root)
-    with inspection.faults.noting("file", inner / REPORT):
-        inspection.history = History.read(inner)
-    parts: list[ReleaseCheck | ExportsCheck] = [ReleaseCheck(inner, inspection)]
-    parts += [ExportsCheck(folder, inspection) for folder in dict.fromkeys((root, inner))]
+    layout = RepoLayout.of(root)
+    with inspection.faults.noting("file", layout.report):
+        inspection.history = History.read(layout.release)
+    parts: list[ReleaseCheck | ExportsCheck] = [ReleaseCheck(layout.release, inspection)]
+    parts += [ExportsCheck(folder, inspection) for folder in layout.folders]
     found = [part for part in parts if part.find()]
     if not found:
         raise GbcError(f"{root}: there is no dataset and no export here. Give a release, or the folder of an export.")

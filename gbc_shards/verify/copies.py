@@ -22,7 +22,7 @@ from gbc_shards.native.dataset import GRAPHS, Dataset
 from gbc_shards.native.held_out import is_held_out
 from gbc_shards.native.manifest import as_numpy, read_keys, read_manifest
 from gbc_shards.native.reader import BATCH_ROWS, Reader
-from gbc_shards.native.release import Release
+from gbc_shards.native.release import Release, RepoLayout
 from gbc_shards.native.samples import Part, compact
 from gbc_shards.rows.hashes import hash_files, outline_sha256
 from gbc_shards.rows.survey import survey_split
@@ -156,7 +156,7 @@ def _is_made_from(
         return has_same_manifests
     if _outline(copy) not in ("", outline_sha256(source)):
         return False
-    format = copy.export.format_in(Release(source.folder, (source,)))
+    format = copy.export.format_in(Release(RepoLayout.flat(source.folder), (source,)))
     if not format:
         return has_same_manifests and not lacks_corrections
     rows = key_rows(copy.export.keys(copy.split), read_keys(source))

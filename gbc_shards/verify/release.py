@@ -13,7 +13,7 @@ from gbc_shards.jobs.journal import UNFINISHED
 from gbc_shards.jobs.tasks import Task
 from gbc_shards.keys import among, joined, key_list, not_among
 from gbc_shards.native.dataset import INFO, SHARD_FILES, Dataset, Shard
-from gbc_shards.native.held_out import is_held_out, telling_columns
+from gbc_shards.native.held_out import is_held_out, leaking_columns
 from gbc_shards.native.manifest import NULL_RECORD_BYTES, count_columns, read_graph_table
 from gbc_shards.native.release import (
     ALL_GRAPHS,
@@ -173,7 +173,7 @@ def _with_graph(file: Location, keys: pa.ChunkedArray) -> pa.ChunkedArray:
     if not file.name.endswith(".kvault"):
         table = read_graph_table(file, lambda _: True)
         rows = table.filter(pc.is_in(table["key"].cast(pa.string()), keys))
-        is_null = count_columns(rows.schema) and not telling_columns(rows)
+        is_null = count_columns(rows.schema) and not leaking_columns(rows)
         return keys[:0] if is_null else keys
     stored = Store(file, "graphs").keys(longer_than=NULL_RECORD_BYTES)
     return among(keys, key_list(stored))

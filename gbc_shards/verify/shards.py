@@ -12,7 +12,7 @@ from gbc_shards.errors import DataError
 from gbc_shards.export.format import ReadBack
 from gbc_shards.graph.traces import ANY_GRAPH
 from gbc_shards.native.dataset import GRAPHS, IMAGES, INFO, MANIFEST, META, Dataset, Shard
-from gbc_shards.native.held_out import telling_columns
+from gbc_shards.native.held_out import leaking_columns
 from gbc_shards.native.manifest import NULL_RECORD_BYTES, as_numpy, listed_bytes
 from gbc_shards.native.metadata import decode_meta
 from gbc_shards.native.reader import BATCH_ROWS, OpenShard, Reader
@@ -89,7 +89,7 @@ def _check_stores(opened: OpenShard, held_out: bool, faults: Faults) -> None:
 def _check_for_traces(opened: OpenShard, faults: Faults) -> None:
     """Find traces of held-out graphs. Exports leave them out, but the files themselves would be published."""
     folder = opened.shard.folder
-    for name in telling_columns(opened.manifest):
+    for name in leaking_columns(opened.manifest):
         faults.add("held-out", folder / MANIFEST, f"its column {name!r} gives away held-out graphs")
     numbers, keys = opened.manifest["index"].to_pylist(), opened.manifest["key"].to_pylist()
     for at in range(0, len(keys), BATCH_ROWS):

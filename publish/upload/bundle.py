@@ -21,9 +21,8 @@ from gbc_shards.native.release import (
     GRAPH_TABLE,
     SPLITS,
     Release,
-    dataset_folders,
+    RepoLayout,
     open_release,
-    release_root,
     split_list_names,
 )
 from gbc_shards.rows.hashes import outlines_of
@@ -57,19 +56,20 @@ class Bundle:
 
     def gather(self, repo: RepoSnapshot, subset_name: str | None) -> None:
         """Add the files of `root`, which has passed `verify`."""
-        inner = release_root(self.root)
-        if dataset_folders(inner):
+        layout = RepoLayout.of(self.root)
+        inner = layout.release
+        if layout.has_native_data():
             self.release = open_release(self.root)
             for dataset in self.release.datasets:
                 if dataset.downloaded:
                     self._add_dataset(dataset, inner, repo)
-        for export in StoredExport.all_in(self.root, inner).values():
+        for export in StoredExport.all_in(*layout.folders).values():
             self._add_export(export, repo_folder(format_of(export.manifest), repo, subset_name, export.place.name))
         lists = [f"{SPLITS}/{name}" for name in split_list_names(inner)]
         # Without the lists, nothing has shown that graphs/ holds no graph of an absent split.
         if lists and self.release:
             for path in (*lists, ALL_GRAPHS, GRAPH_TABLE):
-                self.add(repo.in_release(path), inner / path)
+                self.add(repo.layout.in_release(path), inner / path)
             self.is_whole_release = (inner / ALL_GRAPHS).exists() or (inner / GRAPH_TABLE).exists()
         for path in FIGURES.values():
             figure = self.card_folder / path
@@ -154,7 +154,7 @@ class Bundle:
     def _add_dataset(self, dataset: Dataset, release: Location, repo: RepoSnapshot) -> None:
         """Add a split's files. A variant or a split that is published alone goes to its place in the release."""
         levels = dataset.folder.levels_below(release) if dataset.variant == DEFAULT_VARIANT else 2
-        folder = repo.in_release("/".join(Path(str(dataset.folder)).parts[-levels:]) if levels else "")
+        folder = repo.layout.in_release("/".join(Path(str(dataset.folder)).parts[-levels:]) if levels else "")
         self.datasets[folder] = dataset
         self.add(f"{folder}/{INFO}", dataset.folder / INFO)
         held_out = is_held_out(dataset)

@@ -50,7 +50,7 @@ def _copies(plan: UploadPlan) -> tuple[list[SplitCopy], list[SplitCopy], list[Sp
     for folder, export in bundle.exports.items():
         # It joins the repo's other splits of that export, and must share no sample with them.
         own = (SplitCopy.of_export(export, split) for split in export.manifest.splits)
-        sent += [replace(copy, owner=str(repo.top / folder)) for copy in own]
+        sent += [replace(copy, owner=str(repo.layout.top / folder)) for copy in own]
     published, staying, unreadable, kept = [], [], [], plan.kept_datasets
     for dataset in repo.datasets:
         try:
@@ -78,7 +78,8 @@ def _copies(plan: UploadPlan) -> tuple[list[SplitCopy], list[SplitCopy], list[Sp
 
 def _as_if_held_out(plan: UploadPlan, dataset: Dataset, fault: DataError) -> SplitCopy:
     """Let a split that cannot be read block the graphs of its own samples, as `splits/` lists them, and no others."""
-    keys = joined(found.keys for found in split_lists(plan.repo.release, Faults()) if found.split == dataset.split)
+    lists = split_lists(plan.repo.layout.release, Faults())
+    keys = joined(found.keys for found in lists if found.split == dataset.split)
     plan.notes.append(f"The repo's {dataset.folder.path} cannot be read, and counts as held out: {fault.problem}.")
     return SplitCopy(str(dataset.folder), dataset.variant, dataset.split, keys, held_out=True)
 
@@ -170,7 +171,7 @@ def _check_layout(plan: UploadPlan) -> None:
     """Refuse files that would be in each other's way, or that the Hub would not take."""
     bundle, repo, untouched = plan.bundle, plan.repo, plan.untouched
     for folder in bundle.exports:
-        inner = repo.in_release(folder)
+        inner = repo.layout.in_release(folder)
         if inner != folder and inner in repo.exports:
             remedy = "Exports belong at the top, beside the card: delete it there first."
             raise GbcError(f"{repo.repo_id} has this export at {inner}, and would get a second copy. {remedy}")
@@ -183,7 +184,7 @@ def _check_layout(plan: UploadPlan) -> None:
     if bundle.datasets and len({len(Path(folder).parts) for folder in folders}) > 1:
         problem = "a lone dataset and a release's variants would hide each other"
         raise GbcError(f"{repo.repo_id}: {problem}. Publish it to another repo.")
-    for path in untouched & set(map(repo.in_release, (ALL_GRAPHS, GRAPH_TABLE))):
+    for path in untouched & set(map(repo.layout.in_release, (ALL_GRAPHS, GRAPH_TABLE))):
         if any(Path(other).name == GRAPHS for other in plan.replaced):
             remedy = "Publish the whole release, with its splits/ and graphs/."
             raise GbcError(

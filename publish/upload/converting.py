@@ -213,7 +213,7 @@ class Conversions:
             bundle.files |= {part.path(name): Document(content) for name, content in documents.items()}
             keys = {name: split.keys for name, split in plan.splits.items() if split.files}
             features = plan.format.features(manifest) if plan.format.in_card else None
-            place = part.local.place if part.local else self.repo.top / part.folder
+            place = part.local.place if part.local else self.repo.layout.top / part.folder
             bundle.exports[part.folder] = StoredExport(place, manifest, keys, features)
             bundle.dropped[part.folder] = {*plan.dropped, *(n for n, split in plan.splits.items() if not split.files)}
 

@@ -26,12 +26,13 @@ def describe(plan: UploadPlan) -> None:
     report, report_text = _report(plan)
     figures = _figures(plan, report)
     outdated = set(FIGURES.values()) & repo.listing.keys() if plan.changes_samples else set()
-    holdings = Holdings(plan.paths_after - outdated | figures.keys(), plan.exports, repo.release.path, repo.repo_id)
+    paths = plan.paths_after - outdated | figures.keys()
+    holdings = Holdings(paths, plan.exports, repo.layout.release.path, repo.repo_id)
     plan.card = card = _with_sections(_with_defaults(plan, _with_configs(plan)), plan, report, holdings)
 
     documents = {path: figure for path, figure in figures.items() if path in card.body}
     if report_text:
-        documents[repo.in_release(REPORT)] = Document(report_text)
+        documents[repo.layout.report.path] = Document(report_text)
     text = card.text if card.front else card.body
     if card.text != repo.card.text and (text or README in repo.listing):
         documents[README] = Document(text.encode())
@@ -79,16 +80,16 @@ def _with_configs(plan: UploadPlan) -> Card:
         # A table's columns are read from a file, and so from one that the bundle itself has.
         features = export.features() if format_of(export.manifest).takes_objects else None
         sent[folder] = StoredExport(export.place, plan.exports[folder], known_features=features)
-    unlisted = plan.exports.keys() - configs.listed_folders(card) - sent.keys()
-    card = configs.with_exports(card, repo.top, {folder: repo.exports[folder] for folder in sorted(unlisted)}, [])
-    return configs.with_exports(card, repo.top, sent, plan.notes)
+    unlisted = sorted(plan.exports.keys() - configs.listed_folders(card) - sent.keys())
+    card = configs.with_exports(card, repo.layout.top, {folder: repo.exports[folder] for folder in unlisted}, [])
+    return configs.with_exports(card, repo.layout.top, sent, plan.notes)
 
 
 def _with_defaults(plan: UploadPlan, card: Card) -> Card:
     bundle, repo = plan.bundle, plan.repo
     before = tuple(dataset for dataset in repo.datasets if not dataset.fault)
-    old = RepoState(repo.card, Release(repo.top, before), {folder: e.manifest for folder, e in repo.exports.items()})
-    native = Release(repo.top, (*(d for d in plan.kept_datasets if not d.fault), *bundle.datasets.values()))
+    old = RepoState(repo.card, Release(repo.layout, before), {folder: e.manifest for folder, e in repo.exports.items()})
+    native = Release(repo.layout, (*(d for d in plan.kept_datasets if not d.fault), *bundle.datasets.values()))
     if plan.uploads or plan.deletions or bundle.default or card.text != repo.card.text:
         card = with_defaults(old, RepoState(card, native, plan.exports), bundle.default)
     plan.notes += default_notes(old, RepoState(card, native, plan.exports))
@@ -118,7 +119,7 @@ def _prose(card: Card) -> str:
 def _report(plan: UploadPlan) -> tuple[Report | None, bytes]:
     """Return the report, if there are figures for one, and the file's new content, or nothing if it can stay."""
     bundle, repo, history = plan.bundle, plan.repo, plan.lineage.history
-    local, remote = ReportFile(bundle.report_file), ReportFile(repo.release / REPORT)
+    local, remote = ReportFile(bundle.report_file), ReportFile(repo.layout.report)
     ours, theirs = local.report, remote.report
     variants = {dataset.variant for dataset in (*plan.kept_datasets, *bundle.datasets.values())}
     if ours and not ours.variants and variants and not bundle.release and not (theirs and theirs.splits):
@@ -212,7 +213,7 @@ def _add_variants(report: Report, plan: UploadPlan) -> None:
 def _report_of_mirror(plan: UploadPlan, known: Report | None, local: Report | None) -> Report | None:
     """Count the exports of a repo without native data. One that is made on the way up has its source's figures."""
     source = plan.bundle.converted_from
-    of_source = ReportFile(source.root / REPORT).report if source and (not known or plan.changes_samples) else None
+    of_source = ReportFile(source.layout.report).report if source and (not known or plan.changes_samples) else None
     if of_source:
         known = replace(of_source.for_mirror(), facts=known.facts) if known else of_source.for_mirror()
     if not known:

@@ -12,7 +12,7 @@ from gbc_shards.export.formats import FORMATS
 from gbc_shards.export.manifest import MANIFEST
 from gbc_shards.front_matter import README
 from gbc_shards.native.dataset import INFO, SHARD_FILES
-from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, release_root
+from gbc_shards.native.release import ALL_GRAPHS, GRAPH_TABLE, SPLITS, RepoLayout
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.source import Source
 from publish.mentions import KeyFinder, is_picture, spellings
@@ -25,14 +25,14 @@ _GRAPH = re.compile(r"vertex_id|vertices|<gbc |# \[image\]")
 def include(bundle: Bundle, repo: RepoSnapshot, folder: Location, names: Iterable[Source]) -> None:
     """Add these files and folders, which lie in `folder`. Those in its release go to the repo's release."""
     for name in names:
-        path = _path_in(folder, os.fspath(name))
+        layout = RepoLayout.of(folder)
+        path = _path_in(layout, os.fspath(name))
         paths = [path] if (folder / path).exists() else [f"{path}/{file}" for file in (folder / path).files()]
         if not paths:
             raise GbcError(f"`include` names {name}, which has no files.")
-        release = release_root(folder)
-        merged = (folder / README, folder / REPORT, release / REPORT)  # with the repo's own
+        merged = (folder / README, folder / REPORT, layout.report)  # with the repo's own
         for file in (folder / inner for inner in paths):
-            target = _path_in_repo(file, folder, release, repo)
+            target = _path_in_repo(file, layout, repo.layout)
             if file in merged:
                 bundle.included[file.name] = file
             elif target not in bundle.files:
@@ -41,12 +41,12 @@ def include(bundle: Bundle, repo: RepoSnapshot, folder: Location, names: Iterabl
                 bundle.add(target, file, is_data=False)
 
 
-def _path_in(folder: Location, name: str) -> str:
+def _path_in(layout: RepoLayout, name: str) -> str:
     """Find what a name means. It may start from the folder, from its release, or from the working directory."""
-    root = folder.local_path
+    folder, root = layout.top, layout.top.local_path
     if not root:
         raise GbcError(f"`include` takes files of a local source, and {folder} is not one. Publish them from a folder.")
-    for start in (root, Path(str(release_root(folder))), Path.cwd()):
+    for start in (root, Path(str(layout.release)), Path.cwd()):
         path = Path(os.path.abspath(start / Path(name).expanduser()))
         if root in path.parents and path.exists():
             inner = path.relative_to(root)
@@ -56,24 +56,21 @@ def _path_in(folder: Location, name: str) -> str:
     raise GbcError(f"`include` names {name}, which is no file or folder inside {folder}.")
 
 
-def _path_in_repo(file: Location, folder: Location, release: Location, repo: RepoSnapshot) -> str:
+def _path_in_repo(file: Location, local: RepoLayout, remote: RepoLayout) -> str:
     """Keep a file's place, whether the release lies in a folder of its own here, in the repo, or in both."""
-    if release != folder:
-        return (
-            repo.in_release(file.path.removeprefix(release.path)[1:])
-            if file.path.startswith(f"{release.path}/")
-            else file.path
-        )
+    if local.release != local.top:
+        inner = file.path.removeprefix(f"{local.release.path}/")
+        return remote.in_release(inner) if inner != file.path else file.path
     first = file.path.partition("/")[0]
-    is_in_release = (repo.release / first).files() and not (repo.top / first).files()
-    return repo.in_release(file.path) if is_in_release else file.path
+    is_in_release = (remote.release / first).files() and not (remote.top / first).files()
+    return remote.in_release(file.path) if is_in_release else file.path
 
 
 def _check_is_no_data(bundle: Bundle, repo: RepoSnapshot, path: str) -> None:
     """Refuse data, which goes up only as its manifest lists it, so that it has been verified."""
     parts = PurePosixPath(path).parts
     is_listing = parts[-1] in (INFO, *SHARD_FILES) or path == MANIFEST or path.endswith((ALL_GRAPHS, GRAPH_TABLE))
-    if is_listing or parts[0] in FORMATS or bundle.owns(path) or path.startswith(f"{repo.in_release(SPLITS)}/"):
+    if is_listing or parts[0] in FORMATS or bundle.owns(path) or path.startswith(f"{repo.layout.in_release(SPLITS)}/"):
         raise GbcError(f"`include` takes in {path}, which readers would take for part of the dataset. Move it away.")
 
 

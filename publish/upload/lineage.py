@@ -20,7 +20,7 @@ class Lineage:
         """Compare the two. `replaces_data` says whether any published data file changes or goes."""
         theirs, lacking = repo.history, list[Change]()
         if bundle.retired:
-            names = {export_name(folder).removeprefix(f"{repo.release.path}/") for folder in bundle.retired}
+            names = {export_name(folder).removeprefix(f"{repo.layout.release.path}/") for folder in bundle.retired}
             history = theirs.starting_at(repo.outlines).with_names("retired", names - theirs.retired.keys())
         elif theirs.is_empty and bundle.history.is_empty and not replaces_data:
             history = theirs  # which spares reading every manifest

@@ -77,9 +77,9 @@ def plan_data(bundle: Bundle, repo: RepoSnapshot) -> UploadPlan:
         is_published = folder in repo.exports and manifest is repo.exports[folder].manifest
         if manifest is not export.manifest and not is_published:
             documents = format_of(manifest).documents(manifest)
-            files |= {(repo.top / folder / name).path: Document(content) for name, content in documents.items()}
+            files |= {(repo.layout.top / folder / name).path: Document(content) for name, content in documents.items()}
         if manifest.splits:
-            wanted |= {(repo.top / folder / name).path for name in manifest.paths()}
+            wanted |= {(repo.layout.top / folder / name).path for name in manifest.paths()}
         else:
             del exports[folder]
     wanted |= files.keys()
@@ -136,12 +136,12 @@ def _superseded(bundle: Bundle, repo: RepoSnapshot, uploads: dict[str, File]) ->
         if (is_sent and not dataset.fault) or has_vanished or dataset.folder.parent.path in bundle.retired - {""}:
             paths |= repo.native_files(dataset)
         if has_vanished:
-            paths.add(repo.in_release(f"{SPLITS}/{dataset.folder.name}.txt"))
+            paths.add(repo.layout.in_release(f"{SPLITS}/{dataset.folder.name}.txt"))
             loses_a_split = True
     # Merely not having downloaded one of these is no reason to delete it.
     has_other_graphs = any(path.endswith(GRAPHS) and path in repo.listing for path in uploads)
     if bundle.is_whole_release and (loses_a_split or has_other_graphs):
-        paths |= set(map(repo.in_release, (ALL_GRAPHS, GRAPH_TABLE)))
+        paths |= set(map(repo.layout.in_release, (ALL_GRAPHS, GRAPH_TABLE)))
     return paths
 
 

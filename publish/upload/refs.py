@@ -42,7 +42,7 @@ class Withdrawals:
         """Return the files of a commit that may have withdrawn samples. One that only adds to ours has none."""
         others = self.others_in(tree)
         data, ours = list(filter(holds_samples, others)), self.main.history
-        folder = Location(tree) / self.main.release.path
+        folder = Location(tree) / self.main.layout.release.path
         try:
             theirs, report = History.read(folder), ReportFile(folder / REPORT).report
         except GbcError:
@@ -59,7 +59,7 @@ class Withdrawals:
         return data if is_behind else []
 
     def _held_out_splits(self) -> set[str]:
-        report = ReportFile(self.main.release / REPORT).report
+        report = ReportFile(self.main.layout.report).report
         return {name for name, split in report.splits.items() if not split.graphs} if report else set()
 
 

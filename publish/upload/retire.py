@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from card.report import REPORT, ReportFile
+from card.report import ReportFile
 from gbc_shards.errors import GbcError
 from gbc_shards.export.configs import export_folder
 from gbc_shards.native.release import DEFAULT_VARIANT
@@ -75,8 +75,8 @@ def _folders_named(name: str, repo: RepoSnapshot) -> set[str]:
     for config_name, config in repo.card.entries("configs").items():
         if folder := export_folder(config):
             made_from.setdefault(folder, config_name)
-    report = ReportFile(repo.release / REPORT).report
-    natives = {variant: repo.in_release(variant) for variant in (report.variants if report else ())}
+    report = ReportFile(repo.layout.report).report
+    natives = {variant: repo.layout.in_release(variant) for variant in (report.variants if report else ())}
     natives |= {d.variant: d.folder.parent.path for d in repo.datasets}
     natives.pop(DEFAULT_VARIANT, None)  # a lone dataset is the repo itself
 

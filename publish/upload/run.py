@@ -99,7 +99,7 @@ def publish(
     client = Client(repo_id, trimmed(token), timeout, PROPOSAL_NEEDS if pull_request else CAN_PROPOSE)
     with client, ExitStack() as stack:
         source = open_release(locate(folder, revision, token, storage_options)) if to else None
-        place = (source.top or source.root) if source else _verified(folder, workers, progress)
+        place = source.layout.top if source else _verified(folder, workers, progress)
         bundle = Bundle(absent_folder() if source else place, default, replace or force, force, converted_from=source)
         repo = RepoSnapshot.read(repo_id, client.head(), bundle.root)
         if pull_request and not repo.tree:

@@ -18,10 +18,10 @@ from gbc_shards.native.dataset import INFO, SHARD_FILES, Dataset
 from gbc_shards.native.release import (
     ALL_GRAPHS,
     GRAPH_TABLE,
+    RepoLayout,
     dataset_folders,
     dataset_or_fault,
     inner_releases,
-    release_root,
 )
 from gbc_shards.rows.hashes import outlines_of
 from gbc_shards.storage.hub import HubTree
@@ -45,8 +45,7 @@ class RepoSnapshot:
 
     repo_id: str
     tree: HubTree | None
-    top: Location  # which has the card and the exports
-    release: Location  # which has the native data and the report. It is `top`, or a folder in it
+    layout: RepoLayout
     card: Card
     datasets: list[Dataset]  # those with a `fault` too
     exports: dict[str, StoredExport]  # by folder
@@ -55,23 +54,20 @@ class RepoSnapshot:
     def read(cls, repo_id: str, tree: HubTree | None, local: Location | None = None) -> "RepoSnapshot":
         """Read its small files. `local` is the folder that is to be published, whose layout a new release takes."""
         top = Location(tree) if tree else absent_folder()
-        release = top / _release_folder(top, release_root(local) if local else absent_folder())
+        release = top / _release_folder(top, RepoLayout.of(local or absent_folder()))
         infos = (path for path in release.files(depth=2) if path.rpartition("/")[2] == INFO)
         folders = (release / path.removesuffix(INFO) for path in infos)
         datasets = [dataset_or_fault(release, folder) for folder in folders if (folder / "shards").files()]
-        return cls(repo_id, tree, top, release, Card.read(top), datasets, StoredExport.all_in(top, release))
+        layout = RepoLayout(top, release)
+        return cls(repo_id, tree, layout, Card.read(top), datasets, StoredExport.all_in(*layout.folders))
 
     @property
     def listing(self) -> Listing:
         return self.tree.listing if self.tree else {}
 
-    def in_release(self, path: str) -> str:
-        """Return the repo's path for a file of the release."""
-        return (self.release / path).path
-
     @cached_property
     def history(self) -> History:
-        return History.read(self.release)
+        return History.read(self.layout.release)
 
     @cached_property
     def outlines(self) -> Outlines:
@@ -97,15 +93,16 @@ class RepoSnapshot:
     @cached_property
     def leftovers(self) -> set[str]:
         """The files of version 0.3's uploads: its records, and what a stopped one committed and no manifest names."""
+        top = self.layout.top
         found = {path for path in self.listing if path == _PENDING or path.startswith(_RECEIPTS)}
-        if _GUARD in self.listing and b"upload-in-progress/*" in (self.top / _GUARD).head(limits.MIB):
+        if _GUARD in self.listing and b"upload-in-progress/*" in (top / _GUARD).head(limits.MIB):
             found.add(_GUARD)
         if _PENDING in found:
             try:
-                pending = msgspec.json.decode((self.top / _PENDING).read_all(limits.VALUE_BYTES), type=_Pending)
+                pending = msgspec.json.decode((top / _PENDING).read_all(limits.VALUE_BYTES), type=_Pending)
             except msgspec.DecodeError as error:
                 raise GbcError(f"{self.repo_id}: {_PENDING} is damaged ({error}). Delete it there.") from None
-            check_version(pending.version, 1, self.top / _PENDING)
+            check_version(pending.version, 1, top / _PENDING)
             named = {(export.place / path).path for export in self.exports.values() for path in export.manifest.paths()}
             found |= set(pending.paths).difference(named, *map(self.native_files, self.datasets))
         return found & self.listing.keys()
@@ -126,18 +123,19 @@ def stated_outlines(exports: dict[str, StoredExport]) -> Outlines:
     return {name: s.outline_sha256 for manifest in manifests for name, s in manifest.splits.items() if s.outline_sha256}
 
 
-def _release_folder(top: Location, local: Location) -> str:
+def _release_folder(top: Location, local: RepoLayout) -> str:
     """Find where the repo has its release, so that no second copy is made; else where the local folder has it."""
     if dataset_folders(top):
         return ""
     present = [folder.name for folder in inner_releases(top)]
     if len(present) == 1:
         return present[0]
-    if not present or not dataset_folders(local):
-        return local.path
-    if local.name not in present:
-        raise GbcError(f"{top} holds several releases ({', '.join(present)}). Name {local} like the one that it joins.")
-    return local.name
+    if not present or not local.has_native_data():
+        return local.release.path
+    if local.release.name not in present:
+        remedy = f"Name {local.release} like the one that it joins."
+        raise GbcError(f"{top} holds several releases ({', '.join(present)}). {remedy}")
+    return local.release.name
 
 
 def absent_folder() -> Location:

@@ -99,11 +99,12 @@ def withdrawal_notes(client: Client, plan: UploadPlan) -> list[str]:
     if not plan.replaced or (kinds == {"added"} and not is_takedown and not plan.lineage.lacking):
         return []
     notes = [f"The repo's older commits still serve what this withdraws. `gbc-webmix purge {repo.repo_id}` deletes it."]
-    published, removed, risky = {file.oid for file in repo.listing.values()}, set(plan.lineage.history.removed_keys), []
+    published, removed = {file.oid for file in repo.listing.values()}, set(plan.lineage.history.removed_keys)
+    release, risky = repo.layout.release.path, []
     for request in client.requests() if is_takedown else ():
         tree = None if is_upload_request(request) else client.head(f"refs/pr/{request.num}")
         has_data = tree and any(holds_samples(path) and f.oid not in published for path, f in tree.listing.items())
-        if tree and has_data and not removed <= set(History.read(Location(tree) / repo.release.path).removed_keys):
+        if tree and has_data and not removed <= set(History.read(Location(tree) / release).removed_keys):
             risky.append(f"{request.num} ({request.title[:100]!r}, by {request.author})")
     if risky:
         notes.append(f"Merging these open pull requests could bring removed samples back: {', '.join(risky)}.")

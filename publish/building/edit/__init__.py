@@ -31,7 +31,7 @@ from gbc_shards.storage.source import Source
 from publish.building.edit import removals
 from publish.building.edit.changes import Changes, Corrections, read_corrections
 from publish.building.edit.checks import check_all_here, check_no_stopped_variant, check_not_a_part, finished_manifest
-from publish.building.edit.draft import Draft
+from publish.building.edit.draft import LocalDraft
 from publish.building.edit.exports import check_has_source, output_of, update_export
 from publish.building.edit.removals import Match
 from publish.building.edit.shards import edit_native, read_description, write_description
@@ -113,7 +113,7 @@ def edit(
 @contextmanager
 def editing(release: Source, workers: int | None, progress: bool) -> Iterator["Editor"]:
     """Lock a release, and finish an edit that was stopped."""
-    draft = Draft(Output.existing(release))
+    draft = LocalDraft(Output.existing(release))
     if is_in_hub_cache(draft.folder.root):
         remedy = "Download the release to a folder of your own, with `hf download --local-dir`, and edit that."
         raise GbcError(f"{draft.folder.root}: this is in the Hub's cache, which must stay as the repo was. {remedy}")
@@ -149,11 +149,10 @@ def editing(release: Source, workers: int | None, progress: bool) -> Iterator["E
 class Editor:
     """A locked release that is known to be whole, and so can be changed everywhere."""
 
-    def __init__(self, draft: Draft, release: Release, workers: int | None, progress: bool) -> None:
+    def __init__(self, draft: LocalDraft, release: Release, workers: int | None, progress: bool) -> None:
         self.draft, self.release, self.workers, self.progress = draft, release, workers, progress
         self.notes: list[str] = []
-        self._top = draft.folder.root
-        self._folders = list(dict.fromkeys((self._top, release.root)))  # each may have a card and a journal
+        self._top, self._folders = release.layout.top, release.layout.folders
         for folder in self._folders:
             check_no_stopped_variant(Output(folder))
         check_all_here(release)
@@ -172,7 +171,7 @@ class Editor:
 
     def report(self) -> Report:
         """Return the report as it is."""
-        return ReportFile(self.release.root / REPORT).report or compute_report(self.release)
+        return ReportFile(self.release.layout.report).report or compute_report(self.release)
 
     def apply(self, changes: Changes, skipped: Sequence[Skipped] = ()) -> Edited:
         """Make the changes in the draft, and swap it in. `skipped` are the bad lines among the additions."""
@@ -230,7 +229,7 @@ class Editor:
                     write_description(self.draft.output, dataset.folder, info)
 
     def _write_report(self, new: Release, history: History, added: list[Dataset], skipped: Sequence[Skipped]) -> Report:
-        old = (ReportFile(new.root / REPORT).report or Report(VERSION, 0, {}, {})).with_history(history)
+        old = (ReportFile(new.layout.report).report or Report(VERSION, 0, {}, {})).with_history(history)
         absent = sorted(old.variants.keys() - set(new.variants))
         self.notes += [f"The report listed variant {name}, which is not here: edit its copy too." for name in absent]
         old.appended += sum(dataset.samples for dataset in added)

@@ -9,7 +9,7 @@ from gbc_shards.jobs.journal import Journal
 from gbc_shards.native.dataset import GRAPHS, IMAGES, META
 from gbc_shards.native.dataset import MANIFEST as SHARD_MANIFEST
 from gbc_shards.native.manifest import summarize_manifest
-from gbc_shards.native.release import Release, release_root, split_list_files
+from gbc_shards.native.release import Release, RepoLayout, split_list_files
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
 from gbc_shards.verify.copies import first_disagreement
@@ -28,7 +28,8 @@ def check_not_a_part(release: Release) -> None:
     if release.whole != release.root:
         raise GbcError(f"{release.root} is a part of a release, whose parts must stay alike. Give {release.whole}.")
     above = release.root.parent
-    if release.root == release.top and _lists_exports(above) and release_root(above).path == release.root.name:
+    was_named = release.root == release.layout.top
+    if was_named and _lists_exports(above) and RepoLayout.of(above).release.path == release.root.name:
         raise GbcError(f"{release.root} has its card and its exports in the folder above it. Give {above}.")
 
 

@@ -34,7 +34,7 @@ class Swap(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Draft:
+class LocalDraft:
     """The draft of a local folder that the caller has locked. Call `begin`, `open`, `commit`, `swap` and `finish`."""
 
     folder: Output

@@ -19,7 +19,7 @@ from gbc_shards.keys import key_rows
 from gbc_shards.native.release import Release
 from gbc_shards.storage.location import Location
 from gbc_shards.storage.output import Output
-from publish.building.edit.draft import Draft
+from publish.building.edit.draft import LocalDraft
 
 
 def check_has_source(export: StoredExport, release: Release) -> None:
@@ -51,7 +51,7 @@ def update_export(
     history: History,
     splits: Collection[str],
     new_splits: Collection[str],
-    draft: Draft,
+    draft: LocalDraft,
     workers: int | None,
     progress: bool,
 ) -> None:

@@ -18,6 +18,7 @@ from gbc_shards.images.encoding import Encoding, parse_image
 from gbc_shards.jobs.journal import Job, Journal
 from gbc_shards.native.release import (
     Release,
+    RepoLayout,
     dataset_folders,
     listed_names,
     open_dataset,
@@ -150,7 +151,9 @@ def _pack(given: PackInput, selection: Source | None, shard_samples: int, work: 
         if shards:
             write_release(journal, shards, _identity(given, shard_samples), settings, work.workers, work.progress)
             datasets = tuple(open_dataset(output.root, journal.location / split) for split in shards)
-            report = write_report(Release(output.root, datasets), output, selection, skipped=pieces.skipped)
+            report = write_report(
+                Release(RepoLayout.flat(output.root), datasets), output, selection, skipped=pieces.skipped
+            )
         else:  # an append with nothing new
             report = Report(VERSION, 0, {}, {}, skipped=pieces.skipped)
         finish_variant(journal)

@@ -27,7 +27,7 @@ from gbc_shards.storage.output import Output
 from gbc_shards.storage.source import Source
 from publish.building.edit import Editor, editing
 from publish.building.edit.changes import Additions, Changes, is_same_graph
-from publish.building.edit.draft import Draft
+from publish.building.edit.draft import LocalDraft
 from publish.building.edit.shards import read_description
 from publish.building.pack import KEPT_VARIANT, Packed
 from publish.building.pack.graph_checks import check_graph, encode_graph
@@ -124,7 +124,7 @@ def _has_graph(planned: PlannedLine, record: bytes, settings: PackSettings) -> b
     return is_same_graph(encode_graph(stored).record, new)
 
 
-def _pack_aside(draft: Draft, pack_into: Callable[[Output], Packed], known: _KnownSamples) -> Packed:
+def _pack_aside(draft: LocalDraft, pack_into: Callable[[Output], Packed], known: _KnownSamples) -> Packed:
     """Pack into the workshop. What a stopped run has packed there is kept, if it is of this input and is all new."""
     if (draft.workshop.root / REPORT).exists():
         with suppress(GbcError):

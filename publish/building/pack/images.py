@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from gbc_shards.errors import DataError
 from gbc_shards.images.embedded import START_OF_SCAN, jpeg_segments
 from gbc_shards.images.encoding import Encoding
+from gbc_shards.images.normalizing import is_plain, plain_file, plain_without_encoding
 from gbc_shards.images.pixels import (
     SIDEWAYS,
     Size,
@@ -16,7 +17,6 @@ from gbc_shards.images.pixels import (
     orientation,
     reporting_damage,
 )
-from gbc_shards.images.plain import is_plain, plain_file, plain_without_encoding
 
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 

@@ -13,7 +13,7 @@ from gbc_shards.images.encoding import AVIF_SPEED, Encoding
 from gbc_shards.jobs.journal import Job, Journal
 from gbc_shards.native.dataset import INFO, Dataset, Provenance
 from gbc_shards.native.manifest import read_manifest
-from gbc_shards.native.release import Release, dataset_folders, open_dataset, open_release, release_root
+from gbc_shards.native.release import Release, RepoLayout, dataset_folders, open_dataset, open_release
 from gbc_shards.report_file import REPORT
 from gbc_shards.rows.survey import survey
 from gbc_shards.storage.location import is_in_hub_cache
@@ -76,8 +76,8 @@ def variant(
     ):
         raise GbcError(f"{release.root} is not a local release. Give `out`, the folder to make {encoding} in.")
     output = Output.at(source if out is None else out, storage_options)
-    if out is None or output.root == release.top:
-        output = Output(release_root(output.root))
+    if out is None or output.root == release.layout.top:
+        output = Output(RepoLayout.of(output.root).release)
     if (output.root / INFO).exists():
         raise GbcError(f"{output.root} is a dataset, and cannot hold a variant. Give another `out`.")
     journal, notes = Journal(output, str(encoding)), []
