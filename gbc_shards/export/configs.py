@@ -60,7 +60,7 @@ def obstacle(card: Card, root: Location, name: str, folder: str, suffix: str) ->
         is_same_format = ours.partition("/")[0] == folder.partition("/")[0]
     else:
         is_same_format = _suffixes(configs[first], root) <= {"", suffix}
-    return None if is_same_format else f"a card lists one format, and its config {first} has another"
+    return None if is_same_format else f"`datasets` reads one format for each repo, and the config {first} has another"
 
 
 def _suffixes(config: Entry, root: Location) -> set[str]:

@@ -180,7 +180,7 @@ class ExportFolder:
 
     def manifest(self, made: dict[str, FileEntry]) -> Manifest:
         """Return the manifest, now that the stale files are `made`. It is not written yet."""
-        return self.plan.finished(self._entries(made), self.kept_splits)[0]
+        return self.plan.manifest_and_documents(self._entries(made), self.kept_splits)[0]
 
     def finish(self, made: dict[str, FileEntry]) -> None:
         listed = self._write_manifest(self._entries(made))
@@ -195,7 +195,7 @@ class ExportFolder:
     def _write_manifest(self, entries: dict[str, FileEntry]) -> set[str]:
         """Write the manifest of these files after all that it names, and return those paths."""
         format, output = self.plan.format, self.journal.output
-        manifest, documents = self.plan.finished(entries, self.kept_splits)
+        manifest, documents = self.plan.manifest_and_documents(entries, self.kept_splits)
         if not manifest.splits:
             output.remove(format.path(MANIFEST))
         for name, content in documents.items():

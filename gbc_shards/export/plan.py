@@ -56,7 +56,7 @@ class SplitPlan:
     boundaries: Boundaries
     files: list[PlannedFile]
     changes: list[str]
-    is_edited: bool  # whether its rows, or their order, differ from those of a first conversion
+    differs_from_fresh: bool  # whether its rows, or their order, differ from those of a first conversion
     is_update: bool  # whether it goes on from the export's earlier files
 
     @cached_property
@@ -83,7 +83,7 @@ class SplitPlan:
             resizer=self.recipe.resizer,
             outline_sha256=self.outline_sha256,
             changes=self.changes,
-            edited=self.is_edited,
+            edited=self.differs_from_fresh,
             keys=IndexEntry.of(*self.key_list),
         )
 
@@ -111,8 +111,8 @@ class ExportPlan:
                 by_split[file.recipe.split][file.entry.samples_sha256].append(file)
         found = {}
         for name, by_hash in by_split.items():
-            lengths = {files[0].entry.rows for files in by_hash.values()}
-            self._hash([file for file in self.splits[name].files if len(file.rows) in lengths], journal)
+            row_counts = {files[0].entry.rows for files in by_hash.values()}
+            self._hash([file for file in self.splits[name].files if len(file.rows) in row_counts], journal)
             for planned in self.splits[name].files:
                 equal = by_hash.get(self._hashes.get(planned.name, ""), [])
                 if equal:
@@ -130,7 +130,7 @@ class ExportPlan:
             hashes = hash_files(unknown[0].dataset, [file.rows for file in unknown], self.format.columns, self.workers)
             self._hashes |= {file.name: sha256 for file, sha256 in zip(unknown, hashes, strict=True)}
 
-    def finished(
+    def manifest_and_documents(
         self, entries: Mapping[str, FileEntry], kept: Mapping[str, SplitEntry]
     ) -> tuple[Manifest, dict[str, bytes]]:
         """Return the manifest of these files and of the `kept` splits, and the small files that go with it.
@@ -225,10 +225,10 @@ class SplitPlanner:
     def plan(self, source: SplitSurvey, earlier: StoredExport | None) -> SplitPlan:
         """Keep the boundaries of the `earlier` export if that has the same settings, and else cut the rows anew."""
         format, dataset = self.format, source.dataset
-        passing = replace(self.subset, limit=None).rows(dataset, format.all_columns, self.workers)
-        fresh, boundaries = Boundaries.fresh(format, source, passing[: self.subset.limit]), None
+        selected = replace(self.subset, limit=None).rows(dataset, format.all_columns, self.workers)
+        fresh, boundaries = Boundaries.fresh(format, source, selected[: self.subset.limit]), None
         if earlier and earlier.manifest.settings == format.settings and dataset.split in earlier.manifest.splits:
-            boundaries = self._following(source, earlier, fresh, passing)
+            boundaries = self._continued_boundaries(source, earlier, fresh, selected)
         is_update, boundaries = boundaries is not None, boundaries or fresh
         resizer = format.settings.encoding.resizer() if format.settings.encoding else {}
         version = format.split_version(source.held_out)
@@ -240,25 +240,29 @@ class SplitPlanner:
             for name, rows in boundaries.files.items()
         ]
         changes = ids_of(self.history.of_split(dataset.split))
-        is_edited = is_update and not np.array_equal(boundaries.rows, fresh.rows)
-        return SplitPlan(source, recipe, boundaries, files, changes, is_edited, is_update)
+        differs_from_fresh = is_update and not np.array_equal(boundaries.rows, fresh.rows)
+        return SplitPlan(source, recipe, boundaries, files, changes, differs_from_fresh, is_update)
 
-    def _following(
-        self, source: SplitSurvey, earlier: StoredExport, fresh: Boundaries, passing: Rows
+    def _continued_boundaries(
+        self, source: SplitSurvey, earlier: StoredExport, fresh: Boundaries, selected: Rows
     ) -> Boundaries | None:
-        """Go on from a split's earlier files. None if they were made from another release, or cannot be read."""
+        """Return the earlier files' boundaries, updated for the changes since. None means to cut the rows anew.
+
+        That is so if the files were made from another release, or if their keys cannot be read. `selected` is the rows
+        that pass the export's filters, and `fresh` is how a first conversion would cut them.
+        """
         dataset, settings = source.dataset, self.format.settings
         listed = earlier.manifest.splits[dataset.split]
-        news = [change for change in self.history.of_split(dataset.split) if change.id not in listed.changes]
-        if not news and not _has_same_outline(listed, source, passing[: settings.limit]):
+        new_changes = [change for change in self.history.of_split(dataset.split) if change.id not in listed.changes]
+        if not new_changes and not _has_same_outline(listed, source, selected[: settings.limit]):
             return None
-        if not news and not listed.edited and listed.rows == len(fresh.rows):
+        if not new_changes and not listed.edited and listed.rows == len(fresh.rows):
             return Boundaries.listed(self.format, dataset.split, listed, fresh.rows)  # which needs no list of keys
         old = self._earlier_boundaries(dataset, earlier)
         if old is None or not self.format.takes_rows_of(source):
-            return None if news else fresh
-        appended = sum(change.samples[dataset.split] for change in news if change.kind == "added")
-        return updated(self.format, source, old, passing, appended)
+            return None if new_changes else fresh  # an unchanged source still counts as an update
+        appended = sum(change.samples[dataset.split] for change in new_changes if change.kind == "added")
+        return updated(self.format, source, old, selected, appended)
 
     def _earlier_boundaries(self, dataset: Dataset, earlier: StoredExport) -> Boundaries | None:
         """Find the source's rows for the keys of the earlier files. Only a removal may have taken one away."""
@@ -272,11 +276,13 @@ class SplitPlanner:
             return None
         listed = earlier.manifest.splits[dataset.split]
         boundaries = Boundaries.listed(self.format, dataset.split, listed, key_rows(keys, present))
+        # A removed key has the row -1.
         is_in_order = all((np.diff(rows[rows >= 0]) > 0).all() for rows in map(as_array, boundaries.files.values()))
         return boundaries if is_in_order or self.format.settings.shuffle is not None else None
 
 
 def _has_same_outline(listed: SplitEntry, source: SplitSurvey, rows: Rows) -> bool:
+    """Whether a split was exported from this very source, as far as its manifests tell: see `rows/hashes.py`."""
     if listed.outline_sha256:
         return listed.outline_sha256 == outline_sha256(source.dataset)
     # Before version 4, the hash of a shuffled or filtered split covered its rows too.

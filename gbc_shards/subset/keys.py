@@ -94,7 +94,7 @@ def _first_column(lines: list[str], known: pa.ChunkedArray) -> list[str]:
     for separator in (separator for separator in _SEPARATORS if all(separator in line for line in filled)):
         rows = list(_rows(filled, separator))
         others = [cell for row in rows for text in row[1:] for cell in (text.strip(), *_split(text))]
-        is_table = len(rows) > 1 or separator != " "  # or "my cow" would be the key "my"
+        is_table = len(rows) > 1 or separator == "\t"  # a lone "key,typo" is a list with a mistake in it
         if is_table and _any_known([row[0].strip() for row in rows], known) and not _any_known(others, known):
             return _cells(lines, separator, 0)
     return lines

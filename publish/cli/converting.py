@@ -100,8 +100,8 @@ def verify(
         for line in (*result.faults, *result.notes):
             say(str(line))
         verdict = counted(len(result.faults), "fault") if result.faults else "no faults"
-        samples, folders = counted(sum(result.checked.values()), "sample"), counted(len(result.checked), "folder")
-        say(f"Checked {samples} in {folders}: {verdict}.")
+        rows, folders = counted(sum(result.checked.values()), "row"), counted(len(result.checked), "folder")
+        say(f"Checked {rows} in {folders}: {verdict}.")
         if any(fault.check == "held-out" for fault in result.faults):
             say("Pack a release that gives held-out graphs away into a new folder. Repeat the convert of an export.")
         elif any(fault.check in ("stale", "removed") for fault in result.faults):

@@ -29,7 +29,7 @@ def edit(
     """Remove samples or correct their graphs, in every variant and export of a release.
 
     gbc-webmix edit demo --remove demo-train-3,demo-val-1
-    gbc-webmix edit demo --remove-where "img_url LIKE 'https://example.org/%'"
+    gbc-webmix edit RELEASE --remove-where "img_url LIKE 'https://example.org/%'"
     """
     given = arguments(locals(), "yes")
     from publish.building.edit import edit

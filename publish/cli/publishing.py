@@ -122,12 +122,12 @@ def retire(
 
     def show_and_ask(plan: "Published") -> None:
         _say_changes(plan)
-        for note in plan.notes:
-            say_message(note)
         confirm(f"delete {counted(len(plan.deletions), 'file')} from {repo_id}", yes)
 
     done = retire(repo_id, name, yes=True, default=default, on_plan=show_and_ask)
     say(f"Retired {name}, and deleted {counted(len(done.deletions), 'file')}, at {done.commit}.")
+    for note in done.notes:
+        say_message(note)
 
 
 def purge(
@@ -159,10 +159,11 @@ def _older_files(plan: "Purged") -> str:
 
 
 def _say_changes(plan: "Published") -> None:
+    say(f"{plan.card_diff or 'The card stays as it is.'}\n")
     replaced = set(plan.replaced)
     rows = [("replace" if path in replaced else "send", path, size(count)) for path, count in plan.uploads.items()]
     say_table(("", "file", "size"), rows + [("delete", path, "") for path in plan.deletions], text_columns=2)
-    say(f"\n{plan.card_diff or 'The card stays as it is.'}\n")
+    say("")
 
 
 def _work(plan: "Published") -> str:

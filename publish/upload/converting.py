@@ -209,7 +209,7 @@ class Conversions:
             plan, entries = part.plan, {}
             for file in plan.files:
                 entries[file.name], bundle.files[part.path(file.name)] = part.held.get(file.name) or _unmade(plan, file)
-            manifest, documents = plan.finished(entries, part.local.manifest.splits if part.local else {})
+            manifest, documents = plan.manifest_and_documents(entries, part.local.manifest.splits if part.local else {})
             bundle.files |= {part.path(name): Document(content) for name, content in documents.items()}
             keys = {name: split.keys for name, split in plan.splits.items() if split.files}
             features = plan.format.features(manifest) if plan.format.in_card else None
@@ -274,7 +274,7 @@ class Conversions:
         for part in self._parts:
             if any(file.part is part for file in made):
                 earlier = {name: entry for name, (entry, at) in part.held.items() if draft.has(part.path(name), at)}
-                manifest = part.plan.finished(earlier | part.on_draft, {})[1][MANIFEST]
+                manifest = part.plan.manifest_and_documents(earlier | part.on_draft, {})[1][MANIFEST]
                 commit.additions[part.path(MANIFEST)] = Document(manifest)
         draft.add(commit)
 

@@ -37,11 +37,11 @@ class Publication:
     def preview(self, dry_run: bool) -> Published:
         """Return what is still to be done. Raises if it must not be done."""
         client, conversions, transaction = self.client, self.conversions, self.transaction
-        drafts = transaction.earlier_drafts() if self.repo.tree and (conversions or transaction.is_proposal) else []
+        drafts = transaction.drafts() if self.repo.tree and (conversions or transaction.is_proposal) else []
         if conversions:
-            conversions.find_on_hub(draft.start for draft in drafts)
+            conversions.find_on_hub(draft.as_found for draft in drafts)
         plan = self._checked_plan(self.repo, self.bundle.replace or dry_run)
-        result = summary(plan, drafts[0].start.listing if drafts else {})
+        result = summary(plan, drafts[0].as_found.listing if drafts else {})
         result.to_read = conversions.bytes_to_read() if conversions else 0
         if self.public and self.repo.tree:
             result.notes.append("The repo exists, so `public=True` leaves its visibility as it is.")
@@ -81,7 +81,7 @@ class Publication:
     def _convert(self, conversions: Conversions, plan: UploadPlan, result: Published, progress: bool) -> UploadPlan:
         """Make and upload the files, and plan again with their real sizes and hashes."""
         assert plan.repo.tree
-        draft = self.transaction.open_draft(plan.repo.tree, plan.commit())
+        draft = self.transaction.draft_for(plan.repo.tree, plan.commit())
         conversions.upload(draft, progress)
         try:
             plan = self._checked_plan(self._read_repo(), self.bundle.replace)

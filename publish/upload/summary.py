@@ -105,9 +105,9 @@ def withdrawal_notes(client: Client, plan: UploadPlan) -> list[str]:
         tree = None if is_upload_request(request) else client.head(f"refs/pr/{request.num}")
         has_data = tree and any(holds_samples(path) and f.oid not in published for path, f in tree.listing.items())
         if tree and has_data and not removed <= set(History.read(Location(tree) / release).removed_keys):
-            risky.append(f"{request.num} ({request.title[:100]!r}, by {request.author})")
+            risky.append(f"refs/pr/{request.num} ({request.title[:100]!r}, by {request.author})")
     if risky:
-        notes.append(f"Merging these open pull requests could bring removed samples back: {', '.join(risky)}.")
+        notes.append(f"Close these open pull requests, which could bring removed samples back: {', '.join(risky)}.")
     return notes
 
 

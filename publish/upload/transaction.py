@@ -48,32 +48,35 @@ class Draft:
     client: Client
     revision: str
     base: HubTree  # the commit of the main branch that it starts from
-    start: HubTree  # as this run found it
+    as_found: HubTree  # its head when this run found or opened it
     number: int | None  # None for a branch
-    is_open: bool = False  # for merging, so that it must not change
+    is_ready: bool = False  # whether it is open for merging, and so must not change
     commits: int = 0
-    _has_rules: bool = False
 
     def head(self) -> HubTree:
         return self.client.pinned(self.revision)
 
     def has(self, path: str, file: RepoFile) -> bool:
         """Whether this run found that file on it."""
-        return not not_yet_in(self.start.listing, {path: file})
+        return not not_yet_in(self.as_found.listing, {path: file})
 
     def upload(self, files: dict[str, LocalFile]) -> dict[str, Uploaded]:
         """Send the bytes of those files that it lacks, ahead of their commit."""
-        lacking = not_yet_in(self.start.listing, files)
+        lacking = not_yet_in(self.as_found.listing, files)
         return self.client.upload({path: files[path] for path in lacking}, self.revision)
 
     def add(self, commit: Commit) -> None:
-        """Commit additions. The same files again do no harm, and the client gives up in the end."""
+        """Commit files to it. After a lost reply they are sent again, until the client raises for too many tries."""
         while not self.client.commit(commit, parent=None, revision=self.revision):
             pass
         self.commits += 1
 
-    def left_of(self, change: Commit, main: HubTree) -> Commit:
-        """Return what it takes for a merge to make exactly that change: an earlier run may have made another."""
+    def remaining(self, change: Commit, main: HubTree) -> Commit:
+        """Return the commit that it still needs, so that merging it makes exactly that change.
+
+        An earlier run may have put other files on it, which that commit undoes. A branch needs no undoing, since only
+        the change's own files are copied from it.
+        """
         listing = self.head().listing
         left = change.left_for(listing)
         for path in sorted(differing_paths(listing, self.base.listing) - {*change.paths, _ATTRIBUTES}):
@@ -86,7 +89,7 @@ class Draft:
     def build(self, change: Commit, main: HubTree) -> None:
         """Bring it up to a change, in commits of a size that the Hub takes well."""
         sent: set[str] = set()
-        while (left := self.left_of(change, main)).paths:
+        while (left := self.remaining(change, main)).paths:
             if sent.intersection(left.paths):
                 path = min(sent.intersection(left.paths))
                 raise GbcError(f"{self.client.repo_id}: {path} differs from what was just sent to {self.revision}.")
@@ -116,29 +119,29 @@ class Transaction:
     commits: int = 0
     draft: Draft | None = None
     notes: list[str] = field(default_factory=list)
-    _earlier: list[Draft] | None = None
+    _drafts: list[Draft] | None = None
 
-    def earlier_drafts(self) -> list[Draft]:
-        """Find what earlier runs built for the same subject, the latest first."""
-        if self._earlier is None:
-            client, self._earlier = self.client, []
+    def drafts(self) -> list[Draft]:
+        """Return the drafts with this subject, from this run and from earlier ones, the latest first."""
+        if self._drafts is None:
+            client, self._drafts = self.client, []
             for request in sorted(client.own_requests(self._has_subject), key=lambda request: -request.num):
                 title, revision = _TITLE.fullmatch(request.title), f"refs/pr/{request.num}"
                 base, head = title and title["base"] and client.head(title["base"]), client.head(revision)
                 if base and head:
-                    self._earlier.append(Draft(client, revision, base, head, request.num, request.status == "open"))
+                    self._drafts.append(Draft(client, revision, base, head, request.num, request.status == "open"))
             if not self.is_proposal and (head := client.head(self._branch)):
-                self._earlier.append(Draft(client, self._branch, head, head, None))
-        return self._earlier
+                self._drafts.append(Draft(client, self._branch, head, head, None))
+        return self._drafts
 
-    def open_draft(self, main: HubTree, change: Commit) -> Draft:
+    def draft_for(self, main: HubTree, change: Commit) -> Draft:
         """Return a draft that can take the change: this run's, an earlier run's, or a new one."""
-        for draft in filter(None, (self.draft, *self.earlier_drafts())):
+        for draft in filter(None, (self.draft, *self.drafts())):
             is_usable = not draft.conflicts_with(change, main)
-            if is_usable and not (draft.is_open and draft.left_of(change, main).paths):
+            if is_usable and not (draft.is_ready and draft.remaining(change, main).paths):
                 self.draft = draft
                 return draft
-        client, known = self.client, [draft.number or 0 for draft in self.earlier_drafts()]
+        client, known = self.client, [draft.number or 0 for draft in self.drafts()]
         title = f"{self._kind} {self._subject} (gbc-webmix, onto {main.commit})"
         try:
             number = client.open_draft(title, _DESCRIPTION, after=max(known, default=0))
@@ -150,26 +153,30 @@ class Transaction:
             client.create_branch(revision, main)
         start = client.pinned(revision)
         self.draft = Draft(client, revision, start, start, number)
-        self.earlier_drafts().insert(0, self.draft)
+        self.drafts().insert(0, self.draft)
         return self.draft
 
     def apply(self, change: Commit, main: HubTree) -> bool:
-        """Try to make a change that was planned against `main`. False if it is not known to have landed."""
-        client = self.client
-        if not (self.draft or self.is_proposal or len(change.paths) + len(_lfs_rules(main, change)) > MOST_FILES):
+        """Try to make a change that was planned against `main`.
+
+        Returns True once it is on the main branch or, for a proposal, ready for review. After False, the caller reads
+        the repo again to learn what happened.
+        """
+        client, is_large = self.client, len(change.paths) + len(_lfs_rules(main, change)) > MOST_FILES
+        if not (self.draft or self.is_proposal or is_large):
             return self._commit_to_main(change, main)
-        draft = self.open_draft(main, change)
+        draft = self.draft_for(main, change)
         draft.build(change, main)
-        if change.before_commit:
+        if change.before_commit:  # the draft has everything by now, and the main branch has not moved
             change.before_commit()
-        if not draft.number:
+        if draft.number is None:  # a branch, which the API cannot merge
             staged = draft.head()
             copies = {path: RepoFile.at(staged, path) for path, file in change.additions.items() if file.is_data}
             return self._commit_to_main(Commit(change.additions | copies, change.deletions, change.message), main)
         if client.pinned() != main:  # a merge takes no parent, so look just before it
             return False
         client.set_status(draft.number, "open")
-        draft.is_open = True
+        draft.is_ready = True
         return self.is_proposal or client.merge(draft.number, main)
 
     def _commit_to_main(self, change: Commit, main: HubTree) -> bool:
@@ -181,15 +188,15 @@ class Transaction:
     def finish(self, change: Commit | None = None) -> None:
         """Close and delete what earlier runs left, version 0.3's too. `change` is what a proposal now offers."""
         client = self.client
-        self.commits += sum(draft.commits for draft in self.earlier_drafts())
-        for draft in self.earlier_drafts():
-            if not draft.number:
+        self.commits += sum(draft.commits for draft in self.drafts())
+        for draft in self.drafts():
+            if draft.number is None:
                 client.delete_branch(draft.revision)
-            elif not self.is_proposal or not draft.is_open:
-                client.set_status(draft.number, "closed")
+            elif not self.is_proposal or not draft.is_ready:
+                client.set_status(draft.number, "closed")  # which leaves a merged request as it is
             elif draft is not self.draft:
                 data = {path: file for path, file in change.additions.items() if file.is_data} if change else {}
-                if data and not not_yet_in(draft.start.listing, data) and client.has_conflicts(draft.number):
+                if data and not not_yet_in(draft.as_found.listing, data) and client.has_conflicts(draft.number):
                     client.set_status(draft.number, "closed")  # the new one has the same data, and can be merged
                 else:
                     self.notes.append(f"Your pull request {draft.number} stays open. Close it if this replaces it.")

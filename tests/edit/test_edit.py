@@ -416,7 +416,10 @@ def with_frames_decompressed(content):
         ("key,duplicate_of\n{0},{1}\n", 1),
         ("reason;Key\r\n{1};{0}\r\n", 1),
         ("{0}\ta court order\n", 1),
+        ("{0},asked\n#{1},undecided\n{0},asked again\n", 1),
         ("{0},{1}\n", "several keys"),
+        ("{0},typo\n", "'typo' is no key"),
+        ("{0};typo\n", "'typo' is no key"),
         ("{0} {1}\n{2} {1}\n", "several keys"),
         ("{0},asked\n{2},same as {1}\n", "line 2: it has several keys"),
     ],
@@ -429,6 +432,12 @@ def test_only_a_tables_key_column_is_removed(release, tmp_path, text, outcome):
         with pytest.raises(GbcError, match=outcome):
             edit(release, remove=tmp_path / "keys.csv", workers=1)
     assert [row["key"] for row in native_rows(release)] == keys("train")[outcome == 1 :]
+
+
+def test_a_mistyped_key_between_commas_removes_nothing(release):
+    with pytest.raises(GbcError, match="'typo' is no key"):
+        edit(release, remove=f"{keys('train')[0]},typo", workers=1)
+    assert [row["key"] for row in native_rows(release)] == keys("train")
 
 
 def test_the_owners_files_that_hold_a_removed_key_are_named_and_no_others(release):

@@ -107,7 +107,7 @@ def test_a_guests_request_is_named_by_the_takedown_and_left_by_the_purge(hub, re
     publish(repo, repo, to="parquet", pull_request=True, token="hf_guest")
     remove(mine, "k5")
     notes = str(publish(mine, repo, replace=True, token="hf_owner").notes)
-    assert "could bring removed samples back: 2 (" in notes
+    assert "could bring removed samples back: refs/pr/2 (" in notes
     with pytest.raises(GbcError, match="refs/pr/2 still serves"):
         purge(repo, yes=True, token="hf_owner")
     assert hub.repos[repo]["pulls"][1]["status"] == "open"

@@ -69,7 +69,9 @@ def update_export(
         sum(f.format.expected_bytes(plan.splits[f.recipe.split].source, len(f.rows)) for f in stale)
     )
     made = _make(stale, plan, export, journal, progress)
-    manifest, documents = plan.finished({name: file.entry for name, file in reused.items()} | made, old.splits)
+    manifest, documents = plan.manifest_and_documents(
+        {name: file.entry for name, file in reused.items()} | made, old.splits
+    )
 
     staying = {name for name, file in reused.items() if file.entry.path == name}
     gone = old.paths() - (manifest.paths() if manifest.splits else set())

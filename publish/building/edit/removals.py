@@ -86,7 +86,7 @@ def mentions(keys: list[str], folders: Iterable[Location], others: Iterable[Loca
                 yield f"Your own part of {folder / name} names {key!r}, so check what it says of that sample."
     for file in others:
         if key := finder.first_in_file(file):
-            yield f"Your own file {file.path} names {key!r}, so check what it holds of that sample."
+            yield f"{file.path} is not edited, and names {key!r}. Check what it holds of that sample."
 
 
 def other_names(top: Location, changed: Iterable[str]) -> Iterator[str]:
