@@ -24,6 +24,7 @@ rows = datasets.load_dataset(sys.argv[1], split="train", streaming=True)
 # crash at a normal exit.
 FIRST = OPEN + "rows = iter(rows{}); next(rows); print(time.perf_counter() - started, flush=True); time.sleep(2)"
 FIRST += "; os._exit(0)"
+LATER = OPEN + "all(rows.shuffle(seed=0).decode(False).take(12_000)); os._exit(0)"
 PASS = OPEN + "started = time.perf_counter(); print(sum(1 for _ in rows{}) / (time.perf_counter() - started))"
 PUSH = """import sys, datasets
 rows = datasets.load_dataset(sys.argv[1], split="train")
@@ -68,6 +69,7 @@ def joined_cards(cards):
     from huggingface_hub import DatasetCard
 
     first, *others = map(DatasetCard, cards)
+    first.data.configs[0]["default"] = True
     for card in others:
         first.data.configs += [config | {"default": False} for config in card.data.configs]
         first.data.dataset_info += card.data.dataset_info
@@ -82,18 +84,19 @@ def compare_layouts(repos, dataset, rows, name):
     repos.run(python(PUSH, repos.bench.out, f"{name}/theirs"))
     for layout, repo in layouts.items():
         long, size = (
-            repos.lengthened(f"{repo}-long", {repo: 20}),
+            repos.lengthened(f"{repo}-long", {repo: 64}),
             max(f["size"] for f in repos.data_files(repo).values()),
         )
         repos.run(python(FIRST.format(""), long))
         first = repos.fetched_mb()
         peak = float(repos.run(printing_peak(python(FIRST.format(".shuffle(seed=0)"), long))))
+        shuffled, later = repos.fetched_mb(), float(repos.run(printing_peak(python(LATER, long))))
         print(
             f"{name}, {layout}, {size / 1e6:.0f} MB a file: {first:.0f} MB for the first row, "
-            f"{repos.fetched_mb():.0f} MB after shuffle(), with a peak of {peak:.0f} MB",
+            f"{shuffled:.0f} MB after shuffle(), with a peak of {peak:.0f} MB, and of {later:.0f} MB by row 12,000",
             flush=True,
         )
-    for repos.hub.latency, steps in ((0, ".decode(False)"), (0.03, ".decode(False)"), (0.03, ".take(4000)")):
+    for repos.hub.latency, steps in ((0, ".decode(False)"), (0.03, ".decode(False)"), (0.03, ".take(1500)")):
         command = PASS.format(steps)
         rounds = [
             [float(repos.run(python(command, repo))) for repo in (f"{name}/ours", f"{name}/large")]
@@ -117,7 +120,7 @@ def main():
     bench = Bench(args.work.resolve(), args.data, args.rounds)
     repos, counts = Repos(bench), {}
     # These rows just fill 64 and 32 files, so that the files are as large as they get, and as a million rows make them.
-    for variant, samples, rows in ((SMALL, 50_000, 48_000), (LARGE, 16_000, 9_000)):
+    for variant, samples, rows in ((SMALL, 50_000, 44_000), (LARGE, 16_000, 9_000)):
         dataset = bench.release(samples, samples // 2, variants=(variant,)) / variant / "train"
         repo, rows_in_a_file = compare_layouts(repos, dataset, rows, variant)
         counts[repo] = 64 * round(1e6 / rows_in_a_file / 64)
