@@ -1,6 +1,5 @@
 """Tars grouped by aspect ratio, in the `bucketed_shards_v1` layout."""
 
-import glob
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -22,25 +21,35 @@ from gbc_shards.storage.location import Location
 LAYOUT = "bucketed_shards_v1"
 _FIELDS = ("w", "h", "bucket_id", "proto_w_1024", "proto_h_1024", "caption_variant", "gbc_graph", "gbc_prompt")
 _TAR_SAMPLES = 1024
+# Sharing by batches, and not by tars, keeps the ranks even for any number of them, and after an edit.
 _SNIPPET = """\
+import itertools, json, random
 import gbc_webmix
 import numpy as np
 {opening}
-urls = {urls}
+folder = {folder!r}
+with wds.gopen(folder + '/manifest.json') as manifest:
+    (split,) = json.load(manifest)['splits'].values()
+steps = {{file['path']: -(-file['rows'] // 32) for file in split['files']}}  # each tar holds one bucket
 def cropped(sample):
     image, caption, meta = sample
     image, graph = gbc_webmix.crop_to_bucket(image, (meta['w'], meta['h']), meta['gbc_graph'])
     meta.update(width=image.width, height=image.height, gbc_graph=graph, gbc_prompt=gbc_webmix.prompt(graph))
     return np.asarray(image), {caption}, meta
-def batches(tars):
-    for tar in tars:  # each holds one bucket
+def batches():  # every rank takes as many steps; to fill the last one, the first batches come again
+    rank, ranks, worker, workers = wds.utils.pytorch_worker_info()
+    each = -(-sum(steps.values()) // ranks)
+    first, last = (rank * each + n * each // workers for n in (worker, worker + 1))
+    names = [*steps] * ranks
+    starts = itertools.accumulate(map(steps.get, names), initial=0)
+    tars = [(name, at) for name, at in zip(names, starts) if first < at + steps[name] and at < last]
+    for name, at in random.sample(tars, len(tars)):
+        samples = wds.tarfile_samples([{{'url': folder + '/' + name}}])
         yield from wds.DataPipeline(
-            wds.SimpleShardList([tar['url']]), wds.tarfile_to_samples(), wds.shuffle(1000),
+            lambda: itertools.islice(samples, max(first - at, 0) * 32, (last - at) * 32), wds.shuffle(1000),
             {decoding}, wds.map(cropped), wds.batched(32),
         )
-dataset = wds.DataPipeline(  # of (images, captions, metas); give a DataLoader batch_size=None
-    wds.SimpleShardList(urls), wds.split_by_node, wds.split_by_worker, wds.shuffle(100), batches,
-)"""
+dataset = wds.DataPipeline(batches)  # of (images, captions, metas); give a DataLoader batch_size=None"""
 
 
 class Buckets(TarFiles):
@@ -129,17 +138,9 @@ class Buckets(TarFiles):
         return {}
 
     def snippet(self, out: str, manifest: Manifest, listed: bool) -> str:
-        opening = opening_lines(out)
-        scheme, is_url, _ = out.partition("://")
-        if is_url:
-            found = f"fsspec.filesystem({scheme!r}).find({f'{out}/buckets'!r})"
-            urls = f"[{f'{scheme}://'!r} + path for path in {found} if path.endswith('.tar')]"
-        else:
-            opening.insert(0, "import glob")
-            urls = f"sorted(glob.glob({f'{glob.escape(out)}/buckets/*/shard-*.tar'!r}))"
         return _SNIPPET.format(
-            opening="\n".join(opening),
-            urls=urls,
+            opening="\n".join(opening_lines(out)),
+            folder=out,
             caption="meta['gbc_prompt'] or ''" if self.settings.caption == "prompt" else "caption",
             decoding=decoding_stages(manifest),
         )

@@ -8,8 +8,9 @@ import tarfile
 import pytest
 import webdataset as wds
 from PIL import Image
+from torch.utils.data import DataLoader
 
-from gbc_webmix import GbcError, convert, crop_to_bucket, verify
+from gbc_webmix import GbcError, convert, crop_to_bucket, edit, verify
 from tests.support import data
 from tests.support import reference_writer as native
 from tests.support.run import members, run_snippet
@@ -98,6 +99,25 @@ def test_both_published_recipes(tmp_path, out):
         assert names == [stem + ending for stem in stems for ending in (".jpg", ".txt", ".json")]
         counts.append(len(stems))
     assert counts == [550, 550, 1]
+
+
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 2), (2, 0), (3, 2), (7, 0), (16, 0)])
+def test_the_snippets_ranks_end_together_after_an_edit(tmp_path, monkeypatch, ranks, workers):
+    release = tmp_path / "release"
+    source_of(release / "small" / "train", [(16, 16)] * 140 + [(24, 16)] * 33 + [(16, 24)])
+    snippet = convert(release, tmp_path / "out", "buckets", base=16, workers=1).exports[0].snippet
+    edit(release, remove=[f"k.{n}" for n in range(20)], workers=1)
+    convert(release, tmp_path / "out", "buckets", base=16, workers=1)
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    shares = []
+    for rank in range(ranks):
+        monkeypatch.setenv("RANK", str(rank))
+        loader = DataLoader(run_snippet(snippet), batch_size=None, num_workers=workers)
+        shares.append([[meta["n"] for meta in metas] for _, _, metas in loader])
+    batches = 4 + 2 + 1
+    assert [len(share) for share in shares] == [math.ceil(batches / ranks)] * ranks
+    rows = [n for share in shares for batch in share for n in batch]
+    assert set(rows) == set(range(20, 174)) and len(rows) <= 154 + 32 * (-batches % ranks)
 
 
 def test_a_short_edge_applies_before_the_choice(tmp_path, out):
