@@ -120,14 +120,20 @@ def retire(
     """
     from publish.upload.retire import retire
 
+    shown: list[str] = []
+
     def show_and_ask(plan: "Published") -> None:
         _say_changes(plan)
+        shown.extend(plan.notes)
+        for note in shown:
+            say_message(note)
         confirm(f"delete {counted(len(plan.deletions), 'file')} from {repo_id}", yes)
 
     done = retire(repo_id, name, yes=True, default=default, on_plan=show_and_ask)
     say(f"Retired {name}, and deleted {counted(len(done.deletions), 'file')}, at {done.commit}.")
     for note in done.notes:
-        say_message(note)
+        if note not in shown:
+            say_message(note)
 
 
 def purge(

@@ -194,7 +194,8 @@ def test_retiring_a_variant_shows_first_and_leaves_only_a_line_of_history(hub, f
 
 def test_retiring_one_export(hub, full):
     before = hub.files(full)
-    assert "Retired" in succeeds("retire", full, f"parquet/{LARGE}/", "--yes")
+    printed = succeeds("retire", full, f"parquet/{LARGE}/", "--yes")
+    assert "Retired" in printed and printed.count(f"gbc-webmix purge {full}") == 1
     assert hub.files(full).keys() == {path for path in before if not path.startswith(f"parquet/{LARGE}")}
     text = hub.files(full)["README.md"]
     assert datasets.get_dataset_config_names(full) == [SMALL]
