@@ -1,5 +1,6 @@
 """Read any rows of a dataset as stored bytes. Only the parts asked for are opened."""
 
+import math
 import os
 import sys
 import threading
@@ -46,7 +47,12 @@ class ShardFiles:
         return self._stores[name]
 
     def records(
-        self, numbers: Sequence[int], keys: Sequence[str], graph_bytes: Sequence[int], are_neighbours: bool = False
+        self,
+        numbers: Sequence[int],
+        keys: Sequence[str],
+        graph_bytes: Sequence[int],
+        are_neighbours: bool = False,
+        share_left: float = math.inf,
     ) -> list[Any]:
         """Read the graph records of these samples, with None for each that has no `graph_bytes`.
 
@@ -58,7 +64,8 @@ class ShardFiles:
             store = self.store(GRAPHS)
             if are_neighbours:
                 store.expect(sum(graph_bytes))
-            records = iter(store.read(list(compress(numbers, graph_bytes)), list(compress(keys, graph_bytes))))
+            numbers, keys = list(compress(numbers, graph_bytes)), list(compress(keys, graph_bytes))
+            records = iter(store.read(numbers, keys, share_left))
         return [next(records) if size else None for size in graph_bytes]
 
 
@@ -77,8 +84,9 @@ class OpenShard(ShardFiles):
         self._places = np.column_stack([as_numpy(self.manifest["index"]), as_numpy(self.manifest["graph_bytes"])])
         self._archive: ArchiveReader | None = None
 
-    def read(self, rows: Rows, parts: Part) -> Samples:
-        """Read those parts of `rows`, which ascend, and count from the start of the shard."""
+    def read(self, rows: Rows, parts: Part, stop: float = math.inf) -> Samples:
+        """Read those parts of `rows`, which ascend. They and `stop` count from the start of the shard."""
+        share_left = (stop - int(rows[0])) / self.shard.samples
         if is_contiguous(rows):
             manifest, places = self.manifest.slice(rows.start, len(rows)), self._places[rows.start : rows.stop]
         else:
@@ -87,10 +95,10 @@ class OpenShard(ShardFiles):
         absent: list[Any] = [None] * len(keys)
         samples = Samples(manifest, keys, [self.shard] * len(keys), absent, absent, absent)
         if Part.GRAPH in parts:
-            samples.records = self.records(numbers, keys, graph_bytes)
+            samples.records = self.records(numbers, keys, graph_bytes, share_left=share_left)
         if Part.META in parts:
             with self._locks[META]:
-                samples.metas = self.store(META).read(numbers, keys)
+                samples.metas = self.store(META).read(numbers, keys, share_left)
             if self._screened:
                 samples.metas = list(map(screened_meta, samples.metas))
         if Part.IMAGE in parts:
@@ -151,8 +159,8 @@ class Reader:
     def __deepcopy__(self, memo: object) -> "Reader":
         return self  # `datasets` copies a stream at every step of a pipeline
 
-    def read(self, dataset: Dataset, rows: Rows, parts: Part) -> Samples:
-        """Read those rows at once, in the order given."""
+    def read(self, dataset: Dataset, rows: Rows, parts: Part, stop: float = math.inf) -> Samples:
+        """Read those rows at once, in the order given. A remote source is not read ahead past the row `stop`."""
         if not _ascends(rows):
             order = np.argsort(rows, kind="stable")
             return self.read(dataset, as_array(rows)[order], parts).take(np.argsort(order))
@@ -160,7 +168,8 @@ class Reader:
         while len(rows):
             number = bisect_right(dataset.starts, rows[0]) - 1
             start, count = dataset.starts[number], bisect_left(rows, dataset.starts[number + 1])
-            pieces.append(self._shards[dataset.shards[number]].read(_counted_from(start, rows[:count]), parts))
+            shard = self._shards[dataset.shards[number]]
+            pieces.append(shard.read(_counted_from(start, rows[:count]), parts, stop - start))
             rows = rows[count:]
         return Samples.joined(pieces)
 
@@ -177,18 +186,22 @@ class Reader:
         row_bytes = (stored if Part.IMAGE in parts else min(stored, _USUAL_GRAPH_BYTES)) + 1024
         batch = 1 << (min(BATCH_ROWS, _BATCH_BYTES // row_bytes + 1).bit_length() - 1)
 
-        def windows() -> Iterator[Rows]:
-            """What is read in one go: whole batches, so that they are the same however a read resumes."""
+        def windows() -> Iterator[tuple[Rows, float]]:
+            """Yield what is read in one go, and where its run stops. It is whole batches, the same after a resume."""
             size = 0 if is_local else _FIRST_WINDOW_BYTES
             for rows in runs:
                 ascends = _ascends(rows)
                 while len(rows):
                     count = batch * max(1, (size if ascends else _SHUFFLED_WINDOW_BYTES) // row_bytes // batch)
-                    yield rows[:count]
+                    yield rows[:count], int(rows[-1]) + 1 if ascends else math.inf
                     rows, size = rows[count:], min(2 * size, _WINDOW_BYTES)
 
+        def read(window: tuple[Rows, float]) -> Samples:
+            rows, stop = window
+            return self.read(dataset, rows, parts, stop)
+
         threads, step = 0 if is_local else _WINDOWS_AHEAD, min(batch, most_rows)
-        for samples in map_ahead(lambda rows: self.read(dataset, rows, parts), windows(), threads, threads):
+        for samples in map_ahead(read, windows(), threads, threads):
             for at in range(0, len(samples), step):
                 yield samples.slice(at, at + step)
 

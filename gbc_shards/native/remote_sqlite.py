@@ -1,6 +1,7 @@
 """SQLite over range requests, through a read-only virtual file system."""
 
 import itertools
+import math
 from typing import Any
 
 import apsw
@@ -19,11 +20,15 @@ _blocks: dict[tuple[int, int], bytes] = {}
 
 
 class RemoteFile:
-    """Reads ahead, further each time that a request carries on from an earlier one."""
+    """Reads ahead, further each time that a request carries on from an earlier one.
+
+    Set `left` to the bytes that the reader will still take. What lies beyond is often another worker's to fetch.
+    """
 
     def __init__(self, file: Location, size: int) -> None:
         self._file, self._size, self.name = file, size, next(_NAMES)
         self._ahead_from: dict[int, int] = {}
+        self.left = math.inf
 
     def xRead(self, amount: int, offset: int) -> bytes:
         if offset >= self._size:
@@ -31,19 +36,27 @@ class RemoteFile:
         number, at = divmod(offset, _BLOCK)  # a page never straddles two blocks
         block = _blocks.pop((self.name, number), None) or self._fetch(number)
         _blocks[self.name, number] = block
+        self.left -= amount
         return block[at : at + amount]
 
     def _fetch(self, wanted: int) -> bytes:
-        # Threads can arrive slightly out of order, so a near miss still carries on.
-        first = max((n for n, ahead in self._ahead_from.items() if n <= wanted < n + ahead), default=wanted)
-        ahead = self._ahead_from.pop(first, 1)
-        self._ahead_from[first + ahead] = min(4 * ahead, _MOST_AHEAD)
-        data = self._file.read(first * _BLOCK, min((first + ahead) * _BLOCK, self._size))
+        first, stop = self._blocks_to_fetch(wanted)
+        data = self._file.read(first * _BLOCK, min(stop * _BLOCK, self._size))
         for number, at in enumerate(range(0, len(data), _BLOCK), first):
             _blocks[self.name, number] = data[at : at + _BLOCK]
         for key in list(_blocks)[:-_KEPT]:
             _blocks.pop(key, None)
         return data[(wanted - first) * _BLOCK :][:_BLOCK]
+
+    def _blocks_to_fetch(self, wanted: int) -> tuple[int, int]:
+        if self.left < _MOST_AHEAD * _BLOCK:  # the rest in one request, up to a block that is here already
+            stop = wanted + 1 + round(max(0, self.left) / _BLOCK)
+            return wanted, next((n for n in range(wanted + 1, stop) if (self.name, n) in _blocks), stop)
+        # Threads can arrive slightly out of order, so a near miss still carries on.
+        first = max((n for n, ahead in self._ahead_from.items() if n <= wanted < n + ahead), default=wanted)
+        ahead = self._ahead_from.pop(first, 1)
+        self._ahead_from[first + ahead] = min(4 * ahead, _MOST_AHEAD)
+        return first, first + ahead
 
     def xFileSize(self) -> int:
         return self._size

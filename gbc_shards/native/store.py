@@ -1,6 +1,7 @@
 """The SQLite stores in KohakuVault's layout: one table of blob keys and blob values."""
 
 import errno
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -29,7 +30,7 @@ class Store:
         self._select_listed = (
             f"SELECT key, value FROM {self._table} WHERE rowid IN (SELECT value + 1 FROM json_each(?))"
         )
-        size = file.data_size()
+        self._size = size = file.data_size()
         log = file.tree.stat(f"{file.path}-wal")
         if log and log.size:  # an immutable connection would not see those rows
             remedy = "Close the program that writes it, or run `PRAGMA wal_checkpoint(TRUNCATE)` on it."
@@ -57,8 +58,13 @@ class Store:
         if isinstance(self._remote, ScatteredFile):
             self._remote.coming = size
 
-    def read(self, numbers: list[int], keys: Sequence[str]) -> list[bytes]:
-        """The values of `keys`. Rows usually stand in sample order, which is far cheaper to read."""
+    def read(self, numbers: list[int], keys: Sequence[str], share_left: float = math.inf) -> list[bytes]:
+        """The values of `keys`. Rows usually stand in sample order, which is far cheaper to read.
+
+        `share_left` is how much of the store the caller will still read, from these rows on. It limits reading ahead.
+        """
+        if self._remote:
+            self._remote.left = share_left * self._size
         bindings: tuple[int | str, ...]
         query, bindings = self._select_range, (numbers[0], numbers[-1])
         if numbers[-1] - numbers[0] != len(numbers) - 1:

@@ -5,6 +5,7 @@ import http.server
 import json
 import os
 import pickle
+import random
 import re
 import subprocess
 import sys
@@ -125,6 +126,16 @@ def test_what_a_pass_costs(hub, repo, large):
     traffic(hub)
     assert [row["key"] for row in fresh] == [f"k{n}" for n in range(5901, 6000)]
     assert traffic(hub)[1] < 0.1 * size
+
+
+def test_the_workers_of_a_conversion_do_not_fetch_each_others_rows(hub, repo, tmp_path, out):
+    rng = random.Random(0)
+    graphs = [data.simple_graph() | {"detail_caption": rng.randbytes(15_000).hex()} for _ in range(1600)]
+    source = data.write_graphs(tmp_path / "source", graphs, per_shard=1600)
+    hub.put_folder(repo, source)
+    assert gbc_webmix.convert(repo, out, shard_size="8MB", workers=4).rows_written == 1600
+    assert len(list(out.rglob("*.parquet"))) == 16
+    assert traffic(hub)[1] < 1.6 * sum(path.stat().st_size for path in source.rglob("*.*"))
 
 
 def most_resolves(hub):
