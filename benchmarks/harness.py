@@ -7,6 +7,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import sysconfig
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,7 @@ class Bench:
         """Both sides start from bytecode, as installed code does, even where Python is told to write none."""
         for folder in ("gbc_shards", "publish", "card", "benchmarks", "tests/support"):
             compileall.compile_dir(Path(__file__).parents[1] / folder, quiet=1)
+        compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2)  # uv, unlike pip, leaves libraries uncompiled
 
     @property
     def out(self):
