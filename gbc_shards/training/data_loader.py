@@ -156,7 +156,7 @@ class Loader(DataLoader[Any]):
         try:
             if is_first or not self._workers:
                 settings = self._worker_settings()
-                if not self._workers or self._workers.settings != settings:
+                if not self._workers or self._workers.has_failed or self._workers.settings != settings:
                     self.close()
                     self._workers = Workers(self.dataset, self.sampler, settings)
                     # If the cycle collector took torch's iterator itself, that would wait five seconds for each worker.
@@ -164,7 +164,8 @@ class Loader(DataLoader[Any]):
                 self._workers.begin_pass()
             batch, damage = self._workers.next_batch()
         except BaseException:
-            self.close()
+            if self._workers:  # they are ended later, so that Ctrl-C does not wait for one that is stuck
+                self._workers.has_failed = True
             raise
         damage.log()
         self.skipped += len(damage.skipped)

@@ -24,7 +24,7 @@ class Workers:
     """A plain DataLoader over this rank's batches, whose workers stay from pass to pass."""
 
     def __init__(self, dataset: SampleDataset, sampler: EpochSampler, settings: dict[str, Any]) -> None:
-        self.settings = settings
+        self.settings, self.has_failed = settings, False
         # The parent copies each batch before it takes the next, so a worker needs one buffer more than it is ahead.
         count = settings.get("prefetch_factor", 0) + 1
         # While we hold a tensor in a buffer, torch does not map that buffer anew, page by page, for the next batch.
@@ -41,7 +41,11 @@ class Workers:
         )
 
     def close(self) -> None:
-        """End the workers, by letting go of the DataLoader and all that came from it."""
+        """End the workers, and let go of their buffers."""
+        results = vars(self).get("_results")
+        # Letting go of torch's iterator is not enough, since a traceback may still hold it.
+        if shut_down := getattr(results, "_shutdown_workers", None):
+            shut_down()
         vars(self).clear()
 
     def begin_pass(self) -> None:

@@ -71,6 +71,22 @@ def test_workers_end_by_themselves_when_the_cycle_collector_takes_their_loader(s
     assert worker.exitcode == 0
 
 
+@pytest.mark.parametrize("then", [lambda batches: batches.close(), list], ids=["close", "another pass"])
+def test_workers_end_though_a_traceback_is_kept(scenes, tmp_path, then):
+    def transform(sample):
+        if not (tmp_path / "mended").exists():
+            raise ValueError("not yet")
+        return sample
+
+    batches, others = loader(scenes, num_workers=1, transform=transform), set(multiprocessing.active_children())
+    with pytest.raises(ValueError, match="not yet") as caught:  # kept, as a notebook keeps its last one
+        list(batches)
+    (worker,) = set(multiprocessing.active_children()) - others
+    (tmp_path / "mended").touch()
+    then(batches)
+    assert worker.exitcode == 0 and caught.tb
+
+
 def test_a_state_resumes_exactly_though_workers_were_ahead(scenes, tmp_path):
     first = loader(scenes, crop="random", flip=True, num_workers=2)
     first.set_epoch(1)
