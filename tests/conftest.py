@@ -42,7 +42,6 @@ datasets.config.USE_PARQUET_EXPORT = False
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection, here and in every fork, would walk through all of torch
-    gc.set_threshold(100_000)  # as in the product's own workers
     gc.enable()
 
 

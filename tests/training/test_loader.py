@@ -79,12 +79,12 @@ def test_workers_end_though_a_traceback_is_kept(scenes, tmp_path, then):
         return sample
 
     batches, others = loader(scenes, num_workers=1, transform=transform), set(multiprocessing.active_children())
-    with pytest.raises(ValueError, match="not yet") as caught:  # kept, as a notebook keeps its last one
+    with pytest.raises(ValueError) as caught:  # kept, as a notebook keeps its last one
         list(batches)
     (worker,) = set(multiprocessing.active_children()) - others
     (tmp_path / "mended").touch()
     then(batches)
-    assert worker.exitcode == 0 and caught.tb
+    assert worker.exitcode == 0 and caught.match("not yet")
 
 
 def test_a_state_resumes_exactly_though_workers_were_ahead(scenes, tmp_path):
